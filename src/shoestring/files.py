@@ -1,19 +1,43 @@
 """Writing files and folders so that a crash leaves either the old state or the new."""
 
+import errno
 import hashlib
 import json
 import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from shoestring.errors import InputError
+from shoestring.errors import InputError, ShoestringError
 
 PathLike = str | os.PathLike[str]
 PARTIAL, LOCK = ".partial", ".lock"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class WriteError(ShoestringError, OSError):
+    """A failed write, whose message names the place and the remedy."""
+
+
+@contextmanager
+def writing(path: Path, elsewhere: str = "write somewhere else") -> Iterator[None]:
+    """The system's own errors name no file. Of nested uses, the outermost words the message."""
+    try:
+        yield
+    except OSError as error:
+        cause: Any = error.__cause__ if isinstance(error, WriteError) else error
+        if cause.errno is None:  # as NumPy reports a short write
+            problem = f"the disk is full, or the file is over a size limit ({cause}). Make room"
+        elif cause.errno in NO_ROOM:
+            problem = f"{cause.strerror}. Make room"
+        else:
+            problem = f"{cause}. Put that right"
+        failure = WriteError(f"Cannot write {path}: {problem} and try again, or {elsewhere}.")
+        failure.errno = cause.errno
+        raise failure from cause
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -54,9 +78,15 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_text(path: Path, text: str) -> None:
     partial = _partial(path)
-    partial.write_text(text, encoding="utf-8", newline="\n")
-    sync(partial)
-    partial.replace(path)
+    try:
+        with writing(path):
+            partial.write_text(text, encoding="utf-8", newline="\n")
+            sync(partial)
+            partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
 
 
 @contextmanager
@@ -66,22 +96,23 @@ def building(folder: Path, resumable: bool = False) -> Iterator[Path]:
     It starts empty or, if `resumable`, with whatever an interrupted attempt left in it.
     """
     folder = folder.resolve()
-    partial = _partial(folder)
+    # An empty folder stays: it may be a mount point or a shell's working directory.
+    inside = folder.is_dir() and all(map(is_clutter, folder.iterdir()))
+    partial = _partial(folder / "new" if inside else folder)
     if not resumable:
         shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True, exist_ok=True)
     try:
-        yield partial
-        for path in [*partial.rglob("*"), partial]:
-            sync(path)
-        if folder.exists() and all(map(_is_clutter, folder.iterdir())):
-            # Keep the folder itself: it may be a mount point or a shell's working directory.
-            for path in partial.iterdir():
-                shutil.move(path, folder / path.name)
-        else:
-            remove(folder)
-            partial.replace(folder)
-        sync(folder.parent)
+        with writing(folder):
+            partial.mkdir(parents=True, exist_ok=True)
+            yield partial
+            for path in [*partial.rglob("*"), partial]:
+                sync(path)
+            if inside:
+                _move_up(partial)
+            else:
+                remove(folder)
+                partial.replace(folder)
+            sync(partial.parent)
         resumable = False
     except InputError:
         resumable = False
@@ -89,6 +120,19 @@ def building(folder: Path, resumable: bool = False) -> Iterator[Path]:
     finally:
         if not resumable:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def _move_up(partial: Path) -> None:
+    """All that it holds or, after an error, nothing."""
+    paths = sorted(partial.iterdir())
+    try:
+        for path in paths:
+            path.replace(partial.parent / path.name)
+    except BaseException:
+        for path in paths:
+            if not path.exists():
+                (partial.parent / path.name).replace(path)
+        raise
 
 
 def remove(folder: Path) -> None:
@@ -107,7 +151,7 @@ def require_vacant(folder: Path, remedy: str) -> None:
     if not os.access(nearest, os.W_OK):
         raise InputError(f"{nearest} is not writable. {remedy}")
     if folder.exists():
-        names = sorted(path.name for path in folder.iterdir() if not _is_clutter(path))
+        names = sorted(path.name for path in folder.iterdir() if not is_clutter(path))
         if names:
             raise InputError(f"{folder} is not empty: it holds {names[0]}. {remedy}")
 
@@ -132,9 +176,9 @@ def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL}")
 
 
-def _is_clutter(path: Path) -> bool:
+def is_clutter(path: Path) -> bool:
     unfinished = path.name.startswith(".") and path.name.endswith(PARTIAL)
-    return unfinished or path.name in (LOCK, ".DS_Store")
+    return unfinished or path.name in (LOCK, ".DS_Store", "lost+found")
 
 
 def sync(path: Path) -> None:

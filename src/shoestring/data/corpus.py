@@ -40,13 +40,18 @@ class Corpus(Protocol):
     def tokenize(self, vocab_size: int) -> TokenStore: ...
 
 
-def open_corpus(settings: Settings, tokenizer: Tokenizer | None = None) -> Corpus:
-    """`tokenizer` is the one that the run began with."""
+def open_corpus(
+    settings: Settings, tokenizer: Tokenizer | None = None, sample_only: bool = False
+) -> Corpus:
+    """`tokenizer` is the one that the run began with.
+
+    `sample_only` is for a run that began without recording revisions: see `Dataset`.
+    """
     if not settings.corpus:
         raise InputError(f"There is no corpus. Name files or folders, or `{SAMPLE}`.")
     if len(settings.corpus) == 1 and is_token_store(Path(settings.corpus[0])):
         return PreparedCorpus(settings, tokenizer)
-    return RawCorpus(settings, tokenizer)
+    return RawCorpus(settings, tokenizer, sample_only)
 
 
 class PreparedCorpus:
@@ -109,7 +114,7 @@ class PreparedCorpus:
 def tokenize_for_scoring(
     names: Sequence[str], tokenizer: Tokenizer, data: DataSettings, apart: bool = False
 ) -> Stream:
-    sources = locate(names, apart)
+    sources = locate(names, apart, cache=data.cache)
     texts = gather(sources, data, tokenizer)
     for notice in texts.notices:
         log.warning(notice)

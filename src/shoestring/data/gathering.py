@@ -3,9 +3,10 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from shoestring.data.cache import cached, entry
 from shoestring.data.drawing import turn
@@ -13,7 +14,7 @@ from shoestring.data.journal import Journal
 from shoestring.data.reading.context import Reading
 from shoestring.data.reading.documents import read_documents
 from shoestring.data.reading.fields import Document
-from shoestring.data.reading.hub_datasets import local_files, read_dataset
+from shoestring.data.reading.hub_datasets import Dataset
 from shoestring.data.reading.kinds import is_packed
 from shoestring.data.reading.sources import HUB, absolute, find_files
 from shoestring.data.texts import FILES, TextStore, Tokenized, append_document, seal_text_store
@@ -32,7 +33,7 @@ _FEWEST_FILES = 32  # that a part of a huge corpus is drawn from
 class Part:
     """A file, a prepared folder or a Hub dataset."""
 
-    place: Path | str
+    place: Path | Dataset
     named: bool  # by the user, rather than found in a folder
     share: float = 1.0  # of its documents to keep
     most_bytes: int | None = None  # of a dataset, whose size is not known
@@ -41,24 +42,26 @@ class Part:
         return self.place.stat().st_size if isinstance(self.place, Path) else 0
 
     def likely_bytes(self) -> float:
-        if isinstance(self.place, str):
+        if isinstance(self.place, Dataset):
             return math.inf
         if self.place.is_dir():
             return TokenStore(self.place).train.bytes
         return self.stored_bytes() * (_PACKING if is_packed(self.place.name) else 1)
 
     def content(self) -> object:
-        if isinstance(self.place, str):
-            return self.place, self.most_bytes, [*map(file_sha256, local_files(self.place))]
+        if isinstance(self.place, Dataset):
+            return self.place.content(self.most_bytes)
         try:
             digest = file_sha256(self.place / MANIFEST if self.place.is_dir() else self.place)
         except PermissionError:
             raise InputError(f"Cannot read {self.place}. Change its permissions.") from None
         return str(self.place.absolute()), digest, self.share, self.named
 
-    def documents(self, reading: Reading) -> Iterator[Document]:
-        if isinstance(self.place, str):
-            return read_dataset(self.place, reading, self.most_bytes)
+    def documents(
+        self, reading: Reading, cursor: dict[str, Any], checkpoint: Callable[[], None]
+    ) -> Iterator[Document]:
+        if isinstance(self.place, Dataset):
+            return self.place.documents(reading, self.most_bytes, cursor, checkpoint)
         if self.place.is_dir():
             return TokenStore(self.place).texts()
         return read_documents(self.place, reading, self.named)
@@ -75,7 +78,7 @@ class Source:
 
     def limited(self, size: int) -> "Source":
         """Some of its files, and some of their documents, that hold about `size` bytes."""
-        streams = [Part(p.place, True, 1, size) for p in self.parts if isinstance(p.place, str)]
+        streams = [Part(p.place, True, 1, size) for p in self.parts if isinstance(p.place, Dataset)]
         files = [part for part in self.parts if isinstance(part.place, Path)]
         chosen: list[int] = []
         held = 0.0
@@ -89,13 +92,19 @@ class Source:
         return Source(self.name, parts + streams, len(files) - len(chosen))
 
 
-def locate(names: Sequence[str], apart: bool, without: Sequence[Source] = ()) -> list[Source]:
+def locate(
+    names: Sequence[str],
+    apart: bool,
+    without: Sequence[Source] = (),
+    cache: str | None = None,
+    sample_only: bool = False,
+) -> list[Source]:
     """A source for each name if they are kept `apart`, else one for all. No file comes twice."""
     taken = {_key(part) for source in without for part in source.parts}
     groups = [[name] for name in names] if apart else [list(names)] * bool(names)
     sources = []
     for group in groups:
-        found = {_key(part): part for name in group for part in _parts(name)}
+        found = {_key(part): part for name in group for part in _parts(name, cache, sample_only)}
         parts = [part for key, part in found.items() if key not in taken]
         if not parts:
             raise InputError(
@@ -134,8 +143,14 @@ def _read(
         counts, seen = start["counts"], start["seen"]
         sizes = [part.stored_bytes() for _, part in parts]
         reading.meter = Meter("Reading", sum(sizes), sum(sizes[: start["parts"]]))
-        for done, (index, part) in enumerate(parts[start["parts"] :], start["parts"] + 1):
-            for document in part.documents(reading):
+        done, cursor = start["parts"], start.get("cursor", {})
+
+        def checkpoint() -> None:
+            state = {"parts": done, "cursor": cursor, "counts": counts, "seen": seen}
+            journal.note(state | {"dropped": reading.dropped, "notes": reading.notes})
+
+        for index, part in parts[done:]:
+            for document in part.documents(reading, cursor, checkpoint):
                 if turn((seen := seen + 1) - 1) >= part.share:
                     reading.dropped["beyond_budget"] += 1
                 elif (text := _as_text(document, part, tokenizer)) and not text.isspace():
@@ -143,8 +158,8 @@ def _read(
                     counts[index] += 1
                 else:
                     reading.dropped["empty"] += 1
-            state = {"parts": done, "counts": counts, "seen": seen}
-            journal.note(state | {"dropped": reading.dropped, "notes": reading.notes})
+            done, cursor = done + 1, {}
+            checkpoint()
     for source, count in zip(sources, counts, strict=True):
         if not count:
             why = " ".join(reading.notices())
@@ -170,13 +185,13 @@ def _as_text(document: Document, part: Part, tokenizer: Tokenizer | None) -> str
     return Tokenized(tokenizer.decode(ids), ids)
 
 
-def _parts(name: str) -> list[Part]:
+def _parts(name: str, cache: str | None, sample_only: bool) -> list[Part]:
     if name.startswith(HUB):
-        return [Part(name, True)]
+        return [Part(Dataset.find(name, cache, sample_only), True)]
     if is_token_store(Path(name)):
         return [Part(Path(name), True)]
     return [Part(file, file == Path(name)) for file in find_files([name])]
 
 
 def _key(part: Part) -> Path | str:
-    return part.place.resolve() if isinstance(part.place, Path) else part.place
+    return part.place.resolve() if isinstance(part.place, Path) else part.place.name

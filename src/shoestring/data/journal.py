@@ -1,5 +1,6 @@
 """Files that only grow, with notes of how far they are sound, so that work outlives a kill."""
 
+import json
 import os
 import time
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ class Journal:
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self._path, self._stack = folder / "journal.json", ExitStack()
         self._noted = time.monotonic()
+        self._latest: dict[str, Any] = {}
         self.files = {name: self._stack.enter_context((folder / name).open("ab")) for name in names}
         self.state: dict[str, Any] = {}
         sizes = dict.fromkeys(names, 0)
@@ -34,20 +36,30 @@ class Journal:
             file.seek(sizes[name])
 
     def note(self, state: dict[str, Any]) -> None:
-        """Call it wherever work could be taken up again. It acts every few seconds."""
-        if time.monotonic() - self._noted < _NOTE_SECONDS:
-            return
+        """Call it wherever work could be taken up again.
+
+        The latest note goes to disk every few seconds, and when an error ends the work.
+        """
+        sizes = {name: file.tell() for name, file in self.files.items()}
+        self._latest = {"version": _VERSION, "sizes": sizes, "state": json.loads(json.dumps(state))}
+        if time.monotonic() - self._noted >= _NOTE_SECONDS:
+            self._save()
+
+    def _save(self) -> None:
         for file in self.files.values():
             file.flush()
             os.fsync(file.fileno())
-        sizes = {name: file.tell() for name, file in self.files.items()}
-        write_json(self._path, {"version": _VERSION, "sizes": sizes, "state": state})
+        write_json(self._path, self._latest)
         self._noted = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._stack.close()
         if error is None:
+            self._stack.close()
             self._path.unlink(missing_ok=True)
+            return
+        with suppress(OSError), self._stack:  # the error on its way is the one to report
+            if self._latest:
+                self._save()

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from shoestring.data.cache import cached, entry
+from shoestring.data.checksums import crc32
 from shoestring.data.cleaning.overlap import shared_fraction
 from shoestring.data.cleaning.pipeline import cleaned
 from shoestring.data.drawing import draw
@@ -22,8 +23,9 @@ from shoestring.data.tokenizer_files import open_tokenizer
 from shoestring.data.tokenizer_training import sample_bytes, train_tokenizer, warn_of_deletions
 from shoestring.data.tokens import TokenStore
 from shoestring.errors import InputError
-from shoestring.files import fingerprint
+from shoestring.files import fingerprint, read_json, write_json
 from shoestring.settings.schema import TOKENIZER_KINDS, Settings
+from shoestring.settings.units import format_count
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,9 @@ _ALWAYS_READ = 2**28  # bytes: runs of any budget then hold out the same text
 class RawCorpus:
     """`tokenizer` is a run's own copy, which then stands for whatever the settings name."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: Tokenizer | None, sample_only: bool = False
+    ) -> None:
         self._settings, data = settings, settings.data
         if data.weights and len(data.weights) != len(settings.corpus):
             raise InputError(
@@ -44,8 +48,10 @@ class RawCorpus:
             raise InputError(
                 "clean.normalise cannot change an existing data.tokenizer. Leave one out."
             )
-        self._valid_sources = locate(settings.valid, apart=True)
-        self._sources = locate(settings.corpus, bool(data.weights), self._valid_sources)
+        self._valid_sources = locate(settings.valid, apart=True, cache=data.cache)
+        self._sources = locate(
+            settings.corpus, bool(data.weights), self._valid_sources, data.cache, sample_only
+        )
         self._existing = (
             None
             if data.tokenizer in TOKENIZER_KINDS
@@ -75,7 +81,15 @@ class RawCorpus:
             log.warning(notice)
         if losses := [f"{n:,} {why}" for why, n in self._dropped.items() if "budget" not in why]:
             log.warning(f"Dropped: {', '.join(losses)}.")
-        return self._identity, sum(part.size for part in self._train.values())
+        size, whole = (
+            sum(part.size for part in split.values()) for split in (self._train, self._whole)
+        )
+        if size < whole:
+            log.info(
+                f"Using {format_count(size)} of the {format_count(whole)} bytes read "
+                "(see data.max_bytes)."
+            )
+        return self._identity, size
 
     def tokenize(self, vocab_size: int) -> TokenStore:
         tokenizer, data = self._tokenizer or self._trained(vocab_size), self._settings.data
@@ -134,13 +148,14 @@ class RawCorpus:
             train_tokenizer(texts, vocab_size, data.tokenizer, normalise).save(
                 folder / "tokenizer.json"
             )
+            write_json(folder / "checksums.json", _checksums(folder))
 
         if normalise == "ascii":
             warn_of_deletions(sample(500_000))
         folder = entry(
             data, "tokenizers", self._text, data.weights, data.tokenizer, vocab_size, normalise
         )
-        return cached(folder, lambda path: Tokenizer.load(path / "tokenizer.json"), write)
+        return cached(folder, _load_tokenizer, write)
 
     def _facts(self) -> dict[str, object]:
         train, valid = list(self._train.values()), list(self._valid.values())
@@ -165,6 +180,17 @@ class RawCorpus:
 
 def by_name(sources: Sequence[Source], store: TextStore) -> dict[str, Passages]:
     return dict(zip(short_names(sources), store.sources, strict=True))
+
+
+def _load_tokenizer(folder: Path) -> Tokenizer:
+    stored = folder / "checksums.json"  # which older entries lack
+    if stored.exists() and read_json(stored) != _checksums(folder):
+        raise ValueError(f"{folder} does not match its checksum")
+    return Tokenizer.load(folder / "tokenizer.json")
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {"tokenizer.json": crc32(folder / "tokenizer.json")}
 
 
 def _digest(split: Split) -> list[str]:

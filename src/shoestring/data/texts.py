@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from shoestring.data.checksums import verify
 from shoestring.data.journal import Journal
 from shoestring.files import file_sha256, fingerprint, read_json, write_json
 
@@ -92,8 +93,12 @@ class Passages:
 class TextStore:
     def __init__(self, folder: Path) -> None:
         manifest = read_json(folder / "texts.json", VERSION)
-        if manifest["sizes"] != _sizes(folder):
-            raise OSError(f"{folder} is cut short")
+
+        def check() -> None:
+            if _identity(folder, manifest["sources"]) != manifest["identity"]:
+                raise ValueError(f"{folder} does not match its checksum")
+
+        verify([folder / name for name in ("texts.json", *FILES)], check)
         self.identity: str = manifest["identity"]
         self.dropped: dict[str, int] = manifest["dropped"]
         self.notices: list[str] = manifest["notices"]
@@ -122,13 +127,17 @@ def seal_text_store(
     """`sources` says how many of the documents came from each."""
     manifest: dict[str, Any] = {
         "version": VERSION,
-        "identity": fingerprint([file_sha256(folder / name) for name in FILES], sources),
+        "identity": _identity(folder, sources),
         "sizes": _sizes(folder),
         "sources": sources,
         "dropped": {reason: count for reason, count in dropped.items() if count},
         "notices": notices,
     }
     write_json(folder / "texts.json", manifest)
+
+
+def _identity(folder: Path, sources: Sequence[int]) -> str:
+    return fingerprint([file_sha256(folder / name) for name in FILES], sources)
 
 
 def _sizes(folder: Path) -> list[int]:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from shoestring.data.checksums import crc32
 from shoestring.data.encoding import encoded_pieces
 from shoestring.data.journal import Journal
 from shoestring.data.texts import Passages
 from shoestring.data.tokenizer import Tokenizer
-from shoestring.data.tokens import MANIFEST, VERSION
+from shoestring.data.tokens import ARRAYS, MANIFEST, VERSION
 from shoestring.files import file_sha256, write_json
 from shoestring.meter import Meter
 from shoestring.settings.units import format_count
@@ -51,6 +52,7 @@ def write_token_store(
         "version": VERSION,
         "dtype": dtype.str,
         "tokenizer_sha256": file_sha256(folder / "tokenizer.json"),
+        "checksums": {name: crc32(folder / name) for name in ARRAYS},
         "end_token": tokenizer.end_token,
         **{name: _describe(splits[name], lengths[name]) for name in _STREAMS},
     }

@@ -11,12 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
+from shoestring.data.checksums import crc32, verify
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.errors import InputError
 from shoestring.files import file_sha256, read_json
 
 VERSION = 1
 MANIFEST = "corpus.json"
+ARRAYS = ("train.bin", "train-offsets.bin", "valid.bin", "valid-offsets.bin", "counts.bin")
+_BLOCK = 2**20  # ids
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,8 @@ class TokenStore:
             sources, size = len(self.train.sources) or 1, self.tokenizer.size
             # How often each id occurs in each source's training text.
             self.counts = self._map("counts.bin", "<i8", sources * size).reshape(sources, size)
-        except (OSError, ValueError, KeyError) as error:
+            verify([folder / name for name in (MANIFEST, *ARRAYS)], self._check)
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(
                 f"The prepared corpus {folder} is damaged: {error}. Prepare it again."
             ) from error
@@ -57,6 +61,36 @@ class TokenStore:
     def texts(self) -> Iterator[str]:
         for stream in (self.train, self.valid):
             yield from (self.tokenizer.decode(ids.tolist()) for ids in stream.documents())
+
+    def _check(self) -> None:
+        if "checksums" not in self.manifest:
+            self._check_consistency()
+            return
+        for name in ARRAYS:
+            if crc32(self.folder / name) != self.manifest["checksums"][name]:
+                raise ValueError(f"{name} does not match its checksum")
+
+    def _check_consistency(self) -> None:
+        """A store without checksums still says some things twice."""
+        size, end = self.tokenizer.size, self.tokenizer.end_id
+        for name, stream in (("train", self.train), ("valid", self.valid)):
+            offsets = stream.offsets
+            if offsets[0] or offsets[-1] != len(stream.tokens) or (np.diff(offsets) < 1).any():
+                raise ValueError(f"{name}-offsets.bin is out of order")
+            if any(ids.max() >= size for ids in _blocks(stream.tokens)):
+                raise ValueError(f"{name}.bin holds ids that its tokenizer does not have")
+            if (stream.tokens[offsets[:-1]] != end).any():
+                raise ValueError(f"{name}.bin does not match {name}-offsets.bin")
+        sources = self.train.sources.values() or [self.train]
+        for source, counts in zip(sources, self.counts, strict=True):
+            if (_count(source.own_tokens(), size) != counts).any():
+                raise ValueError("train.bin does not match counts.bin")
+        # Nothing counts the held-out ids. Their text has a known length, if ids spell it exactly.
+        if self.manifest.get("tokenizer_kind") and self.tokenizer.is_exact:
+            lengths, counts = self.tokenizer.byte_lengths, _count(self.valid.tokens, size)
+            counts[end] -= len(self.valid.offsets) - 1
+            if counts @ lengths != self.valid.bytes:
+                raise ValueError("valid.bin does not spell as many bytes as it should")
 
     def _open(self, name: str) -> Stream:
         facts = self.manifest[name]
@@ -74,6 +108,15 @@ class TokenStore:
         if path.stat().st_size != count * np.dtype(dtype).itemsize:
             raise ValueError(f"{name} has the wrong size")
         return np.memmap(path, dtype, mode="r") if count else np.empty(0, dtype)
+
+
+def _blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
+    return (tokens[first : first + _BLOCK] for first in range(0, len(tokens), _BLOCK))
+
+
+def _count(tokens: np.ndarray, size: int) -> np.ndarray:
+    each = (np.bincount(ids, minlength=size) for ids in _blocks(tokens))
+    return sum(each, np.zeros(size, np.int64))
 
 
 def is_token_store(path: Path) -> bool:

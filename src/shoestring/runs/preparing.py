@@ -1,5 +1,6 @@
 """Storing a corpus in a folder of the user's choice."""
 
+import logging
 import shutil
 from functools import partial
 from pathlib import Path
@@ -7,12 +8,15 @@ from typing import Any
 
 from shoestring.budget.sizing import size_run
 from shoestring.data.mixture import training_rows
-from shoestring.data.tokens import MANIFEST, TokenStore, is_token_store
+from shoestring.data.reading.hub_datasets import SHARD_COUNTS
+from shoestring.data.tokens import ARRAYS, MANIFEST, TokenStore, is_token_store
 from shoestring.errors import InputError
-from shoestring.files import building, read_json, require_vacant
+from shoestring.files import building, read_json, require_vacant, writing
 from shoestring.runs.fitting import Fitted, fit_corpus
 from shoestring.runs.folder import NEW_FOLDER
 from shoestring.settings.request import Request
+
+log = logging.getLogger(__name__)
 
 
 def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]:
@@ -24,14 +28,31 @@ def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]
     request, means, store, _ = _fit(request)
     if not is_token_store(out):
         with building(out) as fresh:
-            shutil.copytree(store.folder, fresh, dirs_exist_ok=True)
-    elif read_json(out / MANIFEST) != store.manifest:
+            _copy(store, fresh)
+    elif _essence(read_json(out / MANIFEST)) != _essence(store.manifest):
         raise InputError(f"{out} holds a corpus prepared from other text or settings. {NEW_FOLDER}")
-    report = _report(TokenStore(out))
+    try:
+        report = _report(TokenStore(out))
+    except InputError:
+        log.warning(f"Replacing the damaged files of {out}.")
+        with writing(out):
+            _copy(store, out)
+        report = _report(TokenStore(out))
     if examples:
         rows = training_rows(store, size_run(request, means)).read(0, examples).tolist()
         report["examples"] = store.tokenizer.backend.decode_batch(rows, skip_special_tokens=False)
     return report
+
+
+def _copy(store: TokenStore, folder: Path) -> None:
+    for name in ("tokenizer.json", *ARRAYS, MANIFEST):
+        shutil.copyfile(store.folder / name, folder / name)
+
+
+def _essence(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Less what older folders did not record."""
+    dropped = {why: n for why, n in manifest.get("dropped", {}).items() if why not in SHARD_COUNTS}
+    return manifest | {"checksums": None, "dropped": dropped}
 
 
 def _fit(request: Request) -> Fitted:

@@ -43,6 +43,10 @@ class Damage:
         self.sound = self._broken = 0
         self._first = ""
 
+    @property
+    def rows(self) -> int:
+        return self.sound + self._broken
+
     def add(self, place: str, cause: str, rows: int = 1) -> None:
         self._first = self._first or f"{self.name}, {place}: {cause}"
         self._broken += rows
@@ -56,7 +60,7 @@ class Damage:
             self._reading.note("Skipped broken rows, starting at", self._first)
 
     def _require_few(self) -> None:
-        rows = self.sound + self._broken
+        rows = self.rows
         if self._broken > max(_TOLERATED_ROWS, _TOLERATED_SHARE * rows) or not self.sound:
             raise InputError(
                 f"{self._first}. {self._broken:,} of the {rows:,} rows read are broken, too many "

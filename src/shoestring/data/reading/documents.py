@@ -20,7 +20,8 @@ from shoestring.data.reading.json_files import looks_like_json, read_json
 from shoestring.data.reading.limits import DEEPEST_ARCHIVE
 from shoestring.data.reading.plain import read_plain
 from shoestring.data.reading.tables import looks_like_a_table, read_table
-from shoestring.errors import InputError
+from shoestring.errors import InputError, ShoestringError
+from shoestring.files import NO_ROOM
 
 _UNREADABLE = (OSError, EOFError, NotImplementedError, UnicodeError, zlib.error, lzma.LZMAError)
 
@@ -39,6 +40,11 @@ def read_documents(path: Path, reading: Reading, alone: bool = True) -> Iterator
                 yield document
             reading.meter.advance(path.stat().st_size - counted)
     except (*_UNREADABLE, zipfile.BadZipFile, tarfile.TarError) as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            raise ShoestringError(
+                f"Cannot unpack {path} in {tempfile.gettempdir()}: {error.strerror}. Make room, or "
+                "set TMPDIR to another folder."
+            ) from error
         raise InputError(f"Cannot read {path}: {error}. Repair it or leave it out.") from error
 
 

@@ -29,16 +29,9 @@ def read_records(
     if reading.rows is not None:
         reading.rows += _whole_rows(records, damage)
         return
-    records, sample, size = iter(records), [], 0
-    for record in islice(records, 0 if field else SAMPLE_ROWS):
-        sample.append(record)
-        values = record[1].values() if isinstance(record[1], Mapping) else [record[1]]
-        size += sum(len(value) for value in values if isinstance(value, str | list))
-        if size > _SAMPLE_CHARACTERS:
-            break
-    rows = [row for _, row in sample if isinstance(row, Mapping) and row]
-    field = field or (choose_field(rows, damage.name, reading) if rows else "text")
-    for place, row in chain(sample, records):
+    if not field:
+        field, records = find_field(records, damage.name, reading)
+    for place, row in records:
         value = _look_up(row, field) if isinstance(row, Mapping) else row
         if isinstance(value, str) and plain(field) == "input_ids" and _ID_LIST.fullmatch(value):
             value = [*map(int, re.findall(r"\d+", value))]  # as a table's cell holds them
@@ -55,6 +48,21 @@ def read_records(
         else:
             damage.add(place, f"'{field}' holds a value of type {type(value).__name__}, not text")
     damage.settle()
+
+
+def find_field(
+    records: Iterable[Record], name: str, reading: Reading
+) -> tuple[str, Iterator[Record]]:
+    """The text field, going by the first records; and all the records, those included."""
+    records, sample, size = iter(records), [], 0
+    for record in islice(records, SAMPLE_ROWS):
+        sample.append(record)
+        values = record[1].values() if isinstance(record[1], Mapping) else [record[1]]
+        size += sum(len(value) for value in values if isinstance(value, str | list))
+        if size > _SAMPLE_CHARACTERS:
+            break
+    rows = [row for _, row in sample if isinstance(row, Mapping) and row]
+    return choose_field(rows, name, reading) if rows else "text", chain(sample, records)
 
 
 def _whole_rows(records: Iterable[Record], damage: Damage) -> Iterator[Record]:

@@ -7,15 +7,16 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
-from shoestring.data.cache import make_folder
+from shoestring.data.cache import ELSEWHERE, make_folder
 from shoestring.data.reading.sources import HUB, SAMPLE, matches
 from shoestring.errors import InputError
-from shoestring.files import PARTIAL, PathLike, cache_root, file_sha256
+from shoestring.files import NO_ROOM, PARTIAL, PathLike, cache_root, file_sha256, writing
 
 STANDARD_INPUT = "-"
 
@@ -76,12 +77,30 @@ def _spool_if_a_pipe(name: str, cache: Path) -> str:
 
 
 def _spool(write: Callable[[IO[bytes]], None], cache: Path, name: str) -> str:
-    inputs = make_folder(cache / "inputs")
-    with tempfile.TemporaryDirectory(PARTIAL, ".", inputs) as scratch:
+    inputs = cache / "inputs"
+    # A read-only cache serves if it holds this text already, which takes a copy to find out.
+    is_read_only = inputs.is_dir() and not os.access(inputs, os.W_OK)
+    place = Path(tempfile.gettempdir()) if is_read_only else make_folder(inputs)
+    with tempfile.TemporaryDirectory(PARTIAL, ".", place) as scratch:
         fresh = Path(scratch, name)
-        with fresh.open("wb") as file:
+        with _room_in(place), fresh.open("wb") as file:
             write(file)
-        return str(fresh.replace(make_folder(inputs / file_sha256(fresh)[:24]) / name))
+        kept = inputs / (digest := file_sha256(fresh))[:24] / name
+        if not kept.is_file() or file_sha256(kept) != digest:
+            fresh.replace(make_folder(kept.parent) / name)
+        return str(kept)
+
+
+@contextmanager
+def _room_in(place: Path) -> Iterator[None]:
+    """Any other error may come from the user's own iterable, and stays as it is."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        with writing(place, ELSEWHERE):
+            raise
 
 
 def _could_be_a_name(item: object) -> bool:
