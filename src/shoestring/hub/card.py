@@ -1,10 +1,13 @@
 """The model card. It holds no path, file name or text from the user's machine."""
 
 import re
+from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from shoestring.data.tokenizer import Tokenizer
 from shoestring.hub.formats.registry import FORMATS
+from shoestring.hub_names import is_downloaded
 from shoestring.settings.designs import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_count, format_duration
@@ -16,9 +19,31 @@ _PIPELINES = {
     "encoder": ("fill-mask", "It was a [MASK] day."),
     "seq2seq": ("", "It was a <extra_id_0> day."),
 }
+_HEAD_TAGS = {
+    "ForCausalLM": "text-generation",
+    "LMHeadModel": "text-generation",
+    "ForMaskedLM": "fill-mask",
+    "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+}
 
 
-def model_card(shape: Architecture, mask: str, history: str) -> str:
+def copy_card(config: dict[str, Any]) -> str:
+    """For a model that we did not train, of which only its class is known."""
+    stock = re.sub(r"\W", "", str((config.get("architectures") or ["AutoModel"])[0]))
+    tags = [f"pipeline_tag: {tag}\n" for head, tag in _HEAD_TAGS.items() if stock.endswith(head)]
+    return (
+        f"---\nlibrary_name: transformers\n{''.join(tags)}---\n\n# {stock}\n\n## Loading\n\n"
+        '```python\nNAME = "."  # this folder, or its name on the Hub\n\n'
+        f"from transformers import AutoTokenizer, {stock}\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained(NAME)\nmodel = {stock}.from_pretrained(NAME)\n"
+        "```\n"
+    )
+
+
+def model_card(shape: Architecture, tokenizer: Tokenizer, history: str) -> str:
+    mask = "<mask>" if tokenizer.backend.token_to_id("[MASK]") is None else "[MASK]"
     pipeline, prompt = (
         ("text-classification", "Your text") if shape.labels else _PIPELINES[shape.family]
     )
@@ -58,7 +83,7 @@ def training_section(settings: Settings, summary: dict[str, Any], hardware: str)
         "Spent": f"{summary['steps']:,} updates, {format_count(summary['tokens'])} tokens, "
         f"{summary['epochs']:.2f} epochs, {format_duration(summary['training_seconds'])}",
         "Parameters": f"{summary['parameters']:,}",
-        "Optimizer": f"{settings.optimizer.name} at {settings.optimizer.lr:g}",
+        "Optimizer": f"{_public_code(settings.optimizer.name)} at {settings.optimizer.lr:g}",
         "Training data": ", ".join(
             f"{n:,} {what}" for what, n in summary["data"].items() if "cut" not in what
         ),
@@ -75,14 +100,34 @@ def training_section(settings: Settings, summary: dict[str, Any], hardware: str)
 def training_section_in(folder: Path) -> str:
     """Of an earlier export, so that it carries over to the next."""
     card = (folder / CARD).read_text("utf-8", "replace") if (folder / CARD).is_file() else ""
-    return "".join(card.partition(_TRAINING)[1:])
+    section = "".join(card.partition(_TRAINING)[1:])
+    # The first release wrote these two rows unfiltered.
+    section = re.sub(r"(?<=\| Started from \| )`(.*)`", lambda m: _public_name(m[1]), section)
+    optimizer = r"(?s)(?<=\| Optimizer \| ).*?(?= at \S+ \|\n)"
+    return re.sub(optimizer, lambda match: _public_code(match[0]), section)
 
 
 def _public_name(model: str | None) -> str:
     if model is None:
         return "random weights"
     is_local = Path(model).exists() or bool(PureWindowsPath(model).anchor)
-    return "a local model" if is_local else _as_code(model)
+    # A relative path that has moved looks like a name on the Hub.
+    return (
+        "a local model"
+        if is_local
+        else _as_code(model)
+        if is_downloaded(model)
+        else "another model"
+    )
+
+
+def _public_code(name: str) -> str:
+    """A plug-in without its arguments, and without its module unless that is an installed one."""
+    if not (plugin := re.match(r"((\w+)[\w.]*):(\w+)", name)):
+        return name
+    found = None if plugin[2] == "__main__" else find_spec(plugin[2])
+    is_installed = found and re.search(r"(site|dist)-packages", found.origin or "")
+    return plugin[0] if is_installed else plugin[3]
 
 
 def _as_code(text: str) -> str:

@@ -1,6 +1,9 @@
 """A transformers folder: configuration, weights and tokenizer."""
 
+import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,21 +15,24 @@ from shoestring.data.tokenizer_files import open_tokenizer
 from shoestring.errors import InputError, ShoestringError
 from shoestring.files import building, read_json, write_json, write_text
 from shoestring.hub.card import CARD, model_card
+from shoestring.hub.contents import CHAT_TEMPLATES, ORDER_WEIGHTS, matching, weight_files
+from shoestring.hub.contents import WEIGHTS as WEIGHTS
 from shoestring.hub.formats.base import Config, Weights
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.hub.tokenizer_export import write_tokenizer
 from shoestring.hub.weights import from_stock, to_stock
 from shoestring.models.transformer import Transformer
 
-WEIGHTS = "model.safetensors"
-ORDER_WEIGHTS = "sentence_order.safetensors"  # a stock class for masks would call them unexpected
+log = logging.getLogger(__name__)
+
 _STANDALONE = Path(__file__).parent / "standalone"
+_NOT_CHOICES = ("_token_id", "_version", "_from_model_config", "use_cache", "suppress_tokens")
 
 
 def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, history: str = "") -> None:
     """`history` is the part of the model card that tells of its training."""
     config, weights, beside = to_stock(model)
-    with building(folder) as fresh:
+    with writing(folder) as fresh:
         token_ids = write_tokenizer(fresh, tokenizer, model.shape)
         if model.shape.family == "seq2seq":
             token_ids["decoder_start_token_id"] = token_ids["pad_token_id"]
@@ -36,22 +42,22 @@ def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, history: 
             write_json(fresh / "generation_config.json", token_ids | banned)
         if name := FORMATS[model.shape.design].modelling_file:
             shutil.copyfile(_STANDALONE / f"{name}.py", fresh / f"{name}.py")
-        mask = "<mask>" if tokenizer.backend.token_to_id("[MASK]") is None else "[MASK]"
-        write_text(fresh / CARD, model_card(model.shape, mask, history))
-        _write(fresh / WEIGHTS, weights, folder)
+        write_text(fresh / CARD, model_card(model.shape, tokenizer, history))
+        write_weights(fresh / WEIGHTS, weights, {"format": "pt"})
         if beside:
-            _write(fresh / ORDER_WEIGHTS, beside, folder)
+            write_weights(fresh / ORDER_WEIGHTS, beside, {"format": "pt"})
 
 
-def load_model(folder: Path) -> tuple[Transformer, Tokenizer]:
-    config = read_config(folder, str(folder))
-    files = [*sorted(folder.glob("model*.safetensors")), *folder.glob(ORDER_WEIGHTS)]
-    if not files:
-        raise InputError(f"{folder} has no {WEIGHTS}. Save the model in that format.")
+def load_model(folder: Path, name: str = "", quiet: bool = False) -> tuple[Transformer, Tokenizer]:
+    """Unless `quiet`, it says what the model loses in our layers. `name` is the user's for it."""
+    name = name or str(folder)
+    config = read_config(folder, name)
+    files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]
     try:
-        model = from_stock(config, {k: v for file in files for k, v in load_file(file).items()})
+        tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
+        model, dropped = from_stock(config, tensors)
     except ValueError as error:
-        raise InputError(f"Cannot load {folder}: {error}. Choose another model.") from error
+        raise InputError(f"Cannot load {name}: {error}. Choose another model.") from error
     except (KeyError, TypeError, RuntimeError, SafetensorError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise InputError(
@@ -67,7 +73,51 @@ def load_model(folder: Path) -> tuple[Transformer, Tokenizer]:
     if model.shape.family == "decoder" and (folder / "tokenizer.json").exists():
         added = read_backend(folder / "tokenizer.json").encode("").ids
         model.shape = replace(model.shape, start_id=added[0] if added else None)
+    if not quiet:
+        _say_losses(folder, name, model, dropped)
     return model, tokenizer
+
+
+def _say_losses(folder: Path, name: str, model: Transformer, dropped: list[str]) -> None:
+    config = read_json(folder / "config.json")
+    if dropped:
+        more = f" and {len(dropped) - 6} more" if dropped[6:] else ""
+        log.warning(f"These tensors of {name} are left out: {', '.join(dropped[:6])}{more}.")
+    if unknown := FORMATS[model.shape.design].unknown_keys(config, model.shape):
+        log.warning(f"These keys in the config.json of {name} are ignored: {', '.join(unknown)}.")
+    if unused := [*losses(folder, model.shape.family)]:
+        log.warning(
+            f"{name} is used without these, and a model trained from it will lack them: "
+            f"{'; '.join(unused)}."
+        )
+
+
+def losses(folder: Path, family: str) -> Iterator[str]:
+    """What other programs do with a model, beyond running its layers."""
+    tokens, generation = (
+        read_json(path) if path.is_file() else {}
+        for path in (folder / "tokenizer_config.json", folder / "generation_config.json")
+    )
+    has_template = tokens.get("chat_template") or matching(folder, CHAT_TEMPLATES)
+    if has_template:
+        yield "its chat template"
+    if family == "decoder" and has_template and not tokens.get("split_special_tokens"):
+        yield "special tokens typed in text, which are read as plain characters"
+    chosen = [
+        key
+        for key, value in generation.items()
+        if value and (not key.endswith(_NOT_CHOICES) or (key == "eos_token_id" and _several(value)))
+    ]
+    if chosen:
+        yield f"its generation settings ({', '.join(chosen)})"
+    if (folder / "adapter_config.json").is_file():
+        yield "its adapter"
+    if (folder / "modules.json").is_file():
+        yield "its sentence-transformers modules"
+
+
+def _several(ids: object) -> bool:
+    return isinstance(ids, list) and len(ids) > 1
 
 
 def read_config(folder: Path, name: str) -> Config:
@@ -94,9 +144,20 @@ def unspeakable_ids(model: Transformer, tokenizer: Tokenizer) -> list[int]:
     return [*reserved, *range(tokenizer.size, model.shape.vocab_size)]
 
 
-def _write(path: Path, weights: Weights, shown: Path) -> None:
+@contextmanager
+def writing(folder: Path) -> Iterator[Path]:
+    """`building`, for an export of any format."""
     try:
-        save_file(weights, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise ShoestringError(f"Cannot write the model to {shown}: {error}") from error
-    shutil.copymode(path.parent / "config.json", path)  # safetensors ignores the umask
+        with building(folder) as fresh:
+            yield fresh
+    except (OSError, SafetensorError) as error:
+        raise ShoestringError(
+            f"Cannot write the model to {folder}: {error}. Mend that, and repeat the command."
+        ) from error
+
+
+def write_weights(path: Path, weights: Weights, notes: dict[str, str]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors ignores the umask
+    save_file(weights, path, metadata=notes)
+    path.chmod(mode)

@@ -1,14 +1,18 @@
 """A `gpt` model for llama.cpp and Ollama."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from shoestring.data.lexicon import Lexicon
 from shoestring.data.tokenizer import WORDS, Tokenizer
 from shoestring.errors import InputError
-from shoestring.files import building, write_text
+from shoestring.files import write_text
 from shoestring.hub.card import CARD
+from shoestring.hub.folder import writing
 from shoestring.hub.weights import to_stock
 from shoestring.models.transformer import Transformer
 
@@ -32,6 +36,12 @@ ollama create my-model -f Modelfile && ollama run my-model "Once upon a time"
 """
 
 
+class _Array(np.ndarray):
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        """NumPy's own tells how much it wrote, but not why it stopped."""
+        file.write(self.data)
+
+
 def save_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, history: str) -> None:
     import gguf
 
@@ -48,16 +58,15 @@ def save_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, history: s
             "data.tokenizer=bpe and without clean.normalise."
         )
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, shape.layers)
-    with building(folder) as fresh:
-        writer = gguf.GGUFWriter(fresh / _FILE, "qwen3")
+    with writing(folder) as fresh, closing(gguf.GGUFWriter(fresh / _FILE, "qwen3")) as writer:
         _describe_model(writer, model)
         _describe_tokenizer(writer, tokenizer, shape.vocab_size, parts["model"]["merges"])
         for name, tensor in to_stock(model)[1].items():
-            writer.add_tensor(str(names.get_name(name, try_suffixes=[".weight"])), tensor.numpy())
+            theirs = str(names.get_name(name, try_suffixes=[".weight"]))
+            writer.add_tensor(theirs, tensor.numpy().view(_Array))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-        writer.close()
         ending = "\n" if shape.task else ""  # as fine-tuning had it
         template = 'TEMPLATE """{{ .Prompt }}' + ending + '"""'
         write_text(

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from shoestring.errors import InputError, ShoestringError
+from shoestring.errors import InputError
+from shoestring.hub.contents import visible_files
+from shoestring.hub_names import diagnosis
 
 
 def require_pushable(repository: str) -> None:
@@ -24,18 +26,19 @@ def push(folder: Path, repository: str, public: bool) -> str:
     from huggingface_hub import CommitOperationAdd, HfApi
 
     hub = HfApi()
+    paths = {path.relative_to(folder).as_posix(): path for path in visible_files(folder)}
     try:
         address = _repository(hub, repository, public)
-        files = [CommitOperationAdd(path.name, path) for path in sorted(folder.iterdir())]
+        files = [CommitOperationAdd(name, path) for name, path in paths.items()]
         hub.create_commit(address.repo_id, files, commit_message="Upload a shoestring model")
     except InputError:
         raise
     except Exception as error:  # network, permission and name errors share no base class
-        status = getattr(getattr(error, "response", None), "status_code", type(error).__name__)
-        kind = InputError if status in (400, 401, 403, 404) else ShoestringError
+        kind, cause = diagnosis(error)
+        advice = " Check the name, and that your token may write." * (kind is InputError)
         raise kind(
-            f"The Hub did not take {repository} ({status}). Check the name, the connection and "
-            f"that your token may write. The export is in {folder}; repeat the command to push it."
+            f"Cannot push to {repository} on the Hub: {cause}.{advice} The export is in {folder}; "
+            "repeat the command to push it."
         ) from error
     return str(address)
 

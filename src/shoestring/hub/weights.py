@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from shoestring.hub.formats.base import Config, Format, Weights
+from shoestring.hub.formats.base import Config, Format, Weights, older_keys
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.models.building import blank_model, model_with
 from shoestring.models.transformer import Transformer
@@ -14,6 +14,11 @@ from shoestring.settings.designs import Architecture
 _TABLE, _HEAD = "embedding.tokens.weight", "head.weight"
 _TASK = "shoestring_task"
 _ORDER_PARTS = ("pooler.", "order.")
+# Older files store these. Transformers works them out afresh, or never uses them.
+_UNUSED = re.compile(
+    r".*\.(position_ids|token_type_ids|inv_freq|attn\.(masked_)?bias"
+    r"|EncDecAttention\.relative_attention_bias\.weight)"
+)
 
 
 @torch.no_grad()
@@ -42,7 +47,8 @@ def to_stock(model: Transformer) -> tuple[Config, Weights, Weights]:
         and "decoder." in (head := format.their_names(_HEAD, names)[0])
     ):
         own.setdefault(head.replace(".weight", ".bias"), state["head_bias"].cpu().clone())
-    return format.to_config(shape) | _task_config(shape), own, beside
+    config = format.to_config(shape)
+    return config | older_keys(config) | _task_config(shape), own, beside
 
 
 def _task_config(shape: Architecture) -> Config:
@@ -50,16 +56,21 @@ def _task_config(shape: Architecture) -> Config:
     if shape.labels:
         config["id2label"] = dict(enumerate(shape.labels))
         config["label2id"] = {label: number for number, label in enumerate(shape.labels)}
-        config["problem_type"] = "single_label_classification" if shape.labels[1:] else "regression"
+        config["problem_type"] = _problem_type(shape.labels)
     return config
 
 
-def from_stock(config: Config, tensors: Weights) -> Transformer:
-    """With whichever heads the tensors hold."""
+def _problem_type(labels: tuple[str, ...]) -> str:
+    return "single_label_classification" if labels[1:] else "regression"
+
+
+def from_stock(config: Config, tensors: Weights) -> tuple[Transformer, list[str]]:
+    """With whichever of our heads the tensors hold, and the names of those it has no place for."""
     format = FORMATS[config["model_type"]]
     config = format.defaults | config
     dropout = next((config[key] for key in format.dropouts if key in config), 0.0)
     shape = Architecture(**format.to_switches(config), dropout=dropout)
+    format.require_supported(config, shape)
     tensors = {_plain(name, format): tensor for name, tensor in tensors.items()}
     for twin in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
         if twin in tensors:
@@ -85,6 +96,8 @@ def from_stock(config: Config, tensors: Weights) -> Transformer:
         named = config.get("id2label", {})
         count = len(gather("classifier.weight"))
         labels = tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
+        if (problem := config.get("problem_type")) not in (None, _problem_type(labels)):
+            raise ValueError(f"problem_type={problem} with {count} labels is not supported")
     shape = replace(
         shape,
         labels=labels,
@@ -98,7 +111,15 @@ def from_stock(config: Config, tensors: Weights) -> Transformer:
         order_head=find("order.weight") is not None and find("pooler.weight") is not None,
     )
     state = {ours: gather(ours) for ours in blank_model(shape).state_dict()}
-    return model_with(shape, format.imported(state, shape))
+    used = {_plain(name, format) for ours in state for name in format.their_names(ours, names)}
+    shared = [state[ours] for ours in (_TABLE, "head_bias") if ours in state]
+    dropped = [
+        name
+        for name, tensor in tensors.items()
+        if name not in used and not _UNUSED.fullmatch(name)
+        if not any(torch.equal(tensor, twin) for twin in shared)
+    ]
+    return model_with(shape, format.imported(state, shape)), sorted(dropped)
 
 
 def _plain(name: str, format: Format) -> str:

@@ -19,6 +19,17 @@ SIZES = {
     "heads": "num_attention_heads",
     "feed_forward": "intermediate_size",
 }
+# They describe a file, or steer starting values, dropout, speed or the form of the outputs.
+_HARMLESS = re.compile(
+    r"_.*|.*(dropout|_token_id|_version|dtype|name_or_path).*|(initializer|output|return_dict).*"
+    r"|use_(cache|bfloat16)|gradient_checkpointing|chunk_size_feed_forward|torchscript"
+    r"|finetuning_task|task_specific_params|tokenizer_class|transformers\.js_config"
+    r"|is_encoder_decoder|add_cross_attention"  # layers that are never called, and said if dropped
+)
+_READ_FOR_ALL = (
+    *("architectures", "model_type", "tie_word_embeddings", "transformers_weights"),
+    *("id2label", "label2id", "num_labels", "problem_type", "shoestring_task"),
+)
 _HEADS = {"decoder": "ForCausalLM", "encoder": "ForMaskedLM", "seq2seq": "ForConditionalGeneration"}
 
 
@@ -30,6 +41,8 @@ class Format:
     required: ClassVar[Config] = {}  # their switches that we lack
     defaults: ClassVar[Config] = {}  # of keys that old files leave out
     dropouts: tuple[str, ...] = ()
+    read: tuple[str, ...] = ()  # the other keys that `to_switches` follows
+    harmless: tuple[str, ...] = ()  # keys of its own that change no result of ours
     modelling_file: str | None = None  # in standalone/, if no stock class fits
 
     def __init__(self, design: str, stem: str) -> None:
@@ -51,6 +64,7 @@ class Format:
             **self.required,
             "tie_word_embeddings": shape.tied,
             "dtype": "float32",
+            "torch_dtype": "float32",  # where readers before transformers 5 look
             **({"auto_map": self._own_classes(shape)} if self.modelling_file else {}),
         }
 
@@ -63,14 +77,27 @@ class Format:
 
     def to_switches(self, config: Config) -> Config:
         """Those of `Architecture` that the configuration decides."""
-        for key, value in self.required.items():
-            if config.get(key, value) != value:
-                raise ValueError(f"only {key}={value} is supported")
         switches = DESIGNS[self.design] | {ours: config[key] for ours, key in self.keys.items()}
-        if switches.get("activation", "silu") not in ACTIVATIONS:
-            raise ValueError(f"the activation {switches['activation']} is not supported")
         head_width = switches["width"] // switches["heads"]
         return {"design": self.design, "head_width": head_width} | switches
+
+    def implied(self, shape: Architecture) -> Config:
+        """Keys that transformers obeys if they are there, and the only values that we can hold."""
+        is_causal = {"decoder": True, "encoder": False, "seq2seq": None}[shape.family]
+        return {"is_causal": is_causal, "pruned_heads": {}, "per_layer_config": {}}
+
+    def require_supported(self, config: Config, shape: Architecture) -> None:
+        for key, value in (self.required | self.implied(shape)).items():
+            if config.get(key) not in (None, value):
+                raise ValueError(f"{key}={config[key]} is not supported, only {key}={value}")
+        if shape.activation not in ACTIVATIONS:
+            raise ValueError(f"the activation {shape.activation} is not supported")
+
+    def unknown_keys(self, config: Config, shape: Architecture) -> list[str]:
+        """A test holds the known ones against all that transformers reads."""
+        known = {*_READ_FOR_ALL, *self.keys.values(), *self.read, *self.harmless, *self.dropouts}
+        known |= {*self.to_config(shape), *self.implied(shape), *self.defaults}
+        return [key for key in config if key not in known and not _HARMLESS.fullmatch(key)]
 
     def exported(self, state: Weights, shape: Architecture) -> tuple[Weights, Architecture]:
         """Our weights, by our names, as their class computes with them."""
@@ -95,7 +122,28 @@ def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
 
 
 def rope_of(config: Config) -> Config:
-    """The keys moved in transformers 5."""
-    older = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
-    rope = older | (config.get("rope_parameters") or config.get("rope_scaling") or {})
-    return {"rope_theta": 10_000.0, "rope_type": rope.get("type", "default")} | rope
+    """The keys moved in transformers 5. Where old and new disagree, this chooses as it does."""
+
+    def outer(*keys: str) -> Config:
+        return {key: config[key] for key in keys if config.get(key) is not None}
+
+    inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    usual = {"rope_theta": 10_000.0, "rope_type": inner.get("type", "default")}
+    usual |= outer("rope_theta", "partial_rotary_factor")
+    return usual | inner | outer("original_max_position_embeddings")
+
+
+def older_keys(config: Config) -> Config:
+    """What `rope_parameters` says, where readers before transformers 5 look."""
+    if not (stated := config.get("rope_parameters")):
+        return {}
+    if "full_attention" in stated:
+        kinds = config.get("layer_types") or []
+        places = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
+        thetas = {key: (stated.get(kind) or {}).get("rope_theta") for key, kind in places.items()}
+        period = {"global_attn_every_n_layers": 1} if {*kinds} == {"full_attention"} else {}
+        return {key: theta for key, theta in thetas.items() if theta} | period
+    rope = rope_of(config)
+    older = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    is_stretched = rope["rope_type"] != "default"
+    return older | ({"rope_scaling": config.get("rope_scaling") or rope} if is_stretched else {})

@@ -39,6 +39,10 @@ class Bert(Format):
     required: ClassVar[Config] = {"position_embedding_type": "absolute", "is_decoder": False}
     defaults: ClassVar = {"layer_norm_eps": 1e-12, "type_vocab_size": 2, "pad_token_id": 1}
     dropouts = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+    harmless = (  # left from TensorFlow, or read only to check another size
+        *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_type"),
+        *("pooler_num_fc_layers", "pooler_size_per_head", "embedding_size"),
+    )
 
     def names(self, shape: Architecture) -> dict[str, str]:
         return {

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import Config, Format, Weights, within
+from shoestring.hub.formats.base import SIZES, Config, Format, Weights, within
 from shoestring.settings.designs import Architecture
 
 _BLOCK = {
@@ -30,6 +30,10 @@ class Gpt2(Format):
     required: ClassVar = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
     defaults: ClassVar = {"n_inner": None, "activation_function": "gelu_new"}
     dropouts = ("embd_pdrop", "resid_pdrop", "attn_pdrop")
+    harmless = (
+        *("n_ctx", "reorder_and_upcast_attn", "summary_type", "summary_use_proj"),
+        *("summary_activation", "summary_proj_to_labels"),
+    )
 
     def names(self, shape: Architecture) -> dict[str, str]:
         return within("stack.blocks.#", "~h.#", _BLOCK) | {
@@ -45,6 +49,10 @@ class Gpt2(Format):
 
     def to_config(self, shape: Architecture) -> Config:
         return super().to_config(shape) | {"max_position_embeddings": shape.length}
+
+    def implied(self, shape: Architecture) -> Config:
+        aliases = ("length", "width", "layers", "heads")
+        return super().implied(shape) | {SIZES[ours]: getattr(shape, ours) for ours in aliases}
 
     def to_switches(self, config: Config) -> Config:
         hidden = config["n_inner"] or 4 * config["n_embd"]

@@ -26,6 +26,8 @@ class Llama(Format):
     prefix = "model."
     keys: ClassVar = SIZES | {"norm_eps": "rms_norm_eps", "activation": "hidden_act"}
     required: ClassVar = {"use_sliding_window": False}
+    read = ("rope_theta", "rope_scaling", "partial_rotary_factor", _STRETCH[-1])
+    harmless = ("pretraining_tp", "max_window_layers", "is_llama_config", "rope_interleaved")
 
     def names(self, shape: Architecture) -> dict[str, str]:
         return within("stack.blocks.#", "~layers.#", _BLOCK) | {
@@ -45,15 +47,20 @@ class Llama(Format):
             "attention_bias": shape.out_bias,
             "mlp_bias": shape.feed_forward_bias,
             "sliding_window": None,
-            "rope_theta": shape.rope_base,  # where readers before transformers 5 look
             "rope_parameters": rope,
         }
+
+    def implied(self, shape: Architecture) -> Config:
+        return super().implied(shape) | {"layer_types": ["full_attention"] * shape.layers}
 
     def to_switches(self, config: Config) -> Config:
         switches, rope = super().to_switches(config), rope_of(config)
         if rope["rope_type"] not in ("default", "llama3"):
-            raise ValueError(f"rope_type={rope['rope_type']} is not supported")
+            key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+            raise ValueError(f"rope_type={rope['rope_type']} in {key} is not supported")
         if rope["rope_type"] == "llama3":
+            if rope.get("partial_rotary_factor", 1) != 1 and self.design != "stablelm":
+                raise ValueError("partial_rotary_factor is not supported with rope_type=llama3")
             switches["rope_stretch"] = {key: rope[key] for key in _STRETCH}
         if self.design == "mistral" and (window := config.get("sliding_window", 4096)):
             switches["length"] = min(switches["length"], window)  # within it, all are in view

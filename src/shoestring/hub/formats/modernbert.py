@@ -27,6 +27,11 @@ class ModernBert(Format):
     }
     required: ClassVar = {"attention_bias": False, "mlp_bias": False}
     dropouts = ("embedding_dropout", "mlp_dropout")
+    read = ("rope_scaling", "global_rope_theta")
+    harmless = (  # of local layers, which we refuse, and of speed
+        *("local_attention", "sliding_window", "local_rope_theta", "global_attn_every_n_layers"),
+        *("deterministic_flash_attn", "sparse_prediction", "sparse_pred_ignore_index"),
+    )
 
     def names(self, shape: Architecture) -> dict[str, str]:
         return within("stack.blocks.#", "~layers.#", _BLOCK) | {
@@ -47,18 +52,21 @@ class ModernBert(Format):
             "classifier_pooling": "mean" if shape.pooling == "mean" else "cls",
             "layer_types": [_FULL] * shape.layers,
             "rope_parameters": {_FULL: rope, "sliding_attention": rope},
-            # Where readers before transformers 5 look.
-            "global_attn_every_n_layers": 1,
-            "global_rope_theta": shape.rope_base,
         }
+
+    def implied(self, shape: Architecture) -> Config:
+        return super().implied(shape) | {"head_dim": shape.head_width}
 
     def to_switches(self, config: Config) -> Config:
         if set(config.get("layer_types") or ["local"]) != {_FULL}:
             raise ValueError("layers with local attention are not supported")
         if config["classifier_activation"] != config["hidden_activation"]:
             raise ValueError("a classifier_activation of its own is not supported")
+        rope = config["rope_parameters"][_FULL] | (config.get("rope_scaling") or {})
+        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+            raise ValueError(f"rope_type={kind} is not supported")
         return super().to_switches(config) | {
-            "rope_base": config["rope_parameters"][_FULL]["rope_theta"],
+            "rope_base": rope["rope_theta"],
             "pooling": "mean" if config["classifier_pooling"] == "mean" else "first",
         }
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import Config, Format, Weights, within
+from shoestring.hub.formats.base import SIZES, Config, Format, Weights, within
 from shoestring.models.positions import BUCKETS, FARTHEST
 from shoestring.settings.designs import Architecture
 
@@ -30,6 +30,7 @@ class T5(Format):
         "feed_forward_proj": "relu",
     }
     dropouts = ("dropout_rate",)
+    read = ("is_gated_act",)
 
     def names(self, shape: Architecture) -> dict[str, str]:
         prefix = "~" if shape.labels else ""
@@ -65,16 +66,24 @@ class T5(Format):
         return super().to_config(shape) | {
             "max_position_embeddings": shape.length,
             "feed_forward_proj": "gated-" * shape.gated + activation,
+            "dense_act_fn": shape.activation,
             "scale_decoder_outputs": shape.scaled_head,
             "is_encoder_decoder": True,
         }
 
+    def implied(self, shape: Architecture) -> Config:
+        aliases = {SIZES[ours]: getattr(shape, ours) for ours in ("width", "layers", "heads")}
+        return (
+            super().implied(shape) | aliases | {"head_dim": shape.head_width, "is_decoder": False}
+        )
+
     def to_switches(self, config: Config) -> Config:
         kind = config["feed_forward_proj"]
+        activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
         return super().to_switches(config) | {
             "decoder_layers": config["num_decoder_layers"] or config["num_layers"],
-            "gated": kind.startswith("gated-"),
-            "activation": "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"),
+            "gated": config.get("is_gated_act", kind.startswith("gated-")),
+            "activation": config.get("dense_act_fn", activation),
             "scaled_head": config.get(
                 "scale_decoder_outputs", config.get("tie_word_embeddings", True)
             ),
