@@ -1,17 +1,31 @@
 """From files to a prepared corpus."""
 
 import hashlib
+import json
 import os
 import pkgutil
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import ALICE, PARAGRAPHS, prepared, texts, tokenized, train_tiny, write_rows
+import torch
+from support import (
+    ALICE,
+    PARAGRAPHS,
+    TINY,
+    flags,
+    prepared,
+    texts,
+    tokenized,
+    train_tiny,
+    write_rows,
+)
 
 import shoestring
 from shoestring import InputError
+from shoestring.cli import app
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.data.tokenizer_training import train_tokenizer
 from shoestring.data.tokens import TokenStore
@@ -194,3 +208,148 @@ def test_a_prepared_corpus_trains_like_its_text(corpus):
     assert (raw["weights_sha256"], raw["valid"]) == (prepared["weights_sha256"], prepared["valid"])
     with pytest.raises(InputError, match=r"data\.vocab_size=1024.*512 entries"):
         train_tiny("prepared", settings={"data.vocab_size": 1024})
+
+
+ARRAYS = ["train.bin", "valid.bin", "train-offsets.bin", "valid-offsets.bin", "counts.bin"]
+
+
+def overwrite_half(path, byte):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), byte))
+
+
+def without_checksums(folder):
+    manifest = json.loads(Path(folder, "corpus.json").read_bytes())
+    manifest.pop("checksums", None)
+    Path(folder, "corpus.json").write_text(json.dumps(manifest), encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "name", ["texts/*/text.bin", "texts/*/ends.bin", *(f"tokens/*/{name}" for name in ARRAYS)]
+)
+def test_a_cache_damaged_at_equal_size_is_rebuilt(corpus, name):
+    tokenized(str(corpus))
+    [path] = Path("cache").glob(name)
+    sound = path.read_bytes()
+    overwrite_half(path, b"\x01")
+    tokenized(str(corpus))
+    assert path.read_bytes() == sound
+
+
+def test_a_cached_tokenizer_that_still_parses_is_verified(corpus):
+    first = tokenized(str(corpus)).tokenizer.identity
+    [path] = Path("cache").glob("tokenizers/*/tokenizer.json")
+    train_tokenizer([ALICE[-20_000:]], 512).save(path)
+    assert tokenized(str(corpus)).tokenizer.identity == first
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+@pytest.mark.parametrize("byte", [b"\x00", b"\xff"])
+def test_a_damaged_prepared_corpus_is_refused_and_can_be_prepared_again(
+    corpus, has_checksums, byte
+):
+    report = shoestring.prepare(corpus, "prepared", settings=SMALL)
+    for name in ARRAYS:
+        if not has_checksums:
+            without_checksums("prepared")
+        sound = Path("prepared", name).read_bytes()
+        overwrite_half(Path("prepared", name), byte)
+        with pytest.raises(InputError, match=rf"prepared is damaged.*{name}"):
+            train_tiny("prepared")
+        assert shoestring.prepare(corpus, "prepared", settings=SMALL) == report
+        assert Path("prepared", name).read_bytes() == sound
+
+
+@pytest.mark.parametrize("kind", ["bpe", "wordpiece", "unigram"])
+def test_a_sound_corpus_without_checksums_is_left_as_it_is(corpus, kind):
+    names = [corpus, write_rows("a.jsonl", ["猫 <pad> <|endoftext|>\0\r", *PARAGRAPHS] * 2)]
+    settings = SMALL | {"data.tokenizer": kind, "data.weights": [1, 2], "data.holdout": 0.4}
+    report = shoestring.prepare(names, "prepared", settings=settings)
+    without_checksums("prepared")
+    assert shoestring.prepare(names, "prepared", settings=settings) == report
+    assert "checksums" not in TokenStore(Path("prepared")).manifest
+
+
+def test_a_large_store_is_read_again_only_once_it_is_touched(corpus, monkeypatch):
+    monkeypatch.setattr("shoestring.data.checksums._ALWAYS_VERIFIED", 0)
+    shoestring.prepare(corpus, "prepared", settings=SMALL)
+    with monkeypatch.context() as patch:
+        patch.delattr("shoestring.data.tokens.crc32")
+        TokenStore(Path("prepared"))
+    before = (path := Path("prepared/train.bin")).stat()
+    overwrite_half(path, b"\x00")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(InputError, match="damaged"):
+        TokenStore(Path("prepared"))
+
+
+@pytest.fixture(scope="module")
+def littered(tmp_path_factory, trained):
+    """A folder with two texts, and everything that shoestring writes."""
+    folder = tmp_path_factory.mktemp("littered") / "corp"
+    shutil.copytree(trained.folder, folder / "deep/run")
+    for number, name in enumerate(["a.md", "deep/README.md"]):
+        (folder / name).write_text(PARAGRAPHS[number + 5], encoding="utf-8")
+    shoestring.export(trained, folder / "export")
+    shoestring.export(trained, folder / "gguf", format="gguf")
+    shoestring.report(trained, folder / "deep/page.html")
+    cache = {"data.cache": str(folder / "cache")}
+    shoestring.prepare(shoestring.Texts(PARAGRAPHS), folder / "prepared", settings=SMALL | cache)
+    shoestring.calibrate(folder / "prices.json", "10steps", settings=TINY)
+    module, batches = torch.nn.Linear(1, 1), [torch.ones(1, 1)]
+    list(shoestring.Trainer(module, lambda m, x: m(x).sum(), batches, "2steps", out=folder / "own"))
+    rows = [{"text": text, "label": "ab"[n % 2]} for n, text in enumerate(PARAGRAPHS[:40])]
+    data = write_rows(str(folder.parent / "rows.jsonl"), rows)
+    tuning = {"task": "classify", "data": data, "budget": "2steps", "seeds": 2, "quiet": True}
+    shoestring.finetune(trained, out=folder / "suite", **tuning)
+    for name in ("said.csv", "said.jsonl"):
+        words = ["predict", folder / "suite/classify/seed-0", data, "--out", folder / name]
+        assert app.run([*map(str, words)]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**", "**/*", "**/*.md", "**/*.*"])
+def test_our_own_output_is_not_text(littered, pattern, caplog):
+    assert prepared(str(littered / pattern), SMALL)[1] == PARAGRAPHS[5:7]
+    assert caplog.text.count("Left out") == 1 and "Skipped" not in caplog.text
+
+
+def test_our_own_output_is_read_only_as_a_file_named_outright(littered):
+    for name in ("export", "export/*.md", "*/*/*/*/*.json"):
+        with pytest.raises(InputError, match="own output"):
+            prepared(str(littered / name))
+    card = littered / "export/README.md"
+    assert prepared(card, SMALL)[1] == [card.read_text(encoding="utf-8")]
+
+
+def test_files_that_only_share_our_names_are_text():
+    Path("corp/texts").mkdir(parents=True)
+    names = ["comparison.json", "summary.json", "corpus.json", "run.json", f"texts/{'0' * 24}.json"]
+    for name in names:
+        write_rows(f"corp/{name}", [{"version": 1, "text": name}])
+    assert sorted(prepared("corp", SMALL)[1]) == sorted(names)
+
+
+def test_a_paused_run_on_a_glob_goes_on_beside_other_runs(corpus):
+    shutil.copy(corpus, "a.md")
+    train_tiny("**/*.md", pause_after="5steps")
+    whole = train_tiny("**/*.md", out="other").summary
+    assert train_tiny("**/*.md").summary["weights_sha256"] == whole["weights_sha256"]
+
+
+def test_a_comparison_can_lie_inside_its_corpus(cli, corpus):
+    Path("corp").mkdir()
+    shutil.copy(corpus, "corp")
+    asked = [
+        "--budget",
+        "3steps",
+        "--seeds",
+        1,
+        "--variant",
+        "base",
+        "--variant",
+        "slow:optimizer.lr=1e-4",
+    ]
+    result = cli("compare", "corp", "--out", "corp/cmp", *asked, *flags(TINY))
+    assert result.status == 0, result.err
+    assert prepared("corp/**", SMALL)[1] == [corpus.read_text(encoding="utf-8")]

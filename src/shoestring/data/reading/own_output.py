@@ -18,14 +18,14 @@ _CACHE_FOLDERS = {
 _RECORDS = {  # a file that marks its folder, and the top-level keys that make it ours
     "run.json": ("version", "starts"),
     "comparison.json": ("version", "question"),
-    "summary.json": ("version", "weights_sha256"),  # a suite of runs
+    "summary.json": ("weights_sha256", "tasks"),  # a suite of runs
     "corpus.json": ("version", "tokenizer_sha256"),
 }
 _CARD = re.compile(r"^- shoestring$|^Trained with shoestring\.$", re.MULTILINE)
 _PRICES = r'\{\n  "version": \d+,\n  "machine": '
 _REPORT = r"<!doctype html>\n(.*\n){3}.*default-src 'none'; img-src data:; style-src"
 _OPENINGS = {
-    ".csv": r"\ufeff(budget,variant,verdict,|run,budget,status,|.*,prediction(,confidence)?\r?\n)",
+    ".csv": r"\ufeff(budget,variant,verdict,|run,budget,status,|.*,prediction(,confidence)?\n)",
     ".jsonl": r'\{.*, "prediction": ("[^"]*"|-?\d+|true|false), "confidence": [\d.e-]+\}\n',
     ".json": _PRICES,
     "": _PRICES,
