@@ -2,15 +2,20 @@
 
 import copy
 import logging
+import os
+import shlex
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import randomise, tiny_settings, train_tiny
+from support import ALICE, metrics, python, randomise, tiny_settings, train_tiny
 
+import shoestring
 from shoestring.kernels import library
 from shoestring.kernels.attention import Heads, fused_attention
-from shoestring.kernels.rowwise import GATES, Gate, Norm, softmax_errors
+from shoestring.kernels.rowwise import GATES, Gate, Norm, softmax_errors, softmax_sums
 from shoestring.models.building import fresh_model
 from shoestring.models.layers import ACTIVATIONS
 
@@ -33,6 +38,15 @@ def rebuilt():
     library._library.cache_clear()
     yield
     library._library.cache_clear()
+
+
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def assert_agree(fused, plain, *inputs):
@@ -161,14 +175,123 @@ def test_a_machine_without_a_compiler_trains_and_says_so(corpus, monkeypatch, re
 
 
 @needs_compiler
-def test_a_damaged_or_unwritable_cache_is_no_obstacle(tmp_path, monkeypatch, rebuilt):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("recipe", shoestring.recipes())
+def test_every_recipe_trains_and_scores_alike_without_them(recipe, precision, corpus, monkeypatch):
+    settings, results = {"precision": precision, "eval.max_examples": 16}, []
+    for kernels in "10":
+        monkeypatch.setenv("SHOESTRING_KERNELS", kernels)
+        run = train_tiny(corpus, "4steps", kernels, settings, recipe=recipe)
+        seen = [line[key] for line in metrics(kernels) for key in ("loss", "gradient_norm")]
+        results.append([*seen, run.summary["valid"]["loss"]])
+    assert results[0] == pytest.approx(results[1], rel=1e-4 if precision == "fp32" else 3e-2)
+
+
+@pytest.mark.parametrize("recipe", ["gpt-max", "encoder", "seq2seq"])
+def test_the_callers_default_dtype_changes_nothing(recipe, corpus):
+    Path("short.txt").write_text(ALICE[:3000], encoding="utf-8")
+    prompt = {"encoder": "said the [MASK]", "seq2seq": "said the <extra_id_0>"}.get(recipe, "said")
+    results = []
+    for out, dtype in enumerate([torch.float32, torch.float64, torch.bfloat16]):
+        with default_dtype(dtype):
+            run = train_tiny(corpus, "3steps", str(out), recipe=recipe)
+            loss = shoestring.evaluate(run, "short.txt")["loss"]
+            text = shoestring.generate(run, prompt, max_tokens=5)
+            assert torch.get_default_dtype() == dtype
+        results.append((run.summary["weights_sha256"], loss, text))
+        assert results[-1] == results[0]
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_buffers_for_c_do_not_follow_the_default_dtype(dtype):
+    x, bias, targets = torch.randn(2, 40, 48), torch.randn(48), torch.arange(40)
+
+    def results():
+        errors = softmax_errors(x[0].clone(), None, targets)
+        return [*softmax_sums(x[0], bias), *errors, fused_attention(Heads(1, 16), x)]
+
+    expected = results()
+    with default_dtype(dtype):
+        torch.testing.assert_close(results(), expected, atol=0, rtol=0)
+
+
+ROWS, QKV, ANGLES = torch.ones(4, 32), torch.ones(2, 5, 48), (torch.ones(5, 8),) * 2
+UNFIT = {
+    "norm of bfloat16": lambda: Norm.apply(ROWS.bfloat16(), ROWS[0], 0.1),
+    "norm weight of float64": lambda: Norm.apply(ROWS, ROWS[0].double(), 0.1),
+    "norm weight too short": lambda: Norm.apply(ROWS, ROWS[0, :16], 0.1),
+    "gate of odd width": lambda: Gate.apply(ROWS[:, :31], "silu"),
+    "gate of float64": lambda: Gate.apply(ROWS.double(), "silu"),
+    "logits transposed": lambda: softmax_sums(ROWS.T, torch.ones(4)),
+    "logit bias of float64": lambda: softmax_sums(ROWS, ROWS[0].double()),
+    "logit bias too short": lambda: softmax_sums(ROWS, torch.ones(31)),
+    "logit bias elsewhere": lambda: softmax_sums(ROWS, torch.ones(32, device="meta")),
+    "too few targets": lambda: softmax_errors(ROWS.clone(), None, torch.arange(3)),
+    "too many heads": lambda: fused_attention(Heads(2, 16), QKV),
+    "heads too narrow": lambda: fused_attention(Heads(2, 8), QKV),
+    "too few angles": lambda: fused_attention(Heads(1, 16, angles=ANGLES), QKV.repeat(1, 2, 1)),
+    "too few norms": lambda: fused_attention(Heads(1, 16), QKV, norms=torch.ones(1, 16)),
+    "bias too short": lambda: fused_attention(Heads(1, 16), QKV, bias=torch.ones(5, 4)),
+    "source too small": lambda: fused_attention(Heads(1, 16), QKV[..., :16], QKV[:1, :, :32]),
+    "source of float64": lambda: fused_attention(
+        Heads(1, 16), QKV[..., :16], QKV[..., :32].double()
+    ),
+    "causal with few keys": lambda: fused_attention(
+        Heads(1, 16, True), QKV[..., :16], QKV[:, :2, :32]
+    ),
+}
+
+
+@needs_compiler
+@pytest.mark.parametrize("case", UNFIT)
+def test_c_is_not_given_a_tensor_of_another_type_layout_or_size(case):
+    with pytest.raises((TypeError, ValueError), match=r"kernel|attention needs"):
+        UNFIT[case]()
+
+
+_USE = (
+    "import torch; from shoestring.kernels.rowwise import Norm;"
+    "print(Norm.apply(torch.ones(3), torch.ones(3), 0.0).sum().item())"
+)
+
+
+@needs_compiler
+@pytest.mark.parametrize("damage", ["cut short", "zeroed"])
+def test_a_damaged_library_is_built_again(damage, tmp_path, monkeypatch, rebuilt):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert library.available(torch.float32)
-    (built,) = tmp_path.rglob("*.so")
-    damaged = tmp_path / "second" / built.relative_to(tmp_path / "first")
-    damaged.parent.mkdir(parents=True)
-    damaged.write_bytes(b"")
-    for cache in (tmp_path / "second", built):  # no folder can be made inside a file
-        library._library.cache_clear()
-        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-        assert library.available(torch.float32)
+    (path,) = tmp_path.rglob("*.so")
+    whole = path.read_bytes()
+    path.unlink()  # this process has the file mapped
+    path.write_bytes(whole[:5000].ljust(len(whole) if damage == "zeroed" else 0, b"\0"))
+    result = python("-c", _USE)
+    assert (result.returncode, result.stdout) == (0, "3.0\n")
+    assert f"{path} is damaged" in result.stderr
+    assert [each.read_bytes() for each in tmp_path.rglob("*.so")] == [whole]
+
+
+@needs_compiler
+def test_a_sound_library_is_not_built_again(tmp_path, monkeypatch, rebuilt):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert library.available(torch.float32)
+    library._library.cache_clear()
+    monkeypatch.setenv("PATH", "")
+    assert library.available(torch.float32)
+
+
+@needs_compiler
+def test_a_cache_that_cannot_be_made_is_no_obstacle(corpus, monkeypatch, rebuilt):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(corpus))  # no folder can be made inside a file
+    assert library.available(torch.float32)
+
+
+@needs_compiler
+def test_a_full_cache_is_no_obstacle(tmp_path, monkeypatch, rebuilt):
+    """A limit on the size of files makes the compiler's writes to the cache fail."""
+    cache, compiler = tmp_path / "cache", os.environ.get("CC") or "cc"
+    script = f'case "$*" in *{cache}*) ulimit -f 1;; esac; exec {compiler} "$@"'
+    monkeypatch.setenv("CC", shlex.join(["sh", "-c", script, "cc"]))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    assert library.available(torch.float32)
+    assert [path.name for path in cache.rglob("*")] == ["shoestring", "kernels"]

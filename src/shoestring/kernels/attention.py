@@ -4,9 +4,9 @@ import ctypes
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 
-from shoestring.kernels.library import call, serve
+from shoestring.kernels.library import address, call, serve
 
 _BLOCK, _LANES = 32, 16
 _LONGEST = 1024  # a head's keys and values then still fit the cache
@@ -62,6 +62,7 @@ def fused_attention(
     """
     if bias is not None:
         bias = bias.float()[(None,) * (4 - bias.ndim)].expand(-1, -1, x.shape[1], -1).mT
+    norms = None if norms is None else norms.float()
     tensors = (None if each is None else each.contiguous() for each in (x, source, bias, norms))
     return _Attention.apply(heads, *tensors)
 
@@ -90,27 +91,45 @@ class _Attention(torch.autograd.Function):
 
 def _run(heads: Heads, mixed: Tensor, inputs: list[Any], gradients: list[Any]) -> None:
     (x, source, bias, norms), (dx, dsource, dbias, dnorms) = inputs, gradients
-    channels, width = mixed.shape[2], heads.width
+    (rows, length, _), width, threads = x.shape, heads.width, torch.get_num_threads()
+    others, dothers, first = (x, dx, 1) if source is None else (source, dsource, 0)
+    channels, keys = heads.number * width, others.shape[1]
+    pairs = heads.angles[0].shape[1] if heads.angles else 0
+    if width % _LANES or 2 * pairs > width:
+        raise ValueError(f"There is no kernel for heads of width {width} that turn {pairs} pairs.")
+    if keys != length and (heads.causal or heads.angles):
+        raise ValueError(f"Causal or rotary attention needs {length} keys, not {keys}.")
+    weights = _address(norms, float32, 2, width), _address(dnorms, float32, threads, 2, width)
 
     def part(tensor: Tensor, gradient: Tensor | None, place: int, norm: int | None) -> _Part:
-        pointers = (_address(each, place * channels) for each in (tensor, gradient))
-        weights = () if norm is None else (_address(each, norm * width) for each in (norms, dnorms))
-        return _Part(*pointers, *tensor.shape[1:], *weights)
+        parts = 3 if source is None else 1 if norm == 0 else 2
+        shape, offset = (rows, tensor.shape[1], parts * channels), place * channels
+        pointers = (_address(each, x.dtype, *shape) for each in (tensor, gradient))
+        own = () if norm is None else (_moved(each, norm * width, float32) for each in weights)
+        return _Part(*(_moved(each, offset, x.dtype) for each in pointers), *shape[1:], *own)
 
-    others, dothers, first = (x, dx, 1) if source is None else (source, dsource, 0)
-    padded = max(x.shape[1], others.shape[1]) + _BLOCK
-    scratch = torch.empty(torch.get_num_threads(), padded * (10 * width + 2 * _BLOCK + 4) // 16, 16)
-    job = _Job(len(x), heads.number, width, heads.causal, eps=heads.eps, mixed=mixed.data_ptr())
+    size = (max(length, keys) + _BLOCK) * (10 * width + 2 * _BLOCK + 4) // _LANES * _LANES
+    scratch = x.new_empty(threads, size, dtype=float32)
+    job = _Job(rows, heads.number, width, heads.causal, pairs, eps=heads.eps, scratch_size=size)
     job.queries, job.keys = part(x, dx, 0, 0), part(others, dothers, first, 1)
     job.values = part(others, dothers, first + 1, None)
-    job.scratch, job.scratch_size = scratch.data_ptr(), scratch.stride(0)
+    job.mixed = _address(mixed, x.dtype, rows, length, channels)
+    job.scratch = _address(scratch, float32, threads, size)
     if heads.angles:
-        job.pairs, (job.cos, job.sin) = heads.angles[0].shape[1], map(_address, heads.angles)
+        job.cos, job.sin = (_address(each, float32, length, pairs) for each in heads.angles)
     if bias is not None:
-        job.bias, job.bias_gradients, job.bias_size = bias.data_ptr(), _address(dbias), bias.numel()
-        job.bias_row, job.bias_head = bias.expand(len(x), heads.number, -1, -1).stride()[:2]
+        job.bias, job.bias_size = (
+            _address(bias, float32, *bias.shape[:2], keys, length),
+            bias.numel(),
+        )
+        job.bias_gradients = _address(dbias, float32, threads, *bias.shape)
+        job.bias_row, job.bias_head = bias.expand(rows, heads.number, -1, -1).stride()[:2]
     call("attend", x.dtype, job)
 
 
-def _address(tensor: Tensor | None, offset: int = 0) -> int | None:
-    return None if tensor is None else tensor.data_ptr() + offset * tensor.element_size()
+def _address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | None:
+    return None if tensor is None else address(tensor, dtype, shape)
+
+
+def _moved(pointer: int | None, elements: int, dtype: torch.dtype) -> int | None:
+    return None if pointer is None else pointer + elements * dtype.itemsize

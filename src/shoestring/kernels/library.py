@@ -7,6 +7,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoestring.files import cache_root, fingerprint
+from shoestring.files import cache_root, file_sha256, fingerprint
 
 log = logging.getLogger(__name__)
 _say_once = cache(log.info)  # each precision has a library of its own
@@ -24,6 +25,7 @@ _FLAGS = "-O3 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-math -ffp-con
 # Not -march=native: machines that share a cache folder may have different processors.
 _VECTORS = {"AVX2": "-mavx2 -mfma", "AVX512": "-march=skylake-avx512 -mprefer-vector-width=512"}
 _ELEMENTS = {torch.float32: "", torch.bfloat16: "-DBFLOAT16"}
+Array = tuple[Tensor, torch.dtype, Sequence[int]]  # with the type and shape that C takes it for
 
 
 def serve(x: Tensor) -> bool:
@@ -38,14 +40,28 @@ def available(dtype: torch.dtype) -> bool:
     return is_wanted and dtype in _ELEMENTS and _library(dtype) is not None
 
 
-def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | ctypes.Structure) -> None:
-    """Tensors must be contiguous, and of the sizes and types that the C function expects."""
+def call(name: str, dtype: torch.dtype, *arguments: Array | float | ctypes.Structure) -> None:
+    """`dtype` is that of an Element. The pointers in a structure must come from `address`."""
+    if dtype not in _ELEMENTS:
+        raise TypeError(f"There are no kernels for {dtype}.")
     getattr(_library(dtype), name)(torch.get_num_threads(), *map(_for_c, arguments))
 
 
-def _for_c(value: Tensor | float | ctypes.Structure) -> object:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
+def address(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> int:
+    """Where the tensor begins, provided that it is the array that C will take it for."""
+    if tensor.dtype != dtype or not tensor.is_cpu:
+        raise TypeError(f"A kernel needs {dtype} on cpu, not {tensor.dtype} on {tensor.device}.")
+    if tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(
+            f"A kernel needs a contiguous tensor of shape {[*shape]}, not one of shape "
+            f"{[*tensor.shape]} with strides {[*tensor.stride()]}."
+        )
+    return tensor.data_ptr()
+
+
+def _for_c(value: Array | float | ctypes.Structure) -> object:
+    if isinstance(value, tuple):
+        return ctypes.c_void_p(address(*value))
     if isinstance(value, ctypes.Structure):
         return ctypes.byref(value)
     return ctypes.c_int64(value) if isinstance(value, int) else ctypes.c_float(value)
@@ -57,23 +73,30 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
     command = f"{os.environ.get('CC') or 'cc'} {_FLAGS} {vectors} {_ELEMENTS[dtype]}"
     sources = [path.read_text(encoding="utf-8") for path in sorted(_HERE.glob("*.[ch]"))]
     key = fingerprint(command, sources, platform.machine(), platform.libc_ver())
-    path = cache_root() / "kernels" / f"{key}.so"
+    folder = cache_root() / "kernels"
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return ctypes.CDLL(str(path))
-    try:
-        return _build(shlex.split(command), path)
-    except (OSError, ValueError, subprocess.SubprocessError):
-        _say_once(
-            "Found no C compiler with OpenMP, so this runs more slowly. Install gcc or set CC."
-        )
-        return None
+        for path in folder.glob(f"{key}-*.so"):
+            if path.name == _name(key, path):  # the loader would crash on a damaged one
+                return ctypes.CDLL(str(path))
+            log.warning(f"{path} is damaged, so the kernels are built again.")
+            path.unlink()
+    for place in (folder, None):  # the cache may be read-only or full
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            return _build(shlex.split(command), key, place)
+    _say_once("Found no C compiler with OpenMP, so this runs more slowly. Install gcc or set CC.")
+    return None
 
 
-def _build(command: list[str], path: Path) -> ctypes.CDLL:
-    may_keep = os.access(path.parent, os.W_OK)
-    with tempfile.TemporaryDirectory(dir=path.parent if may_keep else None) as folder:
-        built = Path(folder, path.name)
+def _name(key: str, library: Path) -> str:
+    return f"{key}-{file_sha256(library)[:24]}.so"
+
+
+def _build(command: list[str], key: str, folder: Path | None) -> ctypes.CDLL:
+    """Without a `folder` to keep it in, the library lasts as long as the process."""
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch, f"{key}.so")
         words = [*command, *map(str, sorted(_HERE.glob("*.c"))), "-o", str(built), "-lm"]
         subprocess.run(words, check=True, capture_output=True, stdin=subprocess.DEVNULL)
-        return ctypes.CDLL(str(built.replace(path) if may_keep else built))
+        return ctypes.CDLL(str(built.replace(folder / _name(key, built)) if folder else built))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, int64
 
 from shoestring.kernels.library import call
 
@@ -16,17 +16,36 @@ class Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, weight = x.contiguous(), weight.contiguous()
-        y, scales = torch.empty_like(x), x.new_empty(x.numel() // len(weight))
-        call("norm", x.dtype, len(scales), len(weight), float(eps), x, weight, y, scales)
+        rows, width = x.shape[:-1].numel(), x.shape[-1]
+        y, scales = torch.empty_like(x), x.new_empty(rows)
+        call(
+            "norm",
+            x.dtype,
+            *(rows, width, float(eps)),
+            (x, float32, x.shape),
+            (weight, float32, (width,)),
+            (y, float32, x.shape),
+            (scales, float32, (rows,)),
+        )
         ctx.save_for_backward(x, weight, scales)
         return y
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scales = ctx.saved_tensors
-        dx, dweights = torch.empty_like(x), x.new_zeros(torch.get_num_threads(), len(weight))
-        sizes = len(scales), len(weight)
-        call("norm_back", x.dtype, *sizes, x, weight, scales, outer[0].contiguous(), dx, dweights)
+        rows, width, threads = x.shape[:-1].numel(), x.shape[-1], torch.get_num_threads()
+        dx, dweights = torch.empty_like(x), x.new_zeros(threads, width)
+        call(
+            "norm_back",
+            x.dtype,
+            *(rows, width),
+            (x, float32, x.shape),
+            (weight, float32, (width,)),
+            (scales, float32, (rows,)),
+            (outer[0].contiguous(), float32, x.shape),
+            (dx, float32, x.shape),
+            (dweights, float32, (threads, width)),
+        )
         return dx, dweights.sum(dim=0), None
 
 
@@ -35,17 +54,19 @@ class Gate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, activation: str) -> Tensor:
-        x, width = x.contiguous(), x.shape[-1] // 2
-        y = x.new_empty(*x.shape[:-1], width)
-        ctx.sizes = y.numel() // width, width, GATES[activation]
-        call("gate", x.dtype, *ctx.sizes, x, y)
+        x, rows, width = x.contiguous(), x.shape[:-1], x.shape[-1] // 2
+        y = x.new_empty(*rows, width)
+        ctx.sizes = rows.numel(), width, GATES[activation]
+        ctx.wide, ctx.narrow = (x.dtype, (*rows, 2 * width)), (x.dtype, (*rows, width))
+        call("gate", x.dtype, *ctx.sizes, (x, *ctx.wide), (y, *ctx.narrow))
         ctx.save_for_backward(x)
         return y
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        call("gate_back", x.dtype, *ctx.sizes, x, outer[0].contiguous(), dx := torch.empty_like(x))
+        dy, dx = outer[0].contiguous(), torch.empty_like(x)
+        call("gate_back", x.dtype, *ctx.sizes, (x, *ctx.wide), (dy, *ctx.narrow), (dx, *ctx.wide))
         return dx, None
 
 
@@ -54,14 +75,31 @@ def softmax_errors(logits: Tensor, bias: Tensor | None, targets: Tensor) -> tupl
     (rows, width), (lowest, highest) = logits.shape, targets.aminmax()
     if lowest < 0 or highest >= width:
         raise IndexError(f"A target is not among the {width} rows of the head.")
-    bias, losses = torch.zeros(width) if bias is None else bias.float(), torch.empty(rows)
-    others = bias.contiguous(), targets.long().contiguous(), losses
-    call("softmax_errors", logits.dtype, rows, width, logits, *others)
+    bias = logits.new_zeros(width, dtype=float32) if bias is None else bias.float()
+    losses = logits.new_empty(rows, dtype=float32)
+    call(
+        "softmax_errors",
+        logits.dtype,
+        *(rows, width),
+        (logits, logits.dtype, (rows, width)),
+        (bias.contiguous(), float32, (width,)),
+        (targets.long().contiguous(), int64, (rows,)),
+        (losses, float32, (rows,)),
+    )
     return losses, logits
 
 
 def softmax_sums(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's largest of logits + bias, and its sum of exponentials relative to that."""
-    most, total = torch.empty(2, len(logits))
-    call("softmax_sums", logits.dtype, *logits.shape, logits, bias.contiguous(), most, total)
+    rows, width = logits.shape
+    most, total = logits.new_empty(2, rows, dtype=float32)
+    call(
+        "softmax_sums",
+        logits.dtype,
+        *(rows, width),
+        (logits, logits.dtype, (rows, width)),
+        (bias.contiguous(), float32, (width,)),
+        (most, float32, (rows,)),
+        (total, float32, (rows,)),
+    )
     return most, total

@@ -57,7 +57,7 @@ def _losses_and_errors(
     errors = logits.softmax(dim=1, dtype=torch.float32 if dtype == torch.float16 else dtype)
     likelihoods = errors.gather(1, wanted).float()
     errors = errors.to(dtype).scatter_(1, wanted, (likelihoods - 1).to(dtype))
-    return -likelihoods.clamp(min=1e-37).log(), errors
+    return -likelihoods[:, 0].clamp(min=1e-37).log(), errors
 
 
 class _CrossEntropy(torch.autograd.Function):
