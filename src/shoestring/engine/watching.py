@@ -1,10 +1,10 @@
 """Further events about a loop, made between its updates and off its clock."""
 
 import math
-from collections import defaultdict
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,8 @@ class Watched:
         self, loop: Loop, sample: Callable[[Any], str] | None = None, past: Past = ()
     ) -> None:
         self._loop, self._sample, self._settings = loop, sample, loop.settings.log
-        self._seconds: list[float] = []
-        self._epoch, self._values = 0, defaultdict[str, list[float]](list)
+        self._seconds = array("d")  # of each update since the last inspection
+        self._epoch, self._sums, self._counts = 0, defaultdict[str, float](float), Counter[str]()
         for epochs, metrics in past:
             self._close_epoch(epochs, metrics)
 
@@ -55,12 +55,14 @@ class Watched:
     def _close_epoch(self, epochs: float, metrics: dict[str, float]) -> dict[str, float] | None:
         for name, value in metrics.items():
             if value is not None and math.isfinite(value):  # a term may have had no items
-                self._values[name].append(value)
+                self._sums[name] += value
+                self._counts[name] += 1
         if _completed(epochs) == self._epoch:
             return None
-        means = {name: fmean(values) for name, values in self._values.items()}
+        means = {name: total / self._counts[name] for name, total in self._sums.items()}
         self._epoch = _completed(epochs)
-        self._values.clear()
+        self._sums.clear()
+        self._counts.clear()
         return means
 
     @torch.no_grad()
@@ -88,7 +90,7 @@ class Watched:
             for tensors in kinds.values()
         )
         seconds = {f"p{n}": float(np.percentile(self._seconds, n)) for n in (50, 90, 99)}
-        self._seconds = []
+        self._seconds = array("d")
         return Inspected(event.progress, event.usage, norm, seconds, histograms, *copies)
 
 

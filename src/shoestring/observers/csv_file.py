@@ -1,11 +1,11 @@
 """metrics.csv: the numbers of metrics.jsonl, a row for each event."""
 
 import csv
+import os
 from pathlib import Path
-from typing import Any
 
 from shoestring.events import Event, Started
-from shoestring.files import write_text
+from shoestring.files import PARTIAL, sync, write_text
 from shoestring.observers.metrics_file import line_of, scalars_of
 from shoestring.tables import to_csv
 
@@ -15,21 +15,37 @@ class CsvFile:
         self._path, self._names = path, ["step", "event"]
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Started):  # work since the checkpoint is about to be done again
-            self._rewrite([row for row in self._rows() if int(row["step"]) <= event.step])
+        if isinstance(event, Started):
+            self._forget_after(event.step)
         elif (line := line_of(event)) and line["event"] != "sample":
             row = {"step": event.step, "event": line["event"]} | scalars_of(event)
-            if row.keys() - self._names:
-                self._rewrite([*self._rows(), row])
-            else:
-                with self._path.open("a", encoding="utf-8", newline="") as file:
-                    file.write(to_csv(self._names, [row], header=False))
+            if added := [name for name in row if name not in self._names]:
+                self._add_columns(added)
+            with self._path.open("a", encoding="utf-8", newline="") as file:
+                file.write(to_csv(self._names, [row], header=False))
 
-    def _rows(self) -> list[dict[str, Any]]:
-        """A line that a crash tore is left out."""
-        text = self._path.read_text(encoding="utf-8") if self._path.exists() else ""
-        return [*csv.DictReader(text.rpartition("\n")[0].split("\n"))]
+    def _forget_after(self, step: int) -> None:
+        """Work since the checkpoint is about to be done again. A torn line is dropped too."""
+        self._path.touch()
+        with self._path.open("rb") as file:
+            length = len(header := file.readline())
+            for row in file:
+                if not row.endswith(b"\n") or int(row.partition(b",")[0].strip() or 0) > step:
+                    break
+                length += len(row)
+        if header.endswith(b"\n"):
+            self._names = next(csv.reader([header.decode("utf-8-sig")]))
+            os.truncate(self._path, length)
+        else:
+            write_text(self._path, to_csv(self._names, []))
 
-    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
-        self._names = [*dict.fromkeys([*self._names, *(name for row in rows for name in row)])]
-        write_text(self._path, to_csv(self._names, rows))
+    def _add_columns(self, added: list[str]) -> None:
+        self._names += added
+        partial = self._path.with_name(f".{self._path.name}{PARTIAL}")
+        ending = b"," * len(added) + b"\n"
+        with self._path.open("rb") as old, partial.open("wb") as new:
+            old.readline()
+            new.write(to_csv(self._names, []).encode())
+            new.writelines(row + ending for row in map(bytes.rstrip, old) if row)
+        sync(partial)
+        partial.replace(self._path)

@@ -2,9 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -63,16 +63,28 @@ class MetricsFile:
         os.truncate(self._path, length)
 
 
-def read_metrics(path: Path, event: str) -> list[Line]:
-    return [line for line, _ in _whole_lines(path) if line["event"] == event]
+def read_metrics(path: Path, *events: str) -> Iterable[Line]:
+    """The lines of these events. Each pass over them reads the file anew, a line at a time."""
+    return _Lines(path, events)
+
+
+@dataclass(frozen=True)
+class _Lines:
+    path: Path
+    events: tuple[str, ...]
+
+    def __iter__(self) -> Iterator[Line]:
+        return (line for line, _ in _whole_lines(self.path) if line["event"] in self.events)
 
 
 def past_updates(path: Path, step: int) -> Iterator[tuple[float, dict[str, float]]]:
     """The count of epochs and the task's metrics, for each update up to that step."""
     for line in read_metrics(path, "update") if step and path.exists() else ():
-        names = [*line][[*line].index("epochs") + 1 : [*line].index("lr")]
-        if line["step"] <= step:
-            yield line["epochs"], {} if line["skipped"] else {name: line[name] for name in names}
+        if line["step"] > step:
+            break
+        keys = [*line]
+        names = keys[keys.index("epochs") + 1 : keys.index("lr")]
+        yield line["epochs"], {} if line["skipped"] else {name: line[name] for name in names}
 
 
 def scalars_of(event: Event) -> dict[str, float]:
@@ -90,11 +102,13 @@ def scalars_of(event: Event) -> dict[str, float]:
 
 def _whole_lines(path: Path) -> Iterator[tuple[Line, int]]:
     """Each line with the offset of its end. One that a crash tore is passed over."""
+    end = 0
     with path.open("rb") as file:
         for text in file:
+            end += len(text)
             try:
                 if text.endswith(b"\n"):
-                    yield json.loads(text), file.tell()
+                    yield json.loads(text), end
             except ValueError:
                 continue
 

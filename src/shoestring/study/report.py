@@ -1,7 +1,8 @@
 """One HTML page that needs nothing else, on a run, several runs or a comparison."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -13,26 +14,27 @@ from shoestring.observers.metrics_file import Line, read_metrics
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.keys import shareable
 from shoestring.streams import printable
-from shoestring.study.charts import COLOURS, Curve, line_chart
+from shoestring.study.charts import COLOURS, Curve, Thinned, line_chart
 from shoestring.study.comparing import RECORD, Comparison
 from shoestring.study.results import as_csv, flat_rows
 
 Row = dict[str, Any]
-_CHARTS: list[tuple[str, str, Callable[[Line], Any]]] = [
-    ("progress", "training loss", lambda line: line["loss"]),
-    ("tokens", "training loss", lambda line: line["loss"]),
-    ("seconds", "training loss", lambda line: line["loss"]),
-    ("progress", "learning rate", lambda line: line["lr"]),
-    ("progress", "rows read per update", lambda line: line["plan"]["rows"]),
-    ("progress", "active layers", lambda line: line.get("layers")),
-    ("progress", "gradient norm", lambda line: line["gradient_norm"]),
-    ("progress", "tokens per second", lambda line: line["tokens_per_second"]),
+_CHARTS = [  # the key across, the name of the axis up, and its key
+    ("progress", "training loss", "loss"),
+    ("tokens", "training loss", "loss"),
+    ("seconds", "training loss", "loss"),
+    ("progress", "learning rate", "lr"),
+    ("progress", "rows read per update", "rows"),
+    ("progress", "active layers", "layers"),
+    ("progress", "gradient norm", "gradient_norm"),
+    ("progress", "tokens per second", "tokens_per_second"),
 ]
+_MOST_RECOVERIES, _MOST_SAMPLES = 50, 5
 _AXES = {"progress": "share of the budget"}
 
 
 class Shown:
-    """A run, as far as it has got."""
+    """A run, as far as it has got, in memory that does not grow with its length."""
 
     def __init__(self, name: str, folder: RunFolder, colour: int) -> None:
         if not folder.has_begun() or not folder.metrics.exists():
@@ -45,10 +47,33 @@ class Shown:
         self.summary: Row = (
             folder.read_summary() if folder.summary.exists() else {"status": "unfinished"}
         )
-        self.updates, self.scores, self.roll_backs, self.samples = (
-            read_metrics(folder.metrics, event)
-            for event in ("update", "evaluation", "rollback", "sample")
-        )
+        self.updates = Thinned([*{key for across, _, up in _CHARTS for key in (across, up)}])
+        self.scores = Thinned(["progress", "loss"])
+        self.seconds: float | None = None
+        self.samples = deque[str](maxlen=_MOST_SAMPLES)
+        self.recoveries, self.later_recoveries = list[tuple[int, str]](), 0
+        for line in read_metrics(folder.metrics, "update", "evaluation", "rollback", "sample"):
+            self._note(line)
+
+    def _note(self, line: Line) -> None:
+        match line["event"]:
+            case "update":
+                self.updates.add(line | {"rows": line["plan"]["rows"]})
+                self.seconds = line["seconds"]
+                if line["skipped"]:
+                    self._note_recovery(line["step"], f"skipped: {line['skipped']}")
+            case "evaluation":
+                self.scores.add(line | {"loss": line["valid"]["loss"]})
+            case "rollback":
+                self._note_recovery(line["step"], f"went back to step {line['to_step']}")
+            case "sample":
+                self.samples.append(line["text"])
+
+    def _note_recovery(self, step: int, what: str) -> None:
+        if len(self.recoveries) < _MOST_RECOVERIES:
+            self.recoveries.append((step, what))
+        else:
+            self.later_recoveries += 1
 
 
 def write_report(folders: Sequence[Path], out: Path) -> Path:
@@ -120,20 +145,10 @@ def _gather(folders: Sequence[Path]) -> tuple[list[Shown], list[Row], dict[str, 
 
 
 def _charts(runs: list[Shown]) -> str:
-    held_out = [
-        Curve(r.colour, [s["progress"] for s in r.scores], [s["valid"]["loss"] for s in r.scores])
-        for r in runs
-    ]
+    held_out = [Curve(run.colour, run.scores["progress"], run.scores["loss"]) for run in runs]
     charts = [("held-out loss", "progress", held_out)] + [
-        (
-            up,
-            across,
-            [
-                Curve(r.colour, [u[across] for u in r.updates], [*map(value, r.updates)])
-                for r in runs
-            ],
-        )
-        for across, up, value in _CHARTS
+        (up, across, [Curve(run.colour, run.updates[across], run.updates[key]) for run in runs])
+        for across, up, key in _CHARTS
     ]
     images = []
     for up, across, curves in charts:
@@ -152,7 +167,7 @@ def _outcome(run: Shown) -> Row:
 def _time(run: Shown) -> Row:
     kinds = {"set-up": "setup", "scoring": "evaluation", "saving": "saving"}
     training = "training, in reference time" if run.settings["prices"] else "training"
-    row = {"run": run.name, training: run.updates[-1]["seconds"] if run.updates else None}
+    row = {"run": run.name, training: run.seconds}
     if run.summary.get("resumed_from_step") is not None:
         row["note"] = "resumed: the times off the clock are of its last start"
     row |= {name: run.summary.get(f"{key}_seconds") for name, key in kinds.items()}
@@ -165,10 +180,11 @@ def _time(run: Shown) -> Row:
 
 
 def _recoveries(run: Shown) -> list[Row]:
-    events = [(u["step"], f"skipped: {u['skipped']}") for u in run.updates if u["skipped"]]
-    events += [(line["step"], f"went back to step {line['to_step']}") for line in run.roll_backs]
-    events += [(step, "resumed") for step in filter(None, [run.summary.get("resumed_from_step")])]
-    return [{"run": run.name, "step": step, "what": what} for step, what in sorted(events)[:50]]
+    resumed = [(step, "resumed") for step in filter(None, [run.summary.get("resumed_from_step")])]
+    events = sorted(run.recoveries + resumed)
+    rows: list[Row] = [{"run": run.name, "step": step, "what": what} for step, what in events]
+    more = f"and {run.later_recoveries:,} more, in metrics.jsonl"
+    return [*rows, {"run": run.name, "what": more}] if run.later_recoveries else rows
 
 
 def _settings(runs: list[Shown]) -> list[Row]:
@@ -182,10 +198,7 @@ def _settings(runs: list[Shown]) -> list[Row]:
 
 
 def _samples(run: Shown) -> str:
-    texts = [
-        *(line["text"] for line in run.samples[-5:]),
-        *filter(None, [run.summary.get("sample")]),
-    ]
+    texts = [*run.samples, *filter(None, [run.summary.get("sample")])]
     return "".join(
         f"<h3>{escape(run.name)}</h3><pre>{escape(printable(text))}</pre>" for text in texts
     )
