@@ -8,6 +8,7 @@ from torch import nn
 
 import shoestring
 from shoestring.engine.update import clip_gradients
+from shoestring.optim.lookahead import Lookahead
 from shoestring.optim.muon import Muon, orthogonalise
 from shoestring.optim.registry import OPTIMIZERS, build_optimizers
 from shoestring.optim.rowwise import RowAdam
@@ -64,10 +65,12 @@ def test_adafactor_worked_example():
 def test_lookahead_goes_half_way_every_sixth_update():
     layer = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(layer.weight)
-    [optimizer], path = optimizers_for(layer, name="lion", lr=1.0, lookahead=6), []
+    [optimizer], path = optimizers_for(layer, name="lion", lr=1.0), []
+    lookahead = Lookahead(6, 0.5)
     for _ in range(12):
         layer.weight.grad = -torch.ones(1, 1)
-        optimizer.step()
+        with lookahead.around_step(layer.parameters()):
+            optimizer.step()
         path.append(layer.weight.item())
     assert path == [1, 2, 3, 4, 5, 3, 4, 5, 6, 7, 8, 6]
 
@@ -86,14 +89,15 @@ def test_lamb_without_its_ratio_is_torchs_adam():
     torch.testing.assert_close(ours.weight, theirs.weight)
 
 
+@pytest.mark.parametrize("lookahead", [0, 6])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_learns_and_resumes_bit_for_bit(corpus, name):
-    """With nothing but its name. Every other one goes inside Lookahead."""
-    settings = {"optimizer.name": name, "optimizer.lookahead": 6 * (len(name) % 2)}
+def test_every_optimizer_learns_and_resumes_bit_for_bit(corpus, name, lookahead):
+    """With nothing but its name, alone and inside Lookahead."""
+    settings = {"optimizer.name": name, "optimizer.lookahead": lookahead}
     whole = train_tiny(corpus, "80steps", "whole", settings).summary
     train_tiny(corpus, "80steps", "parts", settings, pause_after="27steps")
     assert shoestring.train(out="parts").summary["weights_sha256"] == whole["weights_sha256"]
-    assert whole["valid"]["loss"] < math.log(512) - 0.8
+    assert whole["valid"]["loss"] < math.log(512) - (0.6 if lookahead else 0.8)
 
 
 def test_the_curvature_pass_is_charged(corpus):

@@ -14,14 +14,13 @@ from shoestring.api.arguments import (
     to_prices,
     to_request,
 )
-from shoestring.budget.sizing import SIZED
 from shoestring.control import Control
 from shoestring.data.reading.sources import HUB, matches
 from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.files import PathLike
 from shoestring.protocols import Observer
-from shoestring.settings.keys import DEFAULTS
+from shoestring.settings.keys import DEFAULTS, SIZED
 from shoestring.settings.request import read_recipe, recipe_summaries
 
 if TYPE_CHECKING:

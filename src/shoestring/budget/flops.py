@@ -47,10 +47,12 @@ def mean_flops_per_token(settings: Settings) -> float:
 
 
 def targets_per_row(settings: Settings, length: int) -> float:
+    if settings.model.family == "decoder":
+        return length
     rate = noise_rate(settings, length)
     if settings.model.family == "seq2seq":
         return fitted_spans(length, rate, settings.objective.span).target_length
-    return length * rate if settings.model.family == "encoder" else length
+    return length * rate
 
 
 def _flops_per_token(settings: Settings, shape: Architecture, plan: UpdatePlan) -> float:
@@ -61,5 +63,6 @@ def _flops_per_token(settings: Settings, shape: Architecture, plan: UpdatePlan) 
         distinct = 1 / (1 / (3 * in_group**0.75) + 1 / rows)  # Heaps' law, as measured on prose
         rows = min(rows, distinct + settings.softmax.negatives * (1 - distinct / rows))
     flops = row_flops(shape, plan.length, round(targets)) + targets * head_flops(shape, rows)
-    has_curvature_pass = settings.optimizer.name == "sophia"
-    return flops / plan.length * (1 + has_curvature_pass / settings.optimizer.curvature_every)
+    optimizer = settings.optimizer
+    extra_passes = 1 / optimizer.curvature_every if optimizer.name == "sophia" else 0
+    return flops / plan.length * (1 + extra_passes)

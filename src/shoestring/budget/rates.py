@@ -16,7 +16,7 @@ _CONTINUED = 0.1  # of a fresh model's rate
 def is_relative(asked: Settings) -> bool:
     optimizer = asked.optimizer
     return usual_for(optimizer.name).relative or (
-        optimizer.relative and optimizer.name in ("lion", "sophia")
+        optimizer.name in ("lion", "sophia") and optimizer.relative
     )
 
 

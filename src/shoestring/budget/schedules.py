@@ -84,6 +84,8 @@ def nominal_step(s: Schedule, step: int, progress: float) -> int:
 
 def decay_start(s: Schedule) -> float:
     """The progress up to which a longer run would have had the same rates."""
+    if s.name in ("triangle", "one_cycle"):  # every rate depends on the whole budget
+        return 0.0
     return max(s.warmup, 1 - s.cooldown if s.name == "trapezoid" else 0.0) - 1e-9
 
 

@@ -33,20 +33,20 @@ class Division:
             group["params"] = [self.stand_ins[w] for w in group["params"] if w in self.stand_ins]
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(self, every_weight: bool = False) -> Iterator[None]:
         """Inside, the optimizer has whole weights and gradients. Afterwards all have its result."""
-        owned = [[weight for weight in each if weight.grad is not None] for each in self._owned]
+        owned = [[w for w in each if every_weight or w.grad is not None] for each in self._owned]
         if not any(is_sharded(weight) for each in owned for weight in each):
             yield
             self._broadcast(owned)
             return
         mine = [self.stand_ins[weight] for weight in owned[self._team.rank]]
-        gradients = [[weight.grad for weight in each] for each in owned]
-        for stand_in, weight, gradient in zip(
-            mine, self._collect(owned), self._collect(gradients), strict=True
-        ):
+        for stand_in, weight in zip(mine, self._collect(owned), strict=True):
             stand_in.data = weight
-            stand_in.grad = gradient
+        if not every_weight:
+            gradients = self._collect([[weight.grad for weight in each] for each in owned])
+            for stand_in, gradient in zip(mine, gradients, strict=True):
+                stand_in.grad = gradient
         yield
         self._deal(owned, mine)
         for stand_in in mine:

@@ -33,10 +33,16 @@ class Record:
 class Guard:
     def __init__(self, settings: RecoverySettings, can_roll_back: bool) -> None:
         self.record = Record()
-        self._settings, self._can_roll_back = settings, can_roll_back
+        self._stops, self._spike = settings.policy == "stop", settings.spike
+        self._max_skips = settings.max_skips if not self._stops else 0
+        self._skips = "skip" in settings.policy
+        may_roll_back = "rollback" in settings.policy and can_roll_back
+        self._max_rollbacks = settings.max_rollbacks if may_roll_back else 0
+        self._stop_above = settings.stop_above
+        self._stop_after = math.inf if self._stop_above is None else settings.stop_after
 
     def problem(self, loss: float, gradient_norm: float, length: int) -> Problem | None:
-        record, deviations = self.record, self._settings.spike
+        record, deviations = self.record, self._spike
         if not math.isfinite(loss):
             return "loss"
         if not math.isfinite(gradient_norm):
@@ -47,16 +53,14 @@ class Guard:
         return "spike" if loss > record.mean + excess else None
 
     def respond(self, problem: Problem) -> Response:
-        record, settings = self.record, self._settings
+        record = self.record
         record.bad_in_a_row += 1
         record.last_problem = problem
-        may_skip = "skip" in settings.policy and problem != "weights"
-        if may_skip and record.bad_in_a_row <= settings.max_skips:
+        if self._skips and problem != "weights" and record.bad_in_a_row <= self._max_skips:
             return "skip"
-        may_roll_back = "rollback" in settings.policy and self._can_roll_back
-        if may_roll_back and record.roll_backs < settings.max_rollbacks:
+        if record.roll_backs < self._max_rollbacks:
             return "roll_back"
-        if problem == "spike" and settings.policy != "stop":
+        if problem == "spike" and not self._stops:
             record.samples = 0  # no remedy helped, so this is just how the data is now
             return "apply"
         return "stop"
@@ -79,13 +83,12 @@ class Guard:
         self.record = Record(*losses, roll_backs=self.record.roll_backs + 1, proven_step=step)
 
     def is_hopeless(self, progress: float) -> bool:
-        limit, record = self._settings.stop_above, self.record
-        judged = limit is not None and progress >= self._settings.stop_after and record.samples > 0
-        return judged and record.mean > (limit or 0)
+        is_judged = progress >= self._stop_after and self.record.samples > 0
+        return is_judged and self.record.mean > (self._stop_above or 0)
 
     def has_recovered(self) -> bool:
         """At the end of the budget: is there reason to trust the weights?"""
         record = self.record
         if record.bad_in_a_row and record.last_problem != "spike":
             return record.bad_in_a_row < min(2, record.good)
-        return not record.roll_backs or record.good > self._settings.max_skips
+        return not record.roll_backs or record.good > self._max_skips

@@ -11,13 +11,15 @@ import torch.distributed as dist
 from shoestring.engine.team import ALONE, Team
 from shoestring.errors import ShoestringError
 from shoestring.ranks import process_count
+from shoestring.settings.schema import ParallelSettings
 
 _LEAST_WAIT = 120.0  # seconds: processes start at their own pace
 
 
-def join_team(timeout: float) -> Team:
+def join_team(settings: ParallelSettings) -> Team:
     if process_count() == 1:
         return ALONE
+    timeout = settings.timeout
     if not dist.is_initialized():
         patience = max(timeout, _LEAST_WAIT)
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))

@@ -51,6 +51,12 @@ class Loop:
         )
         self.saver = Saver(checkpoints, settings, clock, self.team) if checkpoints else None
         self.guard = Guard(settings.recovery, bool(checkpoints) and settings.checkpoint.enabled)
+        self._max_steps, self._eval_every = settings.max_steps, None
+        if self.validation:
+            self._eval_every, self._most_scored = settings.eval.every, settings.eval.max_examples
+        if self._eval_every:
+            interim = settings.eval.interim_examples
+            self._most_scored_interim = min(interim, self._most_scored or interim)
         self.cursor = 0  # examples read so far
         self._stopwatch = Stopwatch()
         self._diverged = False
@@ -64,7 +70,7 @@ class Loop:
             while not self._outcome() and not self.orders.stop:
                 before = clock.usage
                 yield from self._update()
-                if clock.crossed(self.settings.eval.every, before) and not self._outcome():
+                if clock.crossed(self._eval_every, before) and not self._outcome():
                     yield from self._evaluate(final=False)
                 yield from self._save_if_due(before)
             status = yield from self._finish()
@@ -74,7 +80,7 @@ class Loop:
     def _outcome(self) -> Status | None:
         if self._diverged:
             return "diverged"
-        if self.clock.exhausted or self.clock.usage.steps == self.settings.max_steps:
+        if self.clock.exhausted or self.clock.usage.steps == self._max_steps:
             return "finished" if self.guard.has_recovered() else "diverged"
         return "stopped_early" if self.guard.is_hopeless(self.clock.progress) else None
 
@@ -159,11 +165,8 @@ class Loop:
     def _evaluate(self, final: bool) -> Iterator[Event]:
         if self.validation is None:
             return
-        limit, start = self.settings.eval.max_examples, self._now()
-        if not final:
-            interim = self.settings.eval.interim_examples
-            limit = min(interim, limit or interim)
-        with self.updater.spread.whole_task() as task:
+        limit, start = self._most_scored if final else self._most_scored_interim, self._now()
+        with self.updater.scored_task() as task:
             scores = evaluate(task, task, self.validation(limit), self.hardware)
         if self.saver and not final:
             self.saver.note_score(scores.metrics["loss"])

@@ -36,6 +36,7 @@ class MethodUpdater(Updater):
     settings: Settings
     policy: DepthPolicy | None = None
     selector: Selector | None = None
+    is_scoring_free = False
     proxy: Any = None  # a frozen task
     bill: Bill  # of the latest update
     grown = 0  # the depth that stacking has reached
@@ -72,7 +73,7 @@ class MethodUpdater(Updater):
         self, source: Examples, start: int, plan: UpdatePlan
     ) -> tuple[UpdatePlan, Work, Outcome]:
         assert self.selector is not None
-        drawn, scored, is_free = list[int](), list[Work](), self.settings.selection.free
+        drawn, scored, is_free = list[int](), list[Work](), self.is_scoring_free
 
         def draw(count: int) -> Scored:
             rows, began = source.read(start + sum(drawn), count), time.perf_counter()
@@ -117,8 +118,8 @@ class MethodUpdater(Updater):
 
     def _copy_blocks(self, originals: dict[int, int]) -> None:
         """By way of the whole state, which looks the same however it is sharded."""
-        state, mode = self.state_dict(), self.settings.depth.state
-        for part in ("weights", "optimizer")[: 1 + (mode == "copy")]:
+        state, mode = self.state_dict(), getattr(self.policy, "optimizer_state", "keep")
+        for part in ("weights", "optimizer", "lookahead") if mode == "copy" else ("weights",):
             for name in state["weights"]:
                 block = re.search(r"(?<=blocks\.)\d+", name)
                 original = (
@@ -128,7 +129,9 @@ class MethodUpdater(Updater):
                 )
                 if original in state[part]:
                     state[part][name] = copy.deepcopy(state[part][original])
-        self.load_state_dict(state | ({"optimizer": {}} if mode == "clear" else {}))
+        self.load_state_dict(
+            state | ({"optimizer": {}, "lookahead": {}} if mode == "clear" else {})
+        )
 
     def state_dict(self) -> dict[str, Any]:
         parts: dict[str, Any] = {"policy": self.policy, "selector": self.selector}

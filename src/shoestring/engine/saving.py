@@ -27,36 +27,40 @@ class Saver:
         self.kept: dict[str, int] = {}  # steps that pruning spares, by the reason why
         self.save_seconds = 0.0  # that a save is expected to take
         self.scripted_steps: Collection[int] = ()  # a replay saves where its original went back to
-        self._settings, self._clock = settings, clock
+        self._clock, self._enabled = clock, settings.checkpoint.enabled
+        self._every = settings.checkpoint.every if self._enabled else None
+        self._keep = settings.checkpoint.keep
+        self._keeps_best = settings.eval.enabled and settings.checkpoint.keep_best
+        self._decay_start = decay_start(settings.schedule)
         self._best_loss = math.inf
         self._saved_at = clock.usage
 
     def is_due(self, before: Usage) -> bool:
         """Asked at the start, and after each update with the usage from before it."""
-        settings, clock, step = self._settings.checkpoint, self._clock, self._clock.usage.steps
+        clock, step = self._clock, self._clock.usage.steps
         if step in self.scripted_steps or self.kept.get(BEST) == step:
             return True
-        if not settings.enabled:
+        if not self._enabled:
             return False
-        if BEFORE_DECAY not in self.kept and clock.progress >= decay_start(self._settings.schedule):
+        if BEFORE_DECAY not in self.kept and clock.progress >= self._decay_start:
             self.kept[BEFORE_DECAY] = step
             return True
         if self.last_step is None:
             return True
         if step < max(self.scripted_steps, default=0):
             return False
-        if settings.every:
-            return clock.crossed(settings.every, before)
+        if self._every:
+            return clock.crossed(self._every, before)
         waited = clock.usage.seconds - self._saved_at.seconds
         return waited >= max(_LEAST_SECONDS, _WORK_PER_SAVE * self.save_seconds)
 
     def note_score(self, loss: float) -> None:
-        if self._settings.checkpoint.keep_best and loss < self._best_loss:
+        if self._keeps_best and loss < self._best_loss:
             self._best_loss, self.kept[BEST] = loss, self._clock.usage.steps
 
     def save(self, state: State) -> float:
         start, step = time.perf_counter(), self._clock.usage.steps
-        keep = self._settings.checkpoint.keep
+        keep = self._keep
         spared = [*self.kept.values(), *self.scripted_steps]
 
         def write() -> float:

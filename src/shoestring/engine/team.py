@@ -15,6 +15,7 @@ from shoestring.errors import ShoestringError
 
 Result = TypeVar("Result")
 _BEAT = 0.5  # seconds
+_LOST = re.compile(r"connection (closed|reset)|timed out|timeout|broken pipe", re.IGNORECASE)
 _CONTACT = re.compile(r"gloo|nccl|connection (closed|reset)|timed out", re.IGNORECASE)
 
 
@@ -94,7 +95,13 @@ def reporting_lost_contact() -> Iterator[None]:
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and not _CONTACT.search(str(error)):
             raise
-        raise ShoestringError(
+        cause = " ".join(str(error).partition("Exception raised from")[0].split())[:600]
+        what = (
             "Lost contact with another process: it ended, or was silent for longer than "
-            "parallel.timeout. Run the same command to go on from the last checkpoint."
+            "parallel.timeout."
+            if _LOST.search(cause)
+            else "An exchange between the processes failed."
+        )
+        raise ShoestringError(
+            f"{what} Run the same command to go on from the last checkpoint. The cause: {cause}"
         ) from error

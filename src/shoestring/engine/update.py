@@ -1,7 +1,8 @@
 """The gradients of one update: accumulate, average over processes, unscale, clip."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -17,6 +18,7 @@ from shoestring.engine.spreading import Spread
 from shoestring.engine.stepping import Stepper
 from shoestring.engine.tally import Tally
 from shoestring.events import UpdatePlan
+from shoestring.optim.lookahead import Lookahead
 from shoestring.protocols import Task, UsesCurvature, Work
 
 
@@ -32,13 +34,20 @@ class Updater(Stepper):
         optimizers: Sequence[Optimizer],
         hardware: Hardware,
         clip: float | None,
+        lookahead: Lookahead | None = None,
     ) -> None:
-        super().__init__(spread, optimizers, hardware.team)
+        super().__init__(spread, optimizers, hardware.team, lookahead)
         self.spread, self.task, self.hardware, self.clip = spread, spread.task, hardware, clip
         self.limit, self.had_extra_pass = MicroBatchLimit(), False
         self._scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
         self._every_weight = torch.optim.SGD(self.weights)  # the scaler wants an optimizer
         self.loss_scale = self._scaler.get_scale()
+
+    @contextmanager
+    def scored_task(self) -> Iterator[nn.Module]:
+        """Whole, and with the weights to score or export. Every process has to ask."""
+        with self.scored_weights(), self.spread.whole_task() as task:
+            yield task
 
     @property
     def active_layers(self) -> int | None:

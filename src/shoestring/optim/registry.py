@@ -1,18 +1,19 @@
 """Optimizers by name."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shoestring import plugins
 from shoestring.optim.adamwscale import AdamWScale
 from shoestring.optim.groups import Group, parameter_groups
+from shoestring.optim.imported import load_optimizer, takes_only_matrices
 from shoestring.optim.lamb import Lamb
 from shoestring.optim.lion import Lion
-from shoestring.optim.lookahead import add_lookahead
+from shoestring.optim.lookahead import Lookahead
 from shoestring.optim.muon import Muon
 from shoestring.optim.rowwise import RowAdam
 from shoestring.optim.sophia import Sophia
@@ -21,27 +22,37 @@ from shoestring.settings.schema import OptimizerSettings
 Builder = Callable[[list[Group], OptimizerSettings, torch.dtype], list[Optimizer]]
 
 
+def _betas(s: OptimizerSettings) -> dict[str, Any]:
+    return {"lr": s.lr, "betas": (s.beta1, s.beta2)}
+
+
 def _adam(s: OptimizerSettings) -> dict[str, Any]:
-    return {"lr": s.lr, "betas": (s.beta1, s.beta2), "eps": s.epsilon}
+    return _betas(s) | {"eps": s.epsilon}
 
 
 def _adamw(groups: list[Group], s: OptimizerSettings, dtype: torch.dtype) -> list[Optimizer]:
     return [torch.optim.AdamW(groups, **_adam(s), fused=True)]
 
 
-def _muon(groups: list[Group], s: OptimizerSettings, dtype: torch.dtype) -> list[Optimizer]:
+def _on_matrices(
+    build: Callable[[list[Group]], Optimizer], groups: list[Group], s: OptimizerSettings
+) -> list[Optimizer]:
+    """With AdamW for all other weights."""
     matrices = [group for group in groups if group["role"] == "matrix"]
     others = [group for group in groups if group["role"] != "matrix"]
+    optimizers = [build(matrices)] if matrices else []
+    return optimizers + (_adamw(others, s, torch.float32) if others else [])
+
+
+def _muon(groups: list[Group], s: OptimizerSettings, dtype: torch.dtype) -> list[Optimizer]:
     dtype = torch.float32 if dtype == torch.float16 else dtype  # too narrow a range to iterate in
-    optimizers = _adamw(others, s, dtype) if others else []
-    if not matrices:
-        return optimizers
-    muon = Muon(matrices, momentum=s.momentum, ramp=200, rounds=s.rounds, dtype=dtype)
-    return [muon, *optimizers]
+    muon = partial(Muon, momentum=s.momentum, ramp=200, rounds=s.rounds, dtype=dtype)
+    return _on_matrices(muon, groups, s)
 
 
 def _imported(groups: list[Group], s: OptimizerSettings, dtype: torch.dtype) -> list[Optimizer]:
-    return [plugins.load(s.name, "optimizer.name")(groups)]
+    build = load_optimizer(s.name)
+    return _on_matrices(build, groups, s) if takes_only_matrices(s.name) else [build(groups)]
 
 
 OPTIMIZERS: dict[str, Builder] = {
@@ -49,9 +60,9 @@ OPTIMIZERS: dict[str, Builder] = {
     "adamwscale": lambda groups, s, _: [AdamWScale(groups, **_adam(s))],
     "adafactor": lambda groups, s, _: [torch.optim.Adafactor(groups, eps=(1e-15, 1e-3))],
     "lamb": lambda groups, s, _: [Lamb(groups, **_adam(s), plain_undecayed=s.plain_undecayed)],
-    "lion": lambda groups, s, _: [Lion(groups, **_adam(s), relative=s.relative)],
+    "lion": lambda groups, s, _: [Lion(groups, **_betas(s), relative=s.relative)],
     "sophia": lambda groups, s, _: [
-        Sophia(groups, **_adam(s), relative=s.relative, rho=s.rho, every=s.curvature_every)
+        Sophia(groups, **_betas(s), relative=s.relative, rho=s.rho, every=s.curvature_every)
     ],
     "muon": _muon,
 }
@@ -67,6 +78,8 @@ def build_optimizers(
     optimizers = OPTIMIZERS.get(settings.name, _imported)(others, settings, dtype) if others else []
     if tables:
         optimizers.append(RowAdam(tables, settings.lr, settings.table_beta2, settings.epsilon))
-    for optimizer in optimizers if settings.lookahead else ():
-        add_lookahead(optimizer, settings.lookahead, settings.lookahead_share)
     return optimizers
+
+
+def build_lookahead(settings: OptimizerSettings) -> Lookahead | None:
+    return Lookahead(settings.lookahead, settings.lookahead_share) if settings.lookahead else None

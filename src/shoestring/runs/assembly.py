@@ -21,7 +21,8 @@ from shoestring.methods.registry import depth_policy, selector
 from shoestring.models.building import fresh_model, inherited
 from shoestring.models.transformer import Transformer
 from shoestring.observers.metrics_file import read_metrics
-from shoestring.optim.registry import build_optimizers
+from shoestring.optim.registry import build_lookahead, build_optimizers
+from shoestring.runs.belonging import require_same_inputs
 from shoestring.runs.finding import open_model
 from shoestring.runs.folder import RunFolder
 from shoestring.runs.material import Material
@@ -47,11 +48,16 @@ def build_updater(
     if optimizer.tables == "rows" and hardware.device.type == "cpu" and hardware.team.size == 1:
         model.give_sparse_gradients()  # elsewhere a dense one costs less than finding its rows
     power = {"none": 0, "sqrt": 0.5, "linear": 1}[parallel.rate_scaling]
-    if (factor := (parallel.processes or 1) ** power) != 1:
+    factor = (parallel.processes or 1) ** power if power else 1
+    if factor != 1:
         log.info(f"parallel.rate_scaling multiplies every rate by {factor:.3g}.")
     scaled = optimizer.model_copy(update={"lr": optimizer.lr * factor})
     updater = MethodUpdater(
-        spread_out, build_optimizers(model, scaled, hardware.dtype), hardware, optimizer.clip
+        spread_out,
+        build_optimizers(model, scaled, hardware.dtype),
+        hardware,
+        optimizer.clip,
+        build_lookahead(optimizer),
     )
     updater.settings = settings
     return updater
@@ -71,6 +77,7 @@ def build_loop(opened: Opened, folder: RunFolder, control: Control) -> tuple[Tra
         depth_policy(settings),
         selector(settings, updater.proxy_losses),
     )
+    updater.is_scoring_free = bool(updater.selector) and settings.selection.free
     loop = Loop(
         settings,
         updater,
@@ -127,11 +134,12 @@ def warm_up(opened: Opened, model: Transformer, updater: Updater) -> None:
     updater.discard_gradients()
 
 
-def take_up(opened: Opened, model: Transformer, loop: Loop) -> int | None:
+def take_up(opened: Opened, folder: RunFolder, model: Transformer, loop: Loop) -> int | None:
     """Load the latest checkpoint and return its step, or else load the model to start from."""
     step, name = loop.resume(), opened.settings.from_model
 
     def inherit() -> None:
+        require_same_inputs(folder, opened.settings, ["from_model"])
         weights = inherited(model.shape, open_model(str(name))[0])
         loop.updater.load_weights({f"model.{key}": w for key, w in weights.items()}, strict=False)
 

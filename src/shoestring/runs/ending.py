@@ -29,7 +29,7 @@ def export_and_summarise(
         write_json(folder.summary, summary)
         return summary
 
-    with loop.updater.spread.whole_task() as task:
+    with loop.updater.scored_task() as task:
         return loop.team.by_leader(partial(conclude, task))
 
 
@@ -60,14 +60,14 @@ def _export(
     if summary["status"] == "finished":
         material.conclude(folder, task, hardware)
         if task.model.shape.family == "decoder" and not settings.task.name:
-            sample = sample_text(opened, task)
+            sample = sample_text(opened, settings.log.prompt, task)
     return {"weights_sha256": file_sha256(folder.model / WEIGHTS), "sample": sample}
 
 
-def sample_text(opened: Opened, task: Any) -> str:
+def sample_text(opened: Opened, prompt: str | None, task: Any) -> str:
     model = task.model
     is_decoder = model.shape.family == "decoder"
-    prompt = opened.settings.log.prompt or ("" if is_decoder else "It was a [MASK] day.")
+    prompt = prompt or ("" if is_decoder else "It was a [MASK] day.")
     if model.shape.family == "encoder" and not re.search(r"\[MASK\]|<mask>", prompt):
         prompt += " [MASK]"
     sampling = Sampling(0.8 if is_decoder else 0, 50, 1.0, 0)

@@ -9,8 +9,9 @@ from filelock import FileLock, Timeout
 
 from shoestring.data.reading.sources import absolute
 from shoestring.data.tokenizer import END_OF_TEXT, Tokenizer
+from shoestring.engine.checkpoints import Checkpoints
 from shoestring.errors import InputError
-from shoestring.files import LOCK, read_json, write_json, write_text
+from shoestring.files import LOCK, read_json, remove, write_json, write_text
 from shoestring.settings.designs import Architecture
 from shoestring.settings.keys import build, updated
 from shoestring.settings.schema import Settings
@@ -40,6 +41,21 @@ class RunFolder:
 
     def has_begun(self) -> bool:
         return self.is_run() and self.config.is_file()
+
+    def has_trained(self) -> bool:
+        has_log = self.metrics.is_file() and self.metrics.stat().st_size > 0
+        return has_log or self.model.exists() or any(Checkpoints(self.checkpoints).steps())
+
+    def is_midway(self) -> bool:
+        return bool(Checkpoints(self.checkpoints).steps()) and not self.has_ended()
+
+    def clear(self) -> None:
+        """Of a run that has not trained, so that another can begin here."""
+        self.config.unlink(missing_ok=True)
+        for file in (self.summary, self.prices, self.replayed):
+            file.unlink(missing_ok=True)
+        remove(self.checkpoints)
+        remove(self.proxy)
 
     def has_ended(self) -> bool:
         if not self.summary.is_file() or "extending" in self.read_record():

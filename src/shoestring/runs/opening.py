@@ -8,12 +8,20 @@ from pathlib import Path
 
 from shoestring.budget.prices import Prices
 from shoestring.data.corpus import open_corpus
+from shoestring.data.reading.hub_datasets import revisions
 from shoestring.engine.hardware import Hardware
 from shoestring.engine.team import Team
 from shoestring.errors import InputError
 from shoestring.files import require_vacant, write_json, write_text
 from shoestring.runs.assembly import Opened
-from shoestring.runs.belonging import require_same_corpus, resumed_settings
+from shoestring.runs.belonging import (
+    INPUTS,
+    defining_settings,
+    inputs_of,
+    require_same_corpus,
+    require_same_inputs,
+    resumed_settings,
+)
 from shoestring.runs.extending import complete_extension, extend
 from shoestring.runs.folder import NEW_FOLDER, RunFolder
 from shoestring.runs.limits import Deadline
@@ -49,14 +57,25 @@ class Opener:
                 )
             if original and folder.has_begun() and not folder.replayed.exists():
                 raise InputError(f"{folder.path} holds a run that is not a replay. {NEW_FOLDER}")
-            opened.append(
-                own := self._resume(more) if folder.has_begun() else self._begin(original)
-            )
+            resumes = folder.has_begun() and (more or not self._replaces_a_false_start())
+            opened.append(own := self._resume(more) if resumes else self._begin(original))
             return own.settings if own else None
 
         settings = self.team.by_leader(lead)
         self.team.by_each(lambda: None if opened else opened.append(self._follow(settings)))
         return opened[0]
+
+    def _replaces_a_false_start(self) -> bool:
+        """A run that failed before its first update does not stand in the way of another."""
+        folder, request = self.folder, self.request
+        if folder.has_trained() or not (request.settings.corpus and request.settings.budget):
+            return False
+        try:
+            require_same_inputs(folder, settings := resumed_settings(folder, request), INPUTS)
+            _same_data(self.folder, settings)
+        except InputError:
+            return True
+        return False
 
     def _follow(self, settings: Settings | None) -> Opened | None:
         if not self.folder.has_begun():
@@ -66,7 +85,9 @@ class Opener:
             )
         if settings is None:
             return None
-        return Opened(settings, self._same_data(settings)(), Hardware.choose(settings, self.team))
+        return Opened(
+            settings, _same_data(self.folder, settings)(), Hardware.choose(settings, self.team)
+        )
 
     def _begin(self, original: RunFolder | None) -> Opened:
         """The folder is made only once all input has passed. `original` is a run to replay."""
@@ -74,7 +95,7 @@ class Opener:
         request.require_corpus_and_budget()
         if not folder.is_run():
             require_vacant(folder.path, NEW_FOLDER)
-        hardware = Hardware.choose(request.settings, self.team)
+        hardware, replaces = Hardware.choose(request.settings, self.team), folder.has_begun()
         sizing = self.deadline.for_sizing(request) if self.deadline else request
         plan = (
             plan_finetuning(sizing, hardware)
@@ -84,17 +105,26 @@ class Opener:
         _, description, material, identity, shape = plan
         if original:
             require_same_corpus(original, identity)
-        processes = request.settings.parallel.processes or self.team.size
+            require_same_inputs(original, plan.settings, INPUTS)
+        processes = request.given.get("parallel.processes") or self.team.size
+        texts, cache = plan.settings.corpus + plan.settings.valid, plan.settings.data.cache
+        inputs = inputs_of(plan.settings) | revisions(texts, cache)
         settings = updated(
             plan.settings, {"budget": str(request.settings.budget), "parallel.processes": processes}
         )
         self.stack.enter_context(folder.locked())
-        if folder.has_begun():
+        if folder.has_begun() and (folder.has_trained() or not replaces):
             raise InputError(f"Another process has just begun a run in {folder.path}. {NEW_FOLDER}")
+        folder.clear()
         log.info(description)
         automatic = [key for key in ("device", "precision") if key not in request.given]
         folder.update_record(
-            corpus=identity, automatic=automatic, starts=[], architecture=asdict(shape)
+            corpus=identity,
+            inputs=inputs,
+            settings=defining_settings(settings),
+            automatic=automatic,
+            starts=[],
+            architecture=asdict(shape),
         )
         folder.write_tokenizer(material.tokenizer)
         if settings.prices:  # a copy, so that the run does not depend on the file
@@ -109,11 +139,13 @@ class Opener:
         folder, request = self.folder, self.request
         settings = resumed_settings(folder, request)
         if folder.has_ended() and more is None:
+            require_same_inputs(folder, settings, request.given)
             if request.settings.corpus or request.settings.valid:
-                self._same_data(settings)
+                _same_data(self.folder, settings)
             return None
         hardware = Hardware.choose(settings, self.team)
-        finish_reading = self._same_data(settings)
+        require_same_inputs(folder, settings, request.given)
+        finish_reading = _same_data(self.folder, settings)
         self.stack.enter_context(folder.locked())
         material = finish_reading()
         if more is not None:
@@ -136,17 +168,6 @@ class Opener:
             settings = updated(settings, {"compile": False})
         return Opened(settings, material, hardware)
 
-    def _same_data(self, settings: Settings) -> Callable[[], Material]:
-        """Checks at once, and leaves the tokenizing for when it is needed."""
-        folder, tokenizer = self.folder, self.folder.read_tokenizer()
-        if settings.task.name:
-            data = load_task(settings, tokenizer)
-            require_same_corpus(folder, identity_of(data))
-            return lambda: TaskMaterial(data, tokenizer, folder.read_shape(), settings)
-        corpus = open_corpus(settings, tokenizer)
-        require_same_corpus(folder, corpus.read(settings.data.max_bytes)[0])
-        return lambda: TextMaterial(corpus.tokenize(settings.data.vocab_size))
-
     def _note_start(self, hardware: Hardware, changes: dict[str, list[object]]) -> None:
         starts = self.folder.read_record()["starts"]
         if starts and starts[-1]["hardware"] != str(hardware):
@@ -154,6 +175,25 @@ class Opener:
         for key, (before, now) in changes.items():
             log.info(f"Setting {key} was {before} and is now {now}.")
         self.folder.update_record(starts=[*starts, {"hardware": str(hardware), "changes": changes}])
+
+
+def _same_data(folder: RunFolder, settings: Settings) -> Callable[[], Material]:
+    """Checks at once, and leaves the tokenizing for when it is needed."""
+    tokenizer = folder.read_tokenizer()
+    if settings.task.name:
+        data = load_task(settings, tokenizer)
+        require_same_corpus(folder, identity_of(data))
+        return lambda: TaskMaterial(data, tokenizer, folder.read_shape(), settings)
+    corpus = open_corpus(settings, tokenizer)
+    require_same_corpus(folder, corpus.read(settings.data.max_bytes)[0])
+    return lambda: TextMaterial(corpus.tokenize(settings.data.vocab_size))
+
+
+def require_unchanged(run: RunFolder) -> None:
+    """Of all that the run read, apart from another run of the same comparison."""
+    settings = run.read_settings()
+    require_same_inputs(run, settings, () if settings.task.name else INPUTS)
+    _same_data(run, settings)
 
 
 def replay_source(path: Path, request: Request) -> tuple[RunFolder, Request]:

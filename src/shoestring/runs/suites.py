@@ -26,7 +26,7 @@ def run_suite(request: Request, command: Command, seeds: int) -> Run:
     names = tasks_in(settings.corpus[0]) if settings.task.name == "glue" else [settings.task.name]
     usual = default_folder(request)
     folder = RunFolder(command.out or usual.with_name(f"{usual.name}-seeds"))
-    team = join_team(settings.parallel.timeout)
+    team = join_team(settings.parallel)
     if team.leads and not any(folder.path.glob("*/seed-*/run.json")):
         require_vacant(folder.path, NEW_FOLDER)
     runs: dict[str, list[Run]] = {}

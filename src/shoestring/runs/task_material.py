@@ -54,7 +54,7 @@ class TaskMaterial:
         self, data: TaskData, tokenizer: Tokenizer, shape: Architecture, settings: Settings
     ):
         self.tokenizer, self._data = tokenizer, data
-        self._limits = shape, settings.data.length, settings.task.max_answer
+        self._limits = shape, settings.data.length, 0 if shape.labels else settings.task.max_answer
         self._train = self.encode(data.train)
         self._valid = {name: self.encode(part) for name, part in data.valid.items()}
         if cut := [f"{n:,} {key[4:]}" for key, n in self.facts().items() if n and "cut" in key]:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoestring.budget.clock import Clock
+from shoestring.budget.plans import sample_plans
 from shoestring.control import Control
 from shoestring.engine.checkpoints import Checkpoints
 from shoestring.engine.evaluation import evaluate
@@ -19,17 +20,20 @@ from shoestring.engine.spreading import Spread
 from shoestring.engine.update import Updater
 from shoestring.engine.watching import Watched
 from shoestring.errors import InputError
-from shoestring.events import Event, Scores
+from shoestring.events import Event, Finished, Scores
 from shoestring.files import PathLike, require_vacant
 from shoestring.observers.notices import report_trouble
 from shoestring.observers.outlets import outlets
 from shoestring.observers.shield import Shielded
-from shoestring.optim.registry import build_optimizers
+from shoestring.optim.registry import build_lookahead, build_optimizers
 from shoestring.protocols import Observer
 from shoestring.runs.belonging import require_same
 from shoestring.runs.folder import RunFolder
 from shoestring.settings.keys import DEFAULTS, build, flatten, require_known
 from shoestring.settings.optimizers import usual_for
+from shoestring.settings.request import Request, optimizer_arguments
+from shoestring.settings.schema import Settings
+from shoestring.settings.usage import Reads, recording
 from shoestring.tasks.custom import CustomTask, LossFunction, RepeatedBatches, sized_batches
 
 # A stranger's model may not bear half precision, and its loss may jump for good reasons.
@@ -76,6 +80,7 @@ class Trainer:
             raise InputError(f"Setting {foreign[0]} is for the built-in models. Leave it out.")
         if not isinstance(optimizer, Optimizer | None):
             raise InputError("`optimizer` must be built already: SGD(model.parameters(), lr=0.1).")
+        given = optimizer_arguments(given) | given
         usual = usual_for(name := build(given).optimizer.name).as_settings()
         if name == "muon":  # whose rate would be far too high for the AdamW beside it
             usual |= {f"optimizer.{role}_scale": 0.05 for role in ("embedding", "head", "vector")}
@@ -89,12 +94,34 @@ class Trainer:
             valid = list(valid)  # it is scored more than once
         if isinstance(valid, list | tuple) and not valid:
             raise InputError("`valid` holds no batches. Leave it out, or fill it.")
+        self._request = Request(chosen, given, given)
+        self._reads: Reads = {(Settings, "seed")}
+        with recording(self._reads):
+            self._build(model, loss, examples, valid, optimizer, out)
+
+    def _build(
+        self,
+        model: nn.Module,
+        loss: LossFunction,
+        examples: RepeatedBatches,
+        valid: Iterable[Any] | None,
+        optimizer: Optimizer | None,
+        out: PathLike | None,
+    ) -> None:
+        chosen = self._request.settings
+        sample_plans(chosen)  # every update's plan will read these
         hardware = Hardware.choose(chosen)
         task = CustomTask(model.to(hardware.device).train(), loss)
         optimizers = (
             [optimizer] if optimizer else build_optimizers(model, chosen.optimizer, hardware.dtype)
         )
-        updater = Updater(Spread(task), optimizers, hardware, chosen.optimizer.clip)
+        updater = Updater(
+            Spread(task),
+            optimizers,
+            hardware,
+            chosen.optimizer.clip,
+            build_lookahead(chosen.optimizer) if optimizer is None else None,
+        )
         validation = None if valid is None else partial(sized_batches, valid)
         self._folder = folder = None if out is None else RunFolder(Path(out).expanduser())
         if folder and folder.config.exists() and not folder.is_run():
@@ -111,11 +138,17 @@ class Trainer:
             if folder and not loop.clock.usage.steps:
                 folder.write_settings(loop.settings)
                 loop.resume()
-            observers = outlets(loop.settings, folder.path) if folder else ()
+            with recording(self._reads):
+                observers = [*outlets(loop.settings, folder.path)] if folder else []
+                events = Watched(loop)
+            if not loop.clock.usage.steps:
+                self._request.warn_of_unread(self._reads, "this Trainer")
             shielded: list[Observer] = [
                 stack.enter_context(closing(Shielded(each))) for each in observers
             ]
-            for event in Watched(loop):
+            for event in events:
+                if isinstance(event, Finished) and event.status != "interrupted":
+                    loop.updater.keep_scored_weights()
                 for observer in (report_trouble, *shielded):
                     observer(event)
                 yield event
@@ -133,6 +166,5 @@ class Trainer:
     def evaluate(self, batches: Iterable[Any]) -> Scores:
         """Means over all the batches, and each example's values where the loss gives them."""
         loop, sized = self._loop, sized_batches(batches, None)
-        return evaluate(
-            loop.updater.task, loop.updater.task, sized, loop.hardware, per_example=True
-        )
+        with loop.updater.scored_task() as task:
+            return evaluate(task, task, sized, loop.hardware, per_example=True)

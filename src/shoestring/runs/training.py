@@ -11,11 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+from shoestring.budget.plans import sample_plans
 from shoestring.control import Control
 from shoestring.engine.joining import join_team
 from shoestring.engine.loop import Loop
 from shoestring.engine.methods import MethodUpdater
-from shoestring.engine.team import Team, reporting_lost_contact
+from shoestring.engine.team import reporting_lost_contact
 from shoestring.engine.watching import Watched
 from shoestring.errors import InputError
 from shoestring.events import Evaluated, Finished, Saved
@@ -26,6 +27,7 @@ from shoestring.observers.notices import report_trouble
 from shoestring.observers.outlets import outlets, require_packages
 from shoestring.observers.progress import Progress
 from shoestring.observers.shield import Shielded
+from shoestring.optim.imported import takes_only_matrices
 from shoestring.protocols import Observer
 from shoestring.runs.assembly import Opened, build_loop, take_up, warm_up
 from shoestring.runs.belonging import default_folder, resumed_settings
@@ -37,6 +39,7 @@ from shoestring.runs.proxy import train_proxy
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.units import Amount
+from shoestring.settings.usage import Reads, recording
 from shoestring.signals import failing_after, stopping_on_signals
 
 log = logging.getLogger(__name__)
@@ -69,19 +72,22 @@ class Command:
 
 def train_run(request: Request, command: Command) -> Run:
     require_packages(request.settings)
+    if ":" in request.settings.optimizer.name:
+        takes_only_matrices(request.settings.optimizer.name)  # which refuses one that cannot run
     with reporting_lost_contact():
-        team = join_team(request.settings.parallel.timeout)
-        return (_dry_run if command.dry_run else _run)(request, command, team)
+        return (_dry_run if command.dry_run else _run)(request, command)
 
 
-def _run(request: Request, command: Command, team: Team) -> Run:
+def _run(request: Request, command: Command) -> Run:
     original = None
     if command.replay:
         original, request = replay_source(command.replay, request)
     folder = RunFolder(command.out or default_folder(request))
     deadline = Deadline(command.deadline, command.began) if command.deadline else None
+    reads = Reads()
     with ExitStack() as stack:
-        with _in_time(deadline):
+        with _in_time(deadline), recording(reads):
+            team = join_team(request.settings.parallel)
             opened = Opener(folder, request, stack, deadline, team).open(original, command.extend)
             if opened is None:
                 log.info(f"The run in {folder.path} has already ended. Its summary:")
@@ -94,21 +100,26 @@ def _run(request: Request, command: Command, team: Team) -> Run:
             cast(MethodUpdater, loop.updater).proxy = proxy
             facts: dict[str, Any] = {"proxy": asdict(proxy_cost)} if proxy_cost else {}
             warm_up(opened, model, loop.updater)
-            resumed_from = facts["resumed_from_step"] = take_up(opened, model, loop)
+            resumed_from = facts["resumed_from_step"] = take_up(opened, folder, model, loop)
             if resumed_from is None and folder.metrics.exists() and folder.metrics.stat().st_size:
                 log.warning("There is no sound checkpoint, so the run starts from the beginning.")
             if deadline:
                 deadline.govern(loop)
             observers = _observers(folder, loop, command, deadline, stack) if team.leads else []
+            events = _events(folder, opened, model, loop)
+            sample_plans(opened.settings)  # every update's plan will read these
+        if len(folder.read_record()["starts"]) == 1 and not original:
+            request.warn_of_unread(reads, "this run")
         with stopping_on_signals(command.control):
-            summary = _train(folder, opened, model, loop, observers, command, facts)
+            summary = _train(folder, opened, model, loop, events, observers, command, facts)
     return Run(folder.path, summary, opened.settings)
 
 
-def _dry_run(request: Request, command: Command, team: Team) -> Run:
+def _dry_run(request: Request, command: Command) -> Run:
     """A few updates, an evaluation and an export, in a folder that is then thrown away."""
+    team = join_team(request.settings.parallel)
     real = RunFolder(command.out or default_folder(request))
-    if real.has_begun():
+    if real.has_begun() and real.has_trained():
         request = Request.gather({}, overrides=as_flat(resumed_settings(real, request)))
     elif not real.is_run():
         require_vacant(real.path, NEW_FOLDER)
@@ -117,7 +128,7 @@ def _dry_run(request: Request, command: Command, team: Team) -> Run:
         scratch = team.by_leader(
             lambda: stack.enter_context(tempfile.TemporaryDirectory(dir=shared))
         )
-        run = _run(request, replace(command, out=Path(scratch)), team)
+        run = _run(request, replace(command, out=Path(scratch)))
     return Run(real.path, run.summary | {"dry_run": True}, run.settings)
 
 
@@ -144,20 +155,28 @@ def _observers(
     return observers
 
 
+def _events(folder: RunFolder, opened: Opened, model: Transformer, loop: Loop) -> Watched:
+    settings, sample = opened.settings, None
+    writes_at_the_end = model.shape.family == "decoder" and not settings.task.name
+    if model.shape.token_head and (writes_at_the_end or settings.log.samples):
+        sample = partial(sample_text, opened, settings.log.prompt)
+    past = past_updates(folder.metrics, loop.clock.usage.steps) if loop.team.leads else ()
+    return Watched(loop, sample, past)
+
+
 def _train(
     folder: RunFolder,
     opened: Opened,
     model: Transformer,
     loop: Loop,
+    events: Watched,
     observers: Sequence[Observer],
     command: Command,
     facts: dict[str, Any],
 ) -> dict[str, Any]:
     facts["setup_seconds"] = time.time() - command.began
     valid, saving_seconds, scoring_seconds = None, 0.0, 0.0
-    sample = partial(sample_text, opened) if model.shape.token_head else None
-    past = past_updates(folder.metrics, loop.clock.usage.steps) if loop.team.leads else ()
-    for event in Watched(loop, sample, past):
+    for event in events:
         for observer in observers:
             observer(event)
         if isinstance(event, Saved):

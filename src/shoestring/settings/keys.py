@@ -8,8 +8,11 @@ from pydantic import ValidationError
 
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
+from shoestring.settings.usage import Reads, recording
 
 Flat = dict[str, Any]
+
+_IMPORT_PATHS = ("optimizer.name", "depth.policy", "selection.policy")  # with any arguments
 
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Flat:
@@ -27,6 +30,20 @@ def as_flat(settings: Settings) -> Flat:
 
 
 DEFAULTS = as_flat(Settings())
+# What the sizing rules choose, unless the recipe or the user does.
+SIZED = [
+    f"{section}.{key}"
+    for section, keys in {
+        "model": "width layers heads feed_forward embedding_width pair_rows dropout init",
+        "data": "vocab_size length max_bytes",
+        "batch": "size micro short_length ramp_step",
+        "optimizer": "lr embedding_scale head_scale vector_scale beta1 beta2 epsilon "
+        "weight_decay head_decay embedding_decay",
+        "schedule": "warmup",
+        "softmax": "sampled_until group negatives",
+    }.items()
+    for key in keys.split()
+]
 
 
 def require_known(keys: Iterable[str], origin: str) -> None:
@@ -41,7 +58,8 @@ def build(flat: Mapping[str, Any]) -> Settings:
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return Settings.model_validate(nested)
+        with recording(None):  # checking a setting is not using it
+            return Settings.model_validate(nested)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(str(part) for part in problem["loc"][:2])
@@ -57,10 +75,22 @@ def updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return build({**as_flat(settings), **changes})
 
 
+def unread(keys: Iterable[str], reads: Reads) -> list[str]:
+    def was_read(key: str) -> bool:
+        section, _, name = key.rpartition(".")
+        return (Settings.model_fields[section].annotation if section else Settings, name) in reads
+
+    return [key for key in keys if key != "version" and not was_read(key)]
+
+
 def shareable(settings: Settings) -> Flat:
     """Without those that can hold a path, or any text of the user's."""
     private = ("corpus", "valid", "from_model", "prices", "data.cache", "data.tokenizer", "log.")
-    return {key: value for key, value in as_flat(settings).items() if not key.startswith(private)}
+    return {
+        key: value.partition("(")[0] if key in _IMPORT_PATHS else value
+        for key, value in as_flat(settings).items()
+        if not key.startswith(private)
+    }
 
 
 def _meaning(key: str) -> str:

@@ -4,18 +4,38 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from shoestring.errors import InputError
 from shoestring.files import PathLike
-from shoestring.settings.keys import DEFAULTS, Flat, as_flat, build, flatten, require_known, updated
+from shoestring.plugins import parse_path
+from shoestring.settings.keys import (
+    DEFAULTS,
+    SIZED,
+    Flat,
+    as_flat,
+    build,
+    flatten,
+    require_known,
+    unread,
+    updated,
+)
 from shoestring.settings.schema import Settings
+from shoestring.settings.usage import Reads
 from shoestring.settings.yaml_io import read_settings
 
 log = logging.getLogger(__name__)
 
+_warn_once = cache(log.warning)
+
 AUTO = "auto"
+_SELECT_RECIPE = ("recipe", "task.name", "model.size")
+_WORKED_OUT = (
+    *("schedule.steps", "schedule.warmup_steps", "schedule.decay_steps", "schedule.decay_every"),
+    *("parallel.processes", "model.positions", "data.tokenizer", "data.weights", "compile"),
+)
 _RECIPES = Path(__file__).parent / "recipes"
 
 
@@ -38,6 +58,7 @@ class Request:
         given = {} if config is None else read_settings(Path(config).expanduser())
         given |= {key: value for key, value in flags.items() if value not in (None, ())}
         given |= overrides
+        given = optimizer_arguments(given) | given
         layered = _recipe_under(given) | given
         fixed = {key: value for key, value in layered.items() if value != AUTO}
         # Where the width or the heads are open, let them stand in as whatever fits the other.
@@ -61,6 +82,21 @@ class Request:
         if unused := [key for key in self.given if not re.fullmatch(used, key)]:
             log.warning(f"These settings have no effect on {command}: {', '.join(unused)}.")
 
+    def warn_of_unread(self, reads: Reads, what: str) -> None:
+        if unused := unread(self._chosen(), reads):
+            log.warning(f"These settings have no effect on {what}: {', '.join(unused)}.")
+
+    def _chosen(self) -> list[str]:
+        """A run's config.yaml lists every setting, and most of them were nobody's choice."""
+        if len(self.given) < len(DEFAULTS) / 2:
+            return [*self.given]
+        preset = DEFAULTS | _recipe_under({key: self.given.get(key) for key in _SELECT_RECIPE})
+        return [
+            key
+            for key, value in self.given.items()
+            if value != preset[key] and key not in (*SIZED, *_WORKED_OUT)
+        ]
+
     def filled(self, choices: Mapping[str, Any]) -> Settings:
         return build({**choices, **self.fixed})
 
@@ -71,6 +107,16 @@ def recipe_summaries() -> dict[str, str]:
         path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
         for path in sorted(_RECIPES.glob("*.yaml"))
     }
+
+
+def optimizer_arguments(given: Flat) -> Flat:
+    """Every group gets its rate and decay from the settings, so these arguments stand for them."""
+    path = str(given.get("optimizer.name"))
+    arguments = parse_path(path)[2] if ":" in path else {}
+    named = {f"optimizer.{k}": arguments[k] for k in ("lr", "weight_decay") if k in arguments}
+    for key in (key for key in named if given.get(key, named[key]) != named[key]):
+        _warn_once(f"Setting {key}={given[key]} takes the place of that argument in {path}.")
+    return named
 
 
 def _recipe_under(given: Flat) -> Flat:

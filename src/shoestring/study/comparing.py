@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
 from time import time
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from filelock import FileLock
 from shoestring.errors import InputError
 from shoestring.files import LOCK, read_json, require_vacant, write_json
 from shoestring.runs.folder import NEW_FOLDER, RunFolder
+from shoestring.runs.opening import require_unchanged
 from shoestring.runs.training import Command, train_run
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
@@ -79,6 +81,7 @@ class Comparison:
 
     def carry_out(self, command: Command, part: int, parts: int) -> bool:
         """Every `parts`-th run. Returns whether all of them, anyone's, have ended."""
+        self._require_same_inputs()
         pending = [
             job
             for job in [*self._searches(), *self._finals(False)][part::parts]
@@ -101,6 +104,16 @@ class Comparison:
             if not all(job.folder.has_ended() for job in jobs):
                 return False
         return True
+
+    def _require_same_inputs(self) -> None:
+        """Runs that have ended count only while their text and base model are what they were."""
+        for budget, name in product(self.question.budgets, self.question.variants):
+            variant = self.run_folder(budget, name, "").path
+            runs = [RunFolder(path) for path in sorted(variant.glob("*/"))]
+            for run in {
+                run.path.name.endswith("-tuned"): run for run in runs if run.has_ended()
+            }.values():
+                require_unchanged(run)
 
     def run_folder(self, budget: str, name: str, leaf: str) -> RunFolder:
         number = [*self.question.variants].index(name) + 1

@@ -20,7 +20,7 @@ class Finetuning(nn.Module):
     def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__()
         self.model, self.settings, self.tokenizer = model, settings, tokenizer
-        self.lexicon = Lexicon.of(tokenizer)
+        self.lexicon, self._eval_batch = Lexicon.of(tokenizer), settings.eval.batch
 
     def batch(self, examples: Sequence[Encoded]) -> Any:
         raise NotImplementedError
@@ -46,7 +46,7 @@ class Finetuning(nn.Module):
 
     def by_length(self, examples: Sequence[Encoded]) -> Iterator[tuple[Any, list[int]]]:
         """Batches for scoring, each with the places of its rows."""
-        size = self.settings.eval.batch
+        size = self._eval_batch
         order = sorted(range(len(examples)), key=lambda place: -len(examples[place].ids))
         for places in (order[start : start + size] for start in range(0, len(order), size)):
             yield self.batch([examples[place] for place in places]), places

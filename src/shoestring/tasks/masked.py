@@ -81,11 +81,12 @@ class MaskedTask(Pretraining):
     def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
         """The masks are the same for every recipe, seed and length."""
         settings, lexicon, length = self.settings, self.lexicon, self.settings.data.length
+        rate = settings.eval.rate
 
         def masked(window: Window) -> MaskedBatch:
             rows = framed(window.tokens[:, 1:], window.sizes, lexicon)
             places = np.pad(window.places, [(0, 0), (0, 1)])
-            hidden, chosen = hide_by_place(rows.ids, places, settings.eval.rate, lexicon)
+            hidden, chosen = hide_by_place(rows.ids, places, rate, lexicon)
             targets = np.where(chosen, rows.ids, NO_TARGET)
             return MaskedBatch.of(rows._replace(ids=hidden), targets, ())
 

@@ -42,7 +42,9 @@ class Pretraining(nn.Module):
         super().__init__()
         self.model, self.settings, self.lexicon = model, settings, lexicon
         always = [lexicon.end, *lexicon.sentinels] if model.shape.family == "seq2seq" else []
-        self._softmax = SampledSoftmax(counts, settings.softmax.negatives, settings.seed, always)
+        if settings.softmax.sampled_until:
+            negatives, self._group = settings.softmax.negatives, settings.softmax.group
+            self._softmax = SampledSoftmax(counts, negatives, settings.seed, always)
         if model.shape.spelling:
             note_spellings(model, lexicon.spellings)
 
@@ -63,7 +65,7 @@ class Pretraining(nn.Module):
         total = int(real.sum())
         if plan.progress >= softmax.sampled_until or not total:
             return Targets(ids, [], total, total * head_flops(shape, shape.vocab_size))
-        parts = np.array_split(ids[real], math.ceil(total / (softmax.group or total)))
+        parts = np.array_split(ids[real], math.ceil(total / (self._group or total)))
         drawn = [self._softmax.draw(part, plan.step, n) for n, part in enumerate(parts)]
         groups, places = [group for group, _ in drawn], ids.copy()
         places[real] = np.concatenate([some for _, some in drawn])

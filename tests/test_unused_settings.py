@@ -1,0 +1,80 @@
+"""A setting that has no effect on a run is named in a warning, and no other is."""
+
+import re
+
+import pytest
+import torch
+from support import PARAGRAPHS, train_tiny, write_rows
+
+import shoestring
+
+
+def named(caplog):
+    found = re.findall(r"no effect on [^:]+: (.*)\.", caplog.text)
+    return {key for keys in found for key in keys.split(", ")}
+
+
+@pytest.mark.parametrize(
+    ("context", "idle"),
+    [
+        ({"schedule.name": "cosine"}, {"schedule.warmup_steps": 3, "schedule.cooldown": 0.2}),
+        ({}, {"depth.first": 1, "depth.gamma": 3, "selection.beta": 2, "selection.free": True}),
+        ({}, {"optimizer.rho": 1, "optimizer.curvature_every": 2, "objective.rate": 0.5}),
+        ({}, {"task.holdout": 0.3, "parallel.strategy": "fsdp", "recovery.stop_after": 0.5}),
+        ({"optimizer.name": "torch.optim:AdamW"}, {"optimizer.beta1": 0, "optimizer.rounds": 3}),
+        ({"optimizer.name": "lion"}, {"optimizer.epsilon": 1, "optimizer.lookahead_share": 1}),
+        ({"recipe": "gpt2"}, {"softmax.negatives": 9, "model.pair_rows": 9}),
+        ({"eval.enabled": False}, {"eval.every": "2steps", "checkpoint.keep_best": True}),
+        ({"depth.policy": "drop", "depth.gamma": 3}, {"depth.state": "copy"}),
+    ],
+)
+def test_exactly_the_settings_that_change_no_weight_are_named(corpus, caplog, context, idle):
+    plain = train_tiny(corpus, "4steps", "plain", context).summary["weights_sha256"]
+    before = named(caplog)
+    assert train_tiny(corpus, "4steps", "idle", context | idle).summary["weights_sha256"] == plain
+    assert named(caplog) - before == set(idle)
+    assert not before & set(context)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"depth.policy": "stack", "depth.state": "copy", "depth.growth": "add", "depth.first": 1},
+        {"selection.policy": "backprop", "selection.beta": 0.5, "selection.free": True},
+        {"recipe": "encoder", "objective.rate": 0.3, "eval.rate": 0.2, "eval.batch": 2},
+        {"recovery.max_skips": 1, "recovery.max_rollbacks": 1, "checkpoint.keep": 2},
+        {"log.histograms": True, "log.tensors": True, "log.every": "2steps", "log.prompt": "A"},
+        {"eval.interim_examples": 2, "eval.max_examples": 4, "max_steps": 3, "seed": 3},
+        {"schedule.name": "cosine", "schedule.warmup": 0.5, "schedule.floor": 0.1},
+    ],
+)
+def test_settings_that_matter_only_later_are_not_named(corpus, caplog, settings):
+    train_tiny(corpus, "4steps", settings=settings)
+    assert not named(caplog)
+
+
+@pytest.mark.parametrize("recipe", shoestring.recipes())
+def test_repeating_a_run_from_its_config_names_nothing(corpus, caplog, recipe):
+    first = train_tiny(corpus, "1steps", recipe=recipe)
+    caplog.clear()
+    shoestring.train(config=first.folder / "config.yaml", out="again", quiet=True)
+    assert not named(caplog)
+
+
+def test_the_other_commands_name_theirs(corpus, trained, caplog):
+    rows = ({"text": text, "label": str(n % 2)} for n, text in enumerate(PARAGRAPHS[:30]))
+    data, idle = write_rows("labels.jsonl", rows), {"softmax.negatives": 9}
+    model = torch.nn.Linear(1, 1)
+    commands = [
+        lambda: shoestring.finetune(trained, "classify", data, "1steps", out="a", settings=idle),
+        lambda: shoestring.predict("a", data, settings=idle),
+        lambda: shoestring.evaluate(trained, corpus, settings=idle),
+        lambda: shoestring.generate(trained, max_tokens=1, settings=idle),
+    ]
+    for command in commands:
+        caplog.clear()
+        command()
+        assert named(caplog) == set(idle)
+    own = {"optimizer": torch.optim.SGD(model.parameters()), "settings": {"optimizer.lr": 1}}
+    list(shoestring.Trainer(model, lambda m, x: m(x).sum(), [torch.ones(1, 1)], "1steps", **own))
+    assert "optimizer.lr" in named(caplog)
