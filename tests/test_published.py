@@ -1,15 +1,30 @@
 """Models that others made, in our layers."""
 
+import inspect
+import json
+import re
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers as hf
-from support import ALICE, assert_same_logits, randomise, stock_model
+from safetensors.torch import load_file, save_file
+from support import (
+    ALICE,
+    assert_same_logits,
+    randomise,
+    stock_model,
+    train_until_killed,
+)
 
 import shoestring
 from shoestring import InputError
 from shoestring.data.tokenizer_training import train_tokenizer
-from shoestring.hub.folder import load_model
+from shoestring.hub.folder import load_model, save_model
+from shoestring.hub.formats.registry import FORMATS
+from shoestring.runs import finding
 from shoestring.runs.finding import open_model
 
 SIZES = {
@@ -55,15 +70,29 @@ def save_stock(name, **config):
     return model
 
 
+def configure(folder, file="config.json", **changes):
+    """None removes a key."""
+    path = Path(folder, file)
+    fields = (json.loads(path.read_bytes()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({k: v for k, v in fields.items() if v is not None}), "utf-8")
+
+
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_stock_class_comes_in_and_goes_out_unchanged(name):
+def test_a_stock_class_comes_in_and_goes_out_unchanged(name, caplog):
     theirs = save_stock(name, **VARIANTS[name])
-    ours, _ = load_model(Path("theirs"))
+    caplog.clear()
+    ours, tokenizer = load_model(Path("theirs"))
+    assert not caplog.records
     assert_same_logits(ours, theirs)
     assert sum(weight.numel() for weight in ours.parameters()) == theirs.num_parameters()
-    again = stock_model(shoestring.export("theirs", "again"), ours.shape.family)
-    assert type(again) is type(theirs)
-    assert_same_logits(ours, again)
+    save_model(Path("rewritten"), ours, tokenizer)  # as after training
+    for folder in (Path("rewritten"), shoestring.export("theirs", "copied")):
+        again = stock_model(folder, ours.shape.family)
+        assert type(again) is type(theirs)
+        assert_same_logits(ours, again)
+        # Readers before transformers 5 do not know this key.
+        configure(folder, rope_parameters=None)
+        assert_same_logits(ours, stock_model(folder, ours.shape.family))
 
 
 @pytest.mark.parametrize(
@@ -79,6 +108,173 @@ def test_what_we_cannot_hold_is_refused(name, config, message):
     save_stock(name, **config)
     with pytest.raises(InputError, match=message):
         shoestring.generate("theirs", "a [MASK]")
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_key_that_transformers_reads_is_accounted_for(name):
+    theirs = save_stock(name, **VARIANTS[name])
+    code = inspect.getsource(sys.modules[type(theirs).__module__])
+    keys = {*re.findall(r'config(?:\.|, ")(\w+)', code), *theirs.config.to_dict()}
+    keys |= {*theirs.config.attribute_map}
+    shape = load_model(Path("theirs"))[0].shape
+    assert FORMATS[shape.design].unknown_keys(dict.fromkeys(keys), shape) == []
+
+
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("Qwen3ForCausalLM", {"rope_scaling": LINEAR}, "linear in rope_scaling"),
+        ("Qwen3ForCausalLM", {"is_causal": False}, "is_causal"),
+        ("Qwen2ForCausalLM", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("BertForMaskedLM", {"is_causal": True}, "is_causal"),
+        ("GPT2LMHeadModel", {"num_attention_heads": 2}, "num_attention_heads"),
+        ("ModernBertForMaskedLM", {"rope_parameters": {"full_attention": LINEAR}}, "rope_type"),
+        ("T5ForConditionalGeneration", {"dense_act_fn": "mish"}, "activation mish"),
+        (
+            "BertForSequenceClassification",
+            {"problem_type": "multi_label_classification"},
+            "problem_type",
+        ),
+    ],
+)
+def test_a_field_that_we_cannot_obey_is_refused_but_exported(name, changes, named):
+    save_stock(name, **VARIANTS.get(name, SIZES))
+    configure("theirs", **changes)
+    with pytest.raises(InputError, match=named):
+        open_model("theirs")
+    exported = json.loads((shoestring.export("theirs", "again") / "config.json").read_bytes())
+    assert exported.items() >= changes.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("Qwen3ForCausalLM", {"rope_scaling": STRETCH}),
+        ("LlamaForCausalLM", {"original_max_position_embeddings": 16}),
+        ("T5ForConditionalGeneration", {"dense_act_fn": "gelu"}),
+    ],
+)
+def test_a_field_that_overrides_another_is_obeyed(name, changes):
+    save_stock(name, **VARIANTS[name])
+    configure("theirs", **changes)
+    ours, tokenizer = open_model("theirs")
+    save_model(Path("rewritten"), ours, tokenizer)
+    for folder in ("theirs", "rewritten"):
+        assert_same_logits(ours, stock_model(folder, ours.shape.family))
+
+
+@pytest.mark.parametrize("name", ["BertForTokenClassification", "BertForQuestionAnswering"])
+def test_a_head_that_we_lack_is_exported_and_named_when_left_out(name, caplog):
+    theirs = save_stock(name, **SIZES, id2label={0: "O", 1: "B-PER"})
+    again = type(theirs).from_pretrained(shoestring.export("theirs", "again"))
+    torch.testing.assert_close(again.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+    assert (again.config.architectures, again.config.id2label[1]) == ([name], "B-PER")
+    assert "fill-mask" not in Path("again/README.md").read_text("utf-8")
+    configure("theirs", made_up=1)
+    open_model("theirs")
+    assert re.search(r"left out: (classifier|qa_outputs)\.bias", caplog.text)
+    assert "ignored: made_up" in caplog.text
+
+
+def save_chat_model():
+    save_stock("Qwen3ForCausalLM", **VARIANTS["Qwen3ForCausalLM"])
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_file="theirs/tokenizer.json")
+    tokenizer.add_special_tokens({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"})
+    tokenizer.chat_template = "<|im_start|>{{ messages[0].content }}<|im_end|>"
+    tokenizer.save_pretrained("theirs")
+    configure("theirs", "generation_config.json", do_sample=True, temperature=0.3)
+    return tokenizer
+
+
+def test_a_chat_model_is_exported_whole_or_not_at_all():
+    theirs, turns = save_chat_model(), [{"role": "user", "content": "hi"}]
+    for _ in range(2):
+        again = hf.AutoTokenizer.from_pretrained(shoestring.export("theirs", "again"))
+    assert again.apply_chat_template(turns) == theirs.apply_chat_template(turns)
+    assert again("<|im_start|>").input_ids == [again.bos_token_id] == [theirs.bos_token_id]
+    assert hf.GenerationConfig.from_pretrained("again").temperature == 0.3
+    with pytest.raises(InputError, match="would lose its chat template"):
+        shoestring.export("theirs", "other", format="gguf")
+
+
+def test_training_on_names_what_it_does_not_carry_over(corpus, cli):
+    save_chat_model()
+    small = ["--set", "data.length=16", "--set", "batch.size=2", "--set", "eval.max_examples=2"]
+    result = cli("train", corpus, "--from", "theirs", "--budget", "1steps", *small)
+    assert result.status == 0, result.err
+    assert "its chat template" in result.err and "temperature" in result.err
+
+
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_stray_weights_are_neither_loaded_nor_exported(is_sharded):
+    theirs = save_stock("Qwen2ForCausalLM", **SHARED)
+    if not is_sharded:
+        theirs.save_pretrained("theirs")
+    save_file({"model.norm.weight": torch.zeros(32)}, "theirs/model_ema.safetensors")
+    assert_same_logits(open_model("theirs")[0], theirs)
+    assert not (shoestring.export("theirs", "again") / "model_ema.safetensors").exists()
+
+
+def test_an_index_cannot_point_outside_its_folder():
+    save_stock("Qwen2ForCausalLM", **SHARED)
+    configure("theirs", "model.safetensors.index.json", weight_map={"a": "../b.safetensors"})
+    with pytest.raises(InputError, match="not a safetensors file in that folder"):
+        shoestring.export("theirs", "again")
+
+
+def test_a_copy_holds_no_local_paths():
+    save_stock("Qwen2ForCausalLM", **SHARED)
+    configure("theirs", _name_or_path="acme/base", data="/home/acme/text")
+    configure("theirs", "tokenizer_config.json", vocab_file="acme/vocab.json")
+    Path("theirs/README.md").write_text("Tuned from /home/acme/base.", "utf-8")
+    shard = next(Path("theirs").glob("*.safetensors"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+    save_file(tensors, shard, {"format": "pt", "source": "/home/acme/base"})
+    folder = shoestring.export("theirs", "again")
+    assert not [path for path in folder.iterdir() if b"acme" in path.read_bytes()]
+    stock_model(folder, "decoder")
+
+
+def test_identity_follows_content_and_not_place(trained, corpus):
+    identity = finding.model_identity
+    first = identity(str(trained.folder))
+    shutil.copytree(trained.model, "copy")
+    Path("copy/README.md").unlink()
+    assert identity("copy") == first
+    seen = {first}
+    for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
+        configure("copy", file, changed=True)
+        seen.add(identity("copy"))
+    save_file({"other": torch.zeros(1)}, "copy/model.safetensors")
+    seen.add(identity("copy"))
+    for step in (3, 5):
+        train_until_killed(step, corpus, settings={"checkpoint.every": "2steps"})
+        seen.add(identity("run"))
+    assert len(seen) == 7
+    assert identity(str(shutil.copytree("run", "moved"))) == identity("run")
+    with pytest.raises(InputError, match="no model at nowhere"):
+        identity("nowhere")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "auto"),
+    [
+        ("dslim/bert-base-NER", "TokenClassification"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM"),
+    ],
+)
+def test_a_hub_model_comes_out_as_it_went_in(name, auto):
+    places, text = (name, shoestring.export(name, "again")), "<|im_start|>user\nhi<|im_end|>"
+    theirs, again = map(getattr(hf, f"AutoModelFor{auto}").from_pretrained, places)
+    torch.testing.assert_close(again.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+    assert again.config.id2label == theirs.config.id2label
+    theirs, again = map(hf.AutoTokenizer.from_pretrained, places)
+    assert (again(text), again.chat_template) == (theirs(text), theirs.chat_template)
+    assert re.fullmatch(f"{name}@[0-9a-f]{{40}}", finding.model_identity(name))
 
 
 @pytest.mark.slow
@@ -99,7 +295,7 @@ def test_published_weights(name, prompt, answer):
     theirs = getattr(hf, f"AutoModelFor{auto}").from_pretrained(name, dtype="float32")
     assert_same_logits(ours, theirs, tolerance=1e-3)
     assert shoestring.generate(name, prompt, temperature=0, max_tokens=6).startswith(answer)
-    folder = shoestring.export(name, "again")
+    save_model(folder := Path("again"), *open_model(name))  # as after training
     assert_same_logits(ours, stock_model(folder, ours.shape.family), tolerance=1e-3)
     texts = ("Héllo 2024 猫", "And a second.")
     again, original = (hf.AutoTokenizer.from_pretrained(where) for where in (folder, name))

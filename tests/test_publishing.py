@@ -2,8 +2,10 @@
 
 import base64
 import json
+import os
 import re
 import shutil
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -11,7 +13,7 @@ from pathlib import Path
 import gguf
 import pytest
 from huggingface_hub import ModelCard
-from support import ALICE, python, train_tiny
+from support import ALICE, at_update, python, train_tiny
 
 import shoestring
 from shoestring import InputError
@@ -56,6 +58,91 @@ def test_llama_cpp_tokenizes_and_writes_alike(trained):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_a_card_names_no_plug_in_argument_or_moved_model(trained, corpus):
+    Path("acme_code.py").write_text(
+        "import torch\n\ndef Mine(groups, log, **_):\n    return torch.optim.SGD(groups, 0.1)\n",
+        "utf-8",
+    )
+    shutil.copytree(trained.model, "acme/base")
+    settings = {"from_model": "acme/base", "optimizer.name": "acme_code:Mine(log='/home/acme')"}
+    move = at_update(1, lambda: shutil.move("acme", "elsewhere"))
+    run = shoestring.train(corpus, "2steps", out="run", settings=settings, observers=[move])
+    card = (run.model / "README.md").read_text("utf-8")
+    assert "| Optimizer | Mine at" in card
+    assert not [path for path in run.model.iterdir() if b"acme" in path.read_bytes()]
+
+    older = card.replace("Mine", settings["optimizer.name"])
+    older = re.sub("(another|a local) model", "`acme/base`", older)
+    (run.model / "README.md").write_text(older, "utf-8")
+    for format in ("transformers", "gguf"):
+        card = (shoestring.export(run, format, format=format) / "README.md").read_text("utf-8")
+        assert "Mine" in card and "acme" not in card
+
+
+@pytest.mark.parametrize("recipe", ["gpt-max", "crammed-bert", "minigpt", "albert", "t5"])
+def test_our_own_export_is_copied_whole_and_without_a_warning(recipe, corpus, caplog):
+    run = train_tiny(corpus, "1steps", recipe=recipe)
+    caplog.clear()
+    open_model(str(run.folder))
+    exported = {path.name: path.read_bytes() for path in shoestring.export(run, "out").iterdir()}
+    assert exported == {path.name: path.read_bytes() for path in run.model.iterdir()}
+    assert not caplog.records
+
+
+@pytest.mark.skipif(os.name == "nt", reason="POSIX limits")
+@pytest.mark.parametrize("format", ["transformers", "gguf"])
+def test_a_failed_write_names_its_cause_and_can_be_repeated(trained, cli, format):
+    import resource
+
+    words = ["export", trained.folder, "out", "--format", format]
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    program = (
+        "import resource, sys; from shoestring.cli.app import run;"
+        f"resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, {before[1]}));"
+        "sys.exit(run(sys.argv[1:]))"
+    )
+    result = python("-B", "-c", program, *words)
+    assert result.returncode == 1
+    assert re.search(r"Cannot write the model to out: .*File too large", result.stderr)
+    assert cli(*words).status == 0
+
+
+REFUSALS = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound"), "broken": (500, "")}
+
+
+def test_each_failure_to_download_has_its_own_cause(hub):
+    program = (
+        "import sys; from shoestring.cli.app import run\n"
+        "for name in sys.argv[1:]: print(run(['export', name, 'out']))"
+    )
+
+    def export(address, *names, offline="0"):
+        where = {"HF_ENDPOINT": address, "HF_HOME": "hf", "HF_HUB_CACHE": "hf/hub", "HF_TOKEN": ""}
+        result = python("-c", program, *names, **where, HF_HUB_OFFLINE=offline, NO_PROXY="*")
+        return result.stdout.split(), result.stderr
+
+    statuses, said = export(hub[0], *(f"me/{word}" for word in REFUSALS))
+    assert statuses == ["2", "2", "1"]
+    assert "me/gated is gated" in said and "no model at me/absent" in said
+    assert "me/broken from the Hub: it answered 500" in said
+    statuses, said = export(hub[0], "me/model", offline="1")
+    assert statuses == ["1"] and "HF_HUB_OFFLINE" in said
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        statuses, said = export(f"http://127.0.0.1:{deaf.getsockname()[1]}", "me/model")
+    assert statuses == ["1"] and "refused" in said
+
+
+def test_a_push_that_cannot_connect_says_so_and_keeps_the_export(trained):
+    words = ["-m", "shoestring", "export", trained.folder, "out", "--push", "me/model"]
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        result = python(*words, HF_ENDPOINT=address, HF_TOKEN="right", NO_PROXY="*")
+    assert result.returncode == 1 and "refused" in result.stderr and "token" not in result.stderr
+    assert Path("out/model.safetensors").is_file()
+
+
 @pytest.fixture
 def hub():
     """A stand-in that keeps what it is sent."""
@@ -63,8 +150,11 @@ def hub():
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
+            for word, (status, code) in REFUSALS.items():
+                if f"/me/{word}" in self.path:
+                    return self.answer(status, {"error": "as asked"}, code)
             name = self.path.removeprefix("/api/models/")
-            self.answer(200, {"id": name, "private": repositories.get(name)})
+            return self.answer(200, {"id": name, "private": repositories.get(name)})
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -88,8 +178,9 @@ def hub():
                     files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             return self.answer(200, {"commitUrl": f"{address}/me/model/commit/1", "commitOid": "1"})
 
-        def answer(self, status, content):
+        def answer(self, status, content, code=""):
             self.send_response(status)
+            self.send_header("X-Error-Code", code)
             self.send_header("Content-Length", str(len(data := json.dumps(content).encode())))
             self.end_headers()
             self.wfile.write(data)
