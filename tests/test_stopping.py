@@ -154,3 +154,55 @@ main()
 """
     done = python("-c", script, "train", corpus, "--budget", "9steps", "--json", *flags(TINY))
     assert (done.returncode, json.loads(done.stdout)["steps"]) == (128 + signal.SIGTERM, 0)
+
+
+def test_a_requested_pause_is_no_warning(cli, corpus):
+    result = cli("train", corpus, "--budget", "9steps", "--pause-after", "1steps", *flags(TINY))
+    assert result.status == 75
+    assert "To go on" in result.err and "Warning" not in result.err
+
+
+CTRL_C_AT_IMPORT = """
+import runpy, signal, sys
+
+class Press:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+class Finder:
+    def find_spec(self, name, *_):
+        if name == {module!r}:
+            sys.meta_path.remove(self)
+            {press}
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Finder())
+{start}
+"""
+AS_MODULE = "runpy.run_module('shoestring', run_name='__main__')"
+AS_SCRIPT = "from shoestring.cli.app import main; main()"
+
+
+@pytest.mark.parametrize(
+    ("module", "press", "start"),
+    [
+        ("typer", "signal.raise_signal(signal.SIGINT)", AS_MODULE),
+        ("shoestring.errors", "signal.raise_signal(signal.SIGINT)", AS_SCRIPT),
+        ("pydantic", "Press()", AS_SCRIPT),
+        ("datetime", "signal.raise_signal(signal.SIGINT)", AS_SCRIPT),
+        ("numpy.exceptions", "signal.raise_signal(signal.SIGINT)", AS_MODULE),
+    ],
+)
+def test_ctrl_c_while_the_program_loads(corpus, module, press, start):
+    script = CTRL_C_AT_IMPORT.format(module=module, press=press, start=start)
+    done = python("-c", script, "train", corpus, "--budget", "9steps", "--json", *flags(TINY))
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (130, "interrupted")
+    assert "Traceback" not in done.stderr
+
+
+def test_nothing_is_imported_before_ctrl_c_is_handled():
+    script = (
+        "import sys; a = {*sys.modules}; import shoestring.cli.app; print(*sys.modules.keys() - a)"
+    )
+    loaded = python("-c", script).stdout.split()
+    assert sorted(loaded) == ["shoestring", "shoestring.cli", "shoestring.cli.app"]

@@ -3,10 +3,10 @@
 The names in `__all__` are the public interface; the modules behind them may change.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
+TYPE_CHECKING = False  # importing `typing` would delay the command line's handler for Ctrl-C
 if TYPE_CHECKING:
+    from typing import Any
+
     from shoestring.api.studying import calibrate, compare, report
     from shoestring.api.training import finetune, plan, prepare, recipes, train
     from shoestring.api.using import evaluate, export, generate, predict
@@ -70,8 +70,10 @@ _HOMES = (
 )
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     """Import on first use, so that `--help` does not wait for torch."""
+    from importlib import import_module
+
     if name in __all__:
         for home in _HOMES:
             if hasattr(module := import_module(f"shoestring.{home}"), name):

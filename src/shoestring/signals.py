@@ -1,12 +1,66 @@
 """Turning the signals that end jobs into an orderly stop."""
 
+import _thread
+import math
 import signal
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from shoestring.control import Control
+
+_LONGEST_ALARM = 1e8  # seconds: three years, and the most that macOS takes
+_IMPORT_PATIENCE, _RETRY = 10.0, 0.05  # seconds
+
+
+class Signalled(BaseException):
+    """A signal came while there was nothing to save."""
+
+
+class Leaving:
+    """The command line's handler, outside the loop: it raises `Signalled` where that is safe."""
+
+    def __init__(self, control: Control) -> None:
+        self._control, self._due = control, math.inf
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        now = time.monotonic()
+        if self._control.signal is None:
+            # A library can swallow the exception, so leave a request too, and heed a later signal.
+            self._control.signal, self._due = number, now
+            self._control.request_stop()
+        if now < self._due:
+            return
+        # An extension module that is cut off as it loads may abort, or raise something else.
+        callers = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+        if "<frozen importlib._bootstrap>" in callers and now < self._due + _IMPORT_PATIENCE:
+            _signal_again(number)
+            return
+        self._due = now + 1
+        raise Signalled(number)
+
+    def note_unraisable(self, lost: Any) -> None:
+        """Python prints and drops an exception that is raised in a finaliser."""
+        if isinstance(lost.exc_value, Signalled):
+            self._due = time.monotonic()
+            _signal_again(lost.exc_value.args[0])
+        else:
+            sys.__unraisablehook__(lost)
+
+
+def _signal_again(number: int) -> None:
+    def wait_and_signal() -> None:
+        time.sleep(_RETRY)
+        _thread.interrupt_main(signal.Signals(number))
+
+    _thread.start_new_thread(
+        wait_and_signal, ()
+    )  # `threading` takes locks, which a handler may not
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -51,7 +105,7 @@ def failing_after(seconds: float, error: Exception) -> Iterator[None]:
         raise error
 
     with _handling([signal.SIGALRM], fail):
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_ALARM))
         try:
             yield
         finally:

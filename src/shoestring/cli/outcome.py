@@ -33,7 +33,8 @@ def conclude(
     status = run.summary["status"]
     if status != "finished" and not dry_run:
         again = f"shoestring train --out {shlex.quote(str(run.folder))}"
-        log.warning(_ADVICE[status].format("the same command" if run.settings.task.name else again))
+        advice = _ADVICE[status].format("the same command" if run.settings.task.name else again)
+        log.log(logging.INFO if status == "interrupted" else logging.WARNING, advice)
     show(run.summary, _describe(run, dry_run), as_json)
     if status == "interrupted":
         return 128 + control.signal if control.signal else 75
