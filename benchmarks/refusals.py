@@ -1,4 +1,7 @@
-"""How quickly input past each limit is refused, in 2 GB of memory. Needs Linux."""
+"""How quickly input past each limit is refused, under a cap on memory. Needs Linux.
+
+Files get 2 GB and numbers 8 GB. Name `files` or `numbers` to try only those.
+"""
 
 import gzip
 import resource
@@ -11,6 +14,18 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+NUMBERS = [
+    "--budget 1e308s",
+    "--budget 1e-320s",
+    "--budget 10s --deadline 1e308s",
+    "--budget 10s --set model.width=10000000000",
+    "--budget 10s --set optimizer.lr=1e308",
+    "--budget 10s --set model.width=4096 --set model.layers=8",
+    "--budget 5steps --set model.width=4096 --set model.layers=8",
+    "--budget 5steps --set batch.size=1000000 --set data.length=512",
+    "--budget 5steps --set model.layers=4096 --set data.length=8192",
+]
 
 
 def write_files(folder: Path) -> None:
@@ -32,22 +47,26 @@ def write_files(folder: Path) -> None:
     (folder / "layers.txt.gz").write_bytes(packed)
 
 
-def cap_memory() -> None:
-    resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
+def time_refusal(words: list[str], folder: str, cap: int) -> None:
+    start = time.perf_counter()
+    result = subprocess.run(
+        [sys.executable, "-m", "shoestring", *words, "--out", "out", "--set", "data.cache=cache"],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (cap, cap)),
+    )
+    message = result.stderr.splitlines()[-1][:90]
+    print(f"{time.perf_counter() - start:5.1f} s  exit {result.returncode}  {message}", flush=True)
 
 
 if __name__ == "__main__":
+    kinds = sys.argv[1:] or ["files", "numbers"]
     with tempfile.TemporaryDirectory() as name:
-        write_files(Path(name))
-        for file in sorted(Path(name).iterdir()):
-            words = ["prepare", file.name, "--out", "out", "--set", "data.cache=cache"]
-            start = time.perf_counter()
-            result = subprocess.run(
-                [sys.executable, "-m", "shoestring", *words],
-                cwd=name,
-                capture_output=True,
-                text=True,
-                preexec_fn=cap_memory,
-            )
-            message = result.stderr.splitlines()[-1][:90]
-            print(f"{time.perf_counter() - start:5.1f} s  exit {result.returncode}  {message}")
+        if "files" in kinds:
+            write_files(Path(name))
+            for file in sorted(Path(name).iterdir()):
+                time_refusal(["prepare", file.name], name, 2 * 10**9)
+        if "numbers" in kinds:
+            for flags in NUMBERS:
+                time_refusal(["train", "sample", *flags.split()], name, 8 * 10**9)

@@ -1,7 +1,11 @@
 import math
+import time
 
 import pytest
+import torch
+from support import TINY, metrics, train_tiny
 
+import shoestring
 from shoestring.budget.clock import Clock
 from shoestring.budget.flops import block_weights, head_flops, mean_flops_per_token, stack_flops
 from shoestring.budget.plans import plan_update
@@ -112,3 +116,39 @@ def test_sizing_works_around_what_is_fixed(fixed):
     [(key, value)] = fixed.items()
     section, name = key.split(".")
     assert getattr(getattr(settings, section), name) == value
+
+
+RAMP = {"batch.size": 64, "batch.ramp_step": 1, "batch.ramp_until": 0.6}
+TABLE = {"batch.size": 32, "batch.accumulation": [[0, 1], [20, 16]]}
+
+
+@pytest.mark.parametrize(
+    ("budget", "settings"),
+    [
+        ("30ktokens", RAMP | {"recipe": "crammed-bert"}),
+        ("1epochs", RAMP),
+        ("30ktokens", RAMP | {"max_steps": 12}),
+        ("7steps", RAMP),
+        ("10ktokens", TABLE),
+        ("10ktokens", TABLE | {"schedule.steps": 50, "recipe": "t5"}),
+        ("30steps", TABLE | {"max_steps": 21}),
+        ("8ktokens", {"optimizer.name": "sophia", "optimizer.curvature_every": 2}),
+    ],
+)
+def test_the_forecast_counts_the_updates_that_the_run_makes(corpus, budget, settings):
+    plan = shoestring.plan(corpus, budget, settings=TINY | settings)
+    summary = train_tiny(corpus, budget, settings=settings).summary
+    assert plan.steps == pytest.approx(summary["steps"], abs=2)  # the last ones are trimmed
+    assert plan.tokens == pytest.approx(summary["tokens"], rel=0.04)
+
+
+class SlowToStep(torch.optim.SGD):
+    def step(self):
+        time.sleep(0.3)
+        super().step()
+
+
+def test_the_probe_charges_one_optimizer_step_to_an_update(corpus):
+    settings = {"batch.size": 16, "batch.micro": 1, "optimizer.name": f"{__name__}:SlowToStep"}
+    plan = shoestring.plan(corpus, "3s", settings=TINY | settings)
+    assert 1 / 3 < plan.steps / len(metrics(train_tiny(corpus, "3s", settings=settings))) < 3

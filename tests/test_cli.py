@@ -71,6 +71,15 @@ def test_the_same_command_on_a_finished_run_prints_its_summary(cli, corpus):
         ("export run full", "full is not empty"),
         ("generate full/missing hello", "no model at full/missing"),
         ("generate full hello --top-p 0", "--top-p"),
+        ("generate full hello --top-p 1e-320", "--top-p"),
+        ("generate full hello --temperature 1e308", "--temperature"),
+        (f"generate full hello --max-tokens {10**30}", "--max-tokens"),
+        (f"generate full hello --top-k {10**30}", "--top-k"),
+        ("train sample --budget 1e308s", "budget"),
+        ("train sample --budget 1e-320s", "budget"),
+        ("train sample --budget 1s --deadline 1e308s", "--deadline"),
+        ("train sample --budget 1s --pause-after 1e308s", "--pause-after"),
+        ("train --out full --extend 1e308steps", "--extend"),
     ],
 )
 def test_bad_input_gets_one_message_and_touches_nothing(cli, command, message):
@@ -120,3 +129,34 @@ def test_a_terminal_gets_a_live_bar(corpus):
     script = f"import pty; pty.spawn({[sys.executable, *words]!r})"
     screen = python("-c", script, TERM="xterm", COLUMNS="100").stdout
     assert all(part in screen for part in ("━", "left", "loss", "tokens/s", "of peak"))
+
+
+TOO_LARGE = [
+    {"model.width": 2**17, "model.layers": 64},
+    {"batch.size": 2**24, "data.length": 8192},
+    {"batch.size": 2**20, "batch.accumulation": [[0, 2**20], [9, 1]]},
+    {"recipe": "gpt-max", "model.pair_rows": 2**32, "model.width": 512},
+    {"recipe": "gpt2", "model.positions": 2**32, "model.width": 512},
+]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="only a GPU's memory is checked there")
+@pytest.mark.parametrize(
+    ("budget", "sizes"), [("1s", TOO_LARGE[0]), *(("5steps", each) for each in TOO_LARGE)]
+)
+def test_a_run_too_large_for_memory_is_planned_but_not_begun(cli, corpus, budget, sizes):
+    words = [corpus, "--budget", budget, *flags(TINY | sizes), "--json"]
+    refused, planned = cli("train", *words), cli("plan", *words)
+    assert (refused.status, planned.status) == (2, 0)
+    for key in sizes.keys() - {"recipe"}:
+        assert key in refused.json["error"]
+    assert f"Warning: {refused.json['error']}" in planned.err
+    assert not any(Path().iterdir())
+
+
+def test_the_longest_deadline_and_the_usual_nevers_change_nothing(corpus):
+    keys = "max_steps batch.micro eval.batch eval.max_examples checkpoint.keep recovery.max_skips"
+    nevers = dict.fromkeys(keys.split(), 2**63 - 1) | {"eval.every": "1e18steps"}
+    plain = train_tiny(corpus, "3steps", "plain")
+    run = train_tiny(corpus, "3steps", settings=nevers, deadline="1e10s", pause_after="1e18s")
+    assert run.summary["weights_sha256"] == plain.summary["weights_sha256"]

@@ -1,11 +1,14 @@
 from pathlib import Path
+from typing import get_args
 
 import pytest
+from pydantic import BaseModel
 
 from shoestring import InputError
 from shoestring.settings.keys import build
 from shoestring.settings.request import Request
-from shoestring.settings.units import parse_budget
+from shoestring.settings.schema import Settings
+from shoestring.settings.units import Amount, parse_budget
 from shoestring.settings.yaml_io import parse_assignments, read_settings, to_yaml
 
 
@@ -70,3 +73,44 @@ def test_settings_survive_yaml():
     settings = build({"budget": "1e15flops", "optimizer.lr": 1e-5, "corpus": ["a: b.txt", "1e3"]})
     Path("c.yaml").write_text(to_yaml(settings), encoding="utf-8")
     assert build(read_settings(Path("c.yaml"))) == settings
+
+
+def holds(kind, annotation):
+    return annotation is kind or any(holds(kind, part) for part in get_args(annotation))
+
+
+def keys_of(kind, section=Settings, prefix=""):
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from keys_of(kind, type(field.default), f"{name}.")
+        elif holds(kind, field.annotation):
+            yield prefix + name
+
+
+UNITS = ("s", "steps", "tokens", "flops", "epochs", "%")
+ABSURD = {
+    int: [10**19, 10**400, -(10**19), 1e308, 1e-320],
+    float: [1e38, 1e308, 10**400, -1e308, float("inf"), 1e-320, 1e-46],
+    Amount: [f"{number}{unit}" for number in ("1e40", "1e308", "1e-320") for unit in UNITS],
+}
+
+
+@pytest.mark.parametrize(("key", "kind"), [(key, kind) for kind in ABSURD for key in keys_of(kind)])
+def test_every_number_has_limits(key, kind):
+    for value in ABSURD[kind]:
+        if key == "recovery.stop_above" and 0 < value < 1:
+            continue  # a threshold like any other
+        is_table = key == "batch.accumulation"
+        for written in ([[0, value]], [[0, 1], [value, 2]]) if is_table else [value]:
+            with pytest.raises(InputError, match=rf"^Setting {key}\b"):
+                Request.gather({}, overrides={key: written})
+
+
+def test_the_limits_lie_above_the_largest_models_and_the_usual_nevers():
+    build(
+        {"budget": "1e27flops", "model.width": 32_768, "model.layers": 1000, "model.heads": 256}
+        | {"model.feed_forward": 262_144, "data.length": 10 * 2**20, "batch.size": 10**6}
+        | {"max_steps": 2**63 - 1, "checkpoint.keep": 10**9, "recovery.max_skips": 10**18}
+        | {"optimizer.clip": 1e30, "optimizer.epsilon": 1e-30, "recovery.stop_above": 1e9}
+        | {"eval.every": "1e18steps", "log.every": "1000%", "checkpoint.every": "999999d"}
+    )

@@ -12,7 +12,7 @@ from shoestring.ranks import process_count
 from shoestring.settings.keys import flatten
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TOKENIZER_KINDS
-from shoestring.settings.units import Amount, parse_budget
+from shoestring.settings.units import BUDGET_LIMITS, INTERVAL_LIMITS, Amount, parse_budget
 
 Overrides = Mapping[str, Any]
 
@@ -46,8 +46,9 @@ def to_request(
 
 
 def to_amount(flag: str, text: str | None) -> Amount | None:
+    limits = INTERVAL_LIMITS if flag == "--pause-after" else BUDGET_LIMITS
     try:
-        return None if text is None else parse_budget(text)
+        return None if text is None else parse_budget(text, limits)
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None
 

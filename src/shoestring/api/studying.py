@@ -49,7 +49,7 @@ def compare(
         raise InputError("compare does not run under torchrun. Start one job for each --part.")
     parsed = parse_variants(variants, None if variants_file is None else to_path(variants_file))
     budgets = _budgets([budget] if isinstance(budget, str) else [*budget])
-    share = re.fullmatch(r"(\d+)/(\d+)", part or "1/1")
+    share = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part or "1/1")
     if not share or not 1 <= int(share[1]) <= int(share[2]):
         raise InputError(
             f"--part {part} is not one of several. Write it like 2/8, counting from 1."

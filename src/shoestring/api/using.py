@@ -11,10 +11,19 @@ from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.extras import require
 from shoestring.files import PathLike, require_vacant
+from shoestring.settings.values import LARGEST, LARGEST_COUNT, SMALLEST, Limits
 
 log = logging.getLogger(__name__)
 
 _READING = r"corpus|device|task\..*|eval\.batch|data\.(length|text_field|encoding|cache)"
+SAMPLING_LIMITS = {
+    "--max-tokens": Limits(0, LARGEST_COUNT),
+    "--temperature": Limits(SMALLEST, LARGEST, or_zero=True),
+    "--top-k": Limits(0, LARGEST_COUNT),
+    "--top-p": Limits(SMALLEST, 1),
+    "--seed": Limits(0, LARGEST_COUNT),
+}
+_LONGEST_ANSWER = 2**20  # an encoder-decoder sets aside room for all of it
 
 
 def evaluate(
@@ -79,8 +88,10 @@ def generate(
     """
     request = to_request((), None, None, settings)
     request.warn_of_unused("generate", "device")
-    if max_tokens < 0:
-        raise InputError("--max-tokens must be 0 or more.")
+    numbers = (max_tokens, temperature or 0, top_k, top_p, seed)
+    for (flag, limits), number in zip(SAMPLING_LIMITS.items(), numbers, strict=True):
+        if number not in limits:
+            raise InputError(f"{flag} must be {limits}.")
     from shoestring.engine.hardware import Hardware
     from shoestring.models.generation import Sampling
     from shoestring.runs.finding import open_language_model
@@ -88,6 +99,8 @@ def generate(
 
     sampling = Sampling(temperature or 0.0, top_k, top_p, seed)
     network, tokenizer = open_language_model(os.fspath(model))
+    if network.shape.family == "seq2seq" and max_tokens > _LONGEST_ANSWER:
+        raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
     if temperature is None and network.shape.family == "decoder":
         sampling = replace(sampling, temperature=0.8)
     network.to(Hardware.choose(request.settings).device)

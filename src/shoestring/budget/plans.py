@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 
 from shoestring.budget.schedules import nominal_step, rate_factor
 from shoestring.events import UpdatePlan
 from shoestring.settings.schema import Settings
 
 _SHORTEST_FRAMED = 5  # three special tokens and two of text
+_STRIDE = 1 / 500  # of the updates so far, that a forecast takes to be alike
 
 
 def plan_update(settings: Settings, step: int, progress: float) -> UpdatePlan:
@@ -27,6 +29,22 @@ def sample_plans(settings: Settings, count: int = 100) -> list[UpdatePlan]:
     budget = settings.budget
     steps = budget.size if budget and budget.unit == "steps" else 1e9
     return [plan_update(settings, int(steps * n / count), n / count) for n in range(count)]
+
+
+def count_updates(settings: Settings, tokens: float, most: float = math.inf) -> tuple[int, float]:
+    """Follow the batch's size through a run: its updates, up to `most`, and the tokens they read.
+
+    `tokens` is what the whole budget buys, unless that is in steps.
+    """
+    budget, length = settings.required_budget(), settings.data.length
+    by_update = budget.unit == "steps"
+    total, step, read = round(budget.size) if by_update else tokens, 0, 0
+    while step < most and (spent := step if by_update else read) < total * (1 - 1e-13):
+        each = length * _rows(settings, step, spent / total)
+        left = math.ceil((total - spent) / (1 if by_update else each))
+        stride = int(min(max(1, step * _STRIDE), left, most - step))
+        step, read = step + stride, read + stride * each
+    return step, read if by_update else min(read, tokens)
 
 
 def shared_out(plan: UpdatePlan, processes: int) -> UpdatePlan:
@@ -57,4 +75,10 @@ def _length(settings: Settings, progress: float) -> int:
         least <<= int(math.ceil(math.log2(full / least)) * progress / batch.short_until)
     if settings.model.family != "decoder":
         least = max(least, _SHORTEST_FRAMED)
-    return next((length for length in range(least, full) if full % length == 0), full)
+    return next((length for length in _divisors(full) if length >= least), full)
+
+
+@cache
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return small + [number // each for each in reversed(small)]

@@ -6,11 +6,11 @@ what the budget buys for the model that the rules give, so `size_run` solves for
 
 import math
 from dataclasses import dataclass
-from statistics import fmean, harmonic_mean
+from statistics import fmean
 from typing import NamedTuple
 
 from shoestring.budget.flops import mean_flops_per_token
-from shoestring.budget.plans import sample_plans
+from shoestring.budget.plans import count_updates, sample_plans
 from shoestring.budget.rates import is_relative, rates, restraint
 from shoestring.budget.rows import text_tokens
 from shoestring.budget.rules import between, power_of_two
@@ -18,6 +18,7 @@ from shoestring.settings.designs import DESIGNS, NARROW_TABLES
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
+from shoestring.settings.values import LARGEST
 
 # (width, layers), each with roughly 1.5 to 2 times the weights of the one before.
 SHAPES = [
@@ -85,15 +86,22 @@ def tokens_bought(settings: Settings, means: Means) -> float:
     if budget.unit in ("seconds", "flops"):
         rate = means.flops_per_second if budget.unit == "seconds" else 1.0
         return budget.size * rate / mean_flops_per_token(settings)
+    if budget.unit == "steps":
+        return budget.size * _mean_update(settings)
     epoch = means.corpus_tokens * settings.data.length / text_tokens(settings)
-    return budget.size * {"tokens": 1, "steps": mean_update(settings), "epochs": epoch}[budget.unit]
+    return budget.size * (epoch if budget.unit == "epochs" else 1)
 
 
-def mean_update(settings: Settings) -> float:
-    """Its tokens, over the updates of a whole run."""
-    rows = [plan.rows for plan in sample_plans(settings, 20)]
-    by_update = settings.required_budget().unit == "steps"
-    return settings.data.length * (fmean(rows) if by_update else harmonic_mean(rows))
+def _mean_update(settings: Settings) -> float:
+    """Its tokens, where the budget is in steps or the batch keeps its size."""
+    return settings.data.length * fmean(plan.rows for plan in sample_plans(settings, 20))
+
+
+def _updates(settings: Settings, tokens: float) -> float:
+    is_steady = not (settings.batch.ramp_until or settings.batch.accumulation)
+    if is_steady or settings.required_budget().unit == "steps":
+        return tokens / _mean_update(settings)
+    return count_updates(settings, tokens)[0]
 
 
 def settings_for(tokens: float, request: Request, means: Means) -> Settings:
@@ -105,9 +113,13 @@ def settings_for(tokens: float, request: Request, means: Means) -> Settings:
     chosen = _data(useful, means, needs, request.fixed, asked) | request.fixed
     chosen = _model(useful, chosen, needs, asked) | chosen
     chosen = _batch(tokens, chosen, needs, means, asked) | chosen
-    steps = tokens / mean_update(request.filled(chosen))
+    steps = _updates(request.filled(chosen), tokens)
     chosen = rates(chosen, steps, asked) | chosen
-    return request.filled(restraint(chosen, steps, epochs) | chosen)
+    # A decay is divided by its rate, which may be next to nothing.
+    restraints = {
+        key: min(value, LARGEST) for key, value in restraint(chosen, steps, epochs).items()
+    }
+    return request.filled(restraints | chosen)
 
 
 def tokens_wanted(width: int, layers: int) -> float:

@@ -13,6 +13,7 @@ from shoestring.budget.sizing import Means, size_run
 from shoestring.engine.hardware import Hardware
 from shoestring.engine.scoring import row_losses
 from shoestring.optim.registry import OPTIMIZERS
+from shoestring.runs.footprint import require_memory
 from shoestring.runs.planning import measured
 from shoestring.runs.probe import random_rows, throwaway
 from shoestring.settings.keys import as_flat, updated
@@ -36,6 +37,7 @@ _AMPLE_TOKENS, _REPEATS = 1e12, 3
 def measure_prices(request: Request) -> Prices:
     hardware = Hardware.choose(request.settings)
     settings = size_run(request, measured(hardware, request, Means(_AMPLE_TOKENS)))
+    require_memory(settings, settings.architecture(), hardware)
     flat, model = as_flat(settings), settings.model
     log.info(f"Timing {settings.recipe} at width {model.width} and up to {model.layers} layers.")
     return Prices(

@@ -84,4 +84,4 @@ def _bytes_needed(request: Request, corpus: Corpus, measure: Measure) -> int | N
         return None
     means = measure(request, Means(size / _BYTES_PER_TOKEN))
     needed = _SPARE * _BYTES_PER_TOKEN * tokens_bought(size_run(request, means), means)
-    return max(_ALWAYS_TOKENIZED, 2 ** math.ceil(math.log2(needed)))
+    return max(_ALWAYS_TOKENIZED, 2 ** min(62, math.ceil(math.log2(needed))))

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from shoestring.budget.flops import mean_flops_per_token
+from shoestring.budget.plans import count_updates
 from shoestring.budget.rows import text_tokens
 from shoestring.budget.sizing import (
     NEEDS,
     USEFUL_EPOCHS,
     Means,
-    mean_update,
     settings_for,
     size_run,
     tokens_bought,
@@ -21,13 +21,14 @@ from shoestring.data.lexicon import Lexicon
 from shoestring.data.mixture import require_rows, training_rows
 from shoestring.data.tokenizer import Tokenizer
 from shoestring.engine.hardware import Hardware
-from shoestring.engine.team import ALONE
+from shoestring.errors import InputError
 from shoestring.kernels.library import available
 from shoestring.models.building import blank_model
 from shoestring.models.spelling import parameter_count
 from shoestring.runs.continuing import fitted_to
 from shoestring.runs.finding import open_language_model
 from shoestring.runs.fitting import fit_corpus
+from shoestring.runs.footprint import memory_shortage
 from shoestring.runs.material import Planned
 from shoestring.runs.pricing import at_reference_speed, checked_prices, for_prices
 from shoestring.runs.probe import flops_per_second
@@ -35,7 +36,7 @@ from shoestring.runs.text_material import TextMaterial
 from shoestring.settings.designs import Architecture
 from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
-from shoestring.settings.schema import Settings
+from shoestring.settings.schema import MOST_PROXY_TOKENS, Settings
 from shoestring.settings.units import counted, format_count
 from shoestring.tasks.registry import require_tokens
 
@@ -80,7 +81,8 @@ class Plan:
         )
 
 
-def plan_run(request: Request, hardware: Hardware) -> tuple[Plan, Planned]:
+def plan_run(request: Request, hardware: Hardware, must_fit: bool = True) -> tuple[Plan, Planned]:
+    """Without `must_fit`, a run that is too large for this machine gets only a warning."""
     source = tokenizer = None
     if request.settings.prices:
         request = for_prices(request)
@@ -96,8 +98,11 @@ def plan_run(request: Request, hardware: Hardware) -> tuple[Plan, Planned]:
     if settings.depth.policy in ("stack", "drop") and settings.model.layers == 1:
         log.warning("depth.policy has little to work with in one layer. Set model.layers.")
     shape = _shape(settings, store.tokenizer, source)
-    per_update = mean_update(settings)
-    tokens = min(tokens_bought(settings, means), (settings.max_steps or math.inf) * per_update)
+    if shortage := memory_shortage(settings, shape, hardware):
+        if must_fit:
+            raise InputError(shortage)
+        log.warning(shortage)
+    steps, tokens = _forecast(settings, means)
     flops = tokens * mean_flops_per_token(settings)
     resolved: dict[str, Any] = {
         "device": str(hardware.device),
@@ -107,8 +112,8 @@ def plan_run(request: Request, hardware: Hardware) -> tuple[Plan, Planned]:
     }
     if settings.selection.policy == "rho":
         training_rows(store, settings, "proxy")  # which refuses a text that is too short to share
-        resolved["selection.proxy_tokens"] = settings.selection.proxy_tokens or math.ceil(
-            tokens / 2
+        resolved["selection.proxy_tokens"] = settings.selection.proxy_tokens or min(
+            math.ceil(tokens / 2), MOST_PROXY_TOKENS
         )
     plan = Plan(
         settings=updated(settings, resolved),
@@ -117,7 +122,7 @@ def plan_run(request: Request, hardware: Hardware) -> tuple[Plan, Planned]:
         vocab_size=shape.vocab_size,
         corpus_tokens=len(store.train.tokens),
         tokens=round(tokens),
-        steps=math.ceil(tokens / per_update - 1e-6),
+        steps=steps,
         epochs=tokens * text_tokens(settings) / settings.data.length / means.corpus_tokens,
         flops=flops,
     )
@@ -151,13 +156,25 @@ def worth_compiling(settings: Settings, hardware: Hardware, flops: float) -> boo
     return seconds >= _COMPILE_SECONDS
 
 
+def _forecast(settings: Settings, means: Means) -> tuple[int, float]:
+    """The updates and their tokens."""
+    tokens, optimizer = tokens_bought(settings, means), settings.optimizer
+    passes = 1.0
+    if optimizer.name == "sophia" and settings.required_budget().unit == "tokens":
+        passes += 1 / optimizer.curvature_every  # each is charged its tokens again
+    steps, read = count_updates(settings, tokens / passes, settings.max_steps or math.inf)
+    return steps, read * passes
+
+
 def _with_speed(request: Request, means: Means, hardware: Hardware) -> Means:
     """Speed depends on size and size on speed: start small, and go on until the size holds."""
     settings = settings_for(1e6, request, means)
-    tried: set[tuple[int, int]] = set()
-    while (shape := (settings.model.width, settings.model.layers)) not in tried and len(tried) < 4:
-        tried.add(shape)
-        rate = flops_per_second(settings, replace(hardware, team=ALONE)) * hardware.team.size
+    tried: set[tuple[int, int, int]] = set()
+    while len(tried) < 4:
+        if (size := (settings.model.width, settings.model.layers, settings.batch.size)) in tried:
+            break
+        tried.add(size)
+        rate = flops_per_second(settings, hardware)
         if worth_compiling(settings, hardware, rate * settings.required_budget().size):
             rate *= _COMPILE_GAIN
         means = replace(means, flops_per_second=rate)

@@ -15,11 +15,15 @@ from pydantic import (
 from shoestring.errors import InputError
 from shoestring.settings.designs import DESIGNS, NARROW_TABLES, Architecture, Family, Init
 from shoestring.settings.optimizers import USUAL
-from shoestring.settings.units import Amount, parse_interval
+from shoestring.settings.units import BUDGET_LIMITS, Amount, parse_interval
 from shoestring.settings.values import (
+    LARGEST,
+    LARGEST_COUNT,
+    SMALLEST,
     Below1,
     Budget,
     Count,
+    CountOrZero,
     Interval,
     NonNegative,
     Paths,
@@ -37,6 +41,7 @@ from shoestring.settings.values import (
     one_of,
     or_import_path,
     rising_from_zero,
+    within,
 )
 
 FORMAT_VERSION = 1
@@ -46,6 +51,11 @@ TASKS = (
     *("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "glue"),
     *("sni", "classify", "regress", "seq2seq"),
 )
+MOST_HEADS = 2**12
+MOST_PROXY_TOKENS = int(BUDGET_LIMITS["tokens"][1])
+_WIDEST = 2**17
+_HIGHEST_RATE = 1e33  # optimizers multiply it a little further, and then need a float32
+Rows = Annotated[int, within(1, 2**24)]
 
 
 class ModelSettings(Section):
@@ -53,23 +63,23 @@ class ModelSettings(Section):
     """The kind of network, named after the transformers class that it exports to."""
     size: Literal["scaled", "published"] = "scaled"
     """`scaled` to the budget, or `published`: model, batch, rates and warm-up as in the paper."""
-    width: Annotated[int, Field(ge=8, multiple_of=2)] = 128
-    """Channels of the residual stream: an even number, from 8."""
-    layers: Count = 2
+    width: Annotated[int, Field(multiple_of=2), within(8, _WIDEST)] = 128
+    """Channels of the residual stream: an even number."""
+    layers: Annotated[int, within(1, 2**12)] = 2
     """Number of blocks; in an encoder-decoder, of each stack."""
-    heads: Count = 2
+    heads: Annotated[int, within(1, MOST_HEADS)] = 2
     """Attention heads."""
-    head_width: Annotated[int, Field(ge=2, multiple_of=2)] | None = None
+    head_width: Annotated[int, Field(multiple_of=2), within(2, _WIDEST)] | None = None
     """Channels of each head; `null` for an even share of the width."""
-    feed_forward: Count = 256
+    feed_forward: Annotated[int, within(1, 8 * _WIDEST)] = 256
     """Hidden channels of each feed-forward layer."""
-    embedding_width: Count | None = None
+    embedding_width: Annotated[int, within(1, _WIDEST)] | None = None
     """Channels of the token table, in the `albert` and `minigpt` recipes."""
     spelling: bool = False
     """Tokens that are spelt alike share part of their vectors. Not where the head is tied."""
-    pair_rows: Count = 65_536
+    pair_rows: Annotated[int, within(1, 2**32)] = 65_536
     """Rows of the table of token pairs, in the `gpt-max` recipe."""
-    positions: Count | None = None
+    positions: Annotated[int, within(1, 2**32)] | None = None
     """Longest input of the exported model, if more than `data.length`."""
     dropout: Below1 = 0.0
     """On the embedding and each block's outputs; in GPT-2, BERT and ALBERT also on attention."""
@@ -104,7 +114,7 @@ class ObjectiveSettings(Section):
     """What an encoder's masks cover: single `tokens`, whole `words`, or `ngrams` of 1-3 words."""
     sentence_order: bool = False
     """Also predict whether two runs of sentences were swapped. For `bert` and `albert`."""
-    span: Annotated[float, Field(ge=1)] = 3.0
+    span: Annotated[float, within(1, 1e9)] = 3.0
     """Mean tokens in each of an encoder-decoder's corrupted spans."""
 
 
@@ -121,14 +131,14 @@ class TaskSettings(Section):
     """Share of the rows held out when there is no `dev` file and no `valid`."""
     max_instances: Count = 100
     """Most instances taken from each task of `sni`."""
-    max_answer: Count = 128
+    max_answer: Annotated[int, within(1, 2**20)] = 128
     """Most tokens in a target text, or a generated one."""
 
 
 class DataSettings(Section):
-    vocab_size: Annotated[int, Field(ge=SMALLEST_VOCABULARY, le=2**20)] = 8192
-    """Most tokenizer entries, from 272. A small corpus may yield fewer."""
-    length: Annotated[int, Field(ge=2)] = 256
+    vocab_size: Annotated[int, within(SMALLEST_VOCABULARY, 2**20)] = 8192
+    """Most tokenizer entries. A small corpus may yield fewer."""
+    length: Annotated[int, within(2, 2**24)] = 256
     """Tokens in a row, and so the model's context."""
     tokenizer: str = "bpe"
     """`bpe`, `wordpiece` or `unigram` to train one; or a file, folder or Hub name to use one."""
@@ -142,8 +152,10 @@ class DataSettings(Section):
     """The order of rows: `random`, `sentences`, `separators`, `length`, `rare` or `common`."""
     max_bytes: Count | None = None
     """Most training text to tokenize, drawn from all over the corpus; `null` for all of it."""
-    holdout: Annotated[float, BeforeValidator(from_percent), Field(ge=0, le=0.5)] = 0.05
-    """Share of the text held out when there is no `valid`, from 0 to 50%."""
+    holdout: Annotated[
+        float, BeforeValidator(from_percent), within(SMALLEST, 0.5, or_zero=True)
+    ] = 0.05
+    """Share of the text held out when there is no `valid`."""
     holdout_bytes: Count = 500_000
     """Most text held out in that way."""
     cache: str | None = None
@@ -157,12 +169,12 @@ class CleanSettings(Section):
     """Drop documents that need this many tokens per character or more; 0.25 suits English."""
     duplicates: bool = False
     """Drop every copy of a document but the first."""
-    repeats: Annotated[int, Field(ge=48, le=10_000)] | None = None
+    repeats: Annotated[int, within(48, 10_000)] | None = None
     """Cut out passages of this many bytes or more that came before; 75 is usual."""
 
 
 class BatchSettings(Section):
-    size: Count = 1
+    size: Rows = 1
     """Rows per update, at the end of any ramp."""
     micro: Count = 1
     """Rows per forward pass. It changes memory and speed, and the result only by rounding."""
@@ -176,7 +188,9 @@ class BatchSettings(Section):
     """Progress at which the batch reaches `batch.size`."""
     ramp_step: Count = 1
     """Rows that it starts with, and grows by."""
-    accumulation: Annotated[tuple[tuple[int, Count], ...], AfterValidator(rising_from_zero)] = ()
+    accumulation: Annotated[
+        tuple[tuple[CountOrZero, Rows], ...], AfterValidator(rising_from_zero)
+    ] = ()
     """Pairs of first update and parts, such as `[[0, 1], [500, 4]]`. The last is `batch.size`."""
 
 
@@ -221,12 +235,21 @@ class OptimizerSettings(Section):
     """How much curvature it takes for Sophia to shorten a step."""
     curvature_every: Count = 10
     """Updates between Sophia's curvature passes."""
-    lookahead: Annotated[int, Field(ge=0)] = 0
+    lookahead: CountOrZero = 0
     """Updates between Lookahead's pulls towards its slow weights; 6 is usual, and 0 is off."""
-    lookahead_share: Annotated[float, Field(gt=0, le=1)] = 0.5
+    lookahead_share: Annotated[float, within(1e-9, 1)] = 0.5
     """How far the slow weights move each time."""
     clip: Positive | None = 1.0
     """Largest norm of the whole gradient; `null` for no limit."""
+
+    @model_validator(mode="after")
+    def _rates_fit(self) -> Self:
+        for name in ("embedding_scale", "head_scale", "vector_scale"):
+            if self.lr * getattr(self, name) > _HIGHEST_RATE:
+                raise ValueError(
+                    f"optimizer.lr times optimizer.{name} is above {_HIGHEST_RATE:g}. Lower one."
+                )
+        return self
 
 
 class ScheduleSettings(Section):
@@ -273,11 +296,11 @@ class DepthSettings(Section):
 class SelectionSettings(Section):
     policy: Annotated[str, AfterValidator(or_import_path(("all", "backprop", "rho")))] = "all"
     """Which rows get a backward pass: `all`, `backprop`, `rho`, or an import path."""
-    beta: Annotated[float, Field(ge=0, le=20)] = 1.0
+    beta: Annotated[float, within(SMALLEST, 20, or_zero=True)] = 1.0
     """`backprop` keeps 1/(1 + beta) of the rows, or far fewer while the loss falls fast."""
-    pool: Annotated[float, Field(ge=1, le=100)] = 2.0
+    pool: Annotated[float, within(1, 100)] = 2.0
     """`rho` scores this many rows for each that it keeps."""
-    proxy_tokens: Count | None = None
+    proxy_tokens: Annotated[int, within(1, MOST_PROXY_TOKENS)] | None = None
     """The budget of its proxy model; `null` for half of what the run is forecast to read."""
     free: bool = False
     """Do not charge for scoring the candidates, as an ablation."""
@@ -314,7 +337,7 @@ class CheckpointSettings(Section):
     """`false` saves only on request or interruption, which rules out roll-backs and `--extend`."""
     every: Interval | None = None
     """Interval, as a budget or a percentage; `null` for as often as 1% of the time allows."""
-    keep: Annotated[int, Field(ge=2)] | Literal["all"] = 3
+    keep: Annotated[int, within(2, LARGEST_COUNT)] | Literal["all"] = 3
     """How many of the latest to keep, or `all`."""
     keep_best: bool = False
     """Also keep the one with the lowest loss in the evaluations along the way."""
@@ -323,13 +346,13 @@ class CheckpointSettings(Section):
 class RecoverySettings(Section):
     policy: Literal["skip_then_rollback", "skip", "rollback", "stop"] = "skip_then_rollback"
     """What to do about bad numbers: `skip`, `rollback`, `stop` or `skip_then_rollback`."""
-    max_skips: Annotated[int, Field(ge=0)] = 3
+    max_skips: CountOrZero = 3
     """Most updates skipped in a row."""
-    max_rollbacks: Annotated[int, Field(ge=0)] = 5
+    max_rollbacks: CountOrZero = 5
     """Most roll-backs. Every 1,000 good updates in between earn one back."""
     spike: Positive | None = 8.0
     """Standard deviations above its running mean that make a loss a spike; `null` for never."""
-    stop_above: float | None = None
+    stop_above: Annotated[float, within(-LARGEST, LARGEST)] | None = None
     """Stop early if the running mean of the training loss is above this."""
     stop_after: Share = 0.125
     """Progress from which `recovery.stop_above` applies."""
@@ -340,13 +363,13 @@ class ParallelSettings(Section):
     """With several processes, `ddp` keeps the whole model in each, and `fsdp` a share."""
     compress: Literal["none", "fp16", "bf16"] = "none"
     """The type that gradients are exchanged in, if not float32."""
-    timeout: Positive = 600.0
+    timeout: Annotated[float, within(0.001, 1e9)] = 600.0
     """Seconds of silence after which another process counts as lost."""
     recompute: bool = False
     """Activation checkpointing: run each block twice, to save memory."""
     rate_scaling: Literal["none", "sqrt", "linear"] = "none"
     """Multiply every rate by `parallel.processes` (`linear`), or by its root (`sqrt`)."""
-    processes: Count | None = None
+    processes: Annotated[int, within(1, 2**20)] | None = None
     """For that alone; `null` for the number that the run began with."""
 
 
@@ -374,7 +397,7 @@ class LogSettings(Section):
 
 
 class Settings(Section):
-    version: Annotated[int, Field(ge=1, le=FORMAT_VERSION)] = FORMAT_VERSION
+    version: Annotated[int, within(1, FORMAT_VERSION)] = FORMAT_VERSION
     """Format version of a settings file."""
     recipe: str = "gpt"
     """The presets to start from."""
@@ -390,7 +413,7 @@ class Settings(Section):
     """A price file, or `t5` or `bert`, which makes a time budget one of reference time."""
     max_steps: Count | None = None
     """End after this many updates, even with budget left."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: CountOrZero = 0
     """Decides the first weights, the order of rows and every other draw."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `mps`, `cuda` or `cuda:N`."""

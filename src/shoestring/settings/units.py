@@ -1,7 +1,7 @@
 """Amounts of compute, as people write them: 90s, 1h30m, 500steps, 20Mtokens, 1e15flops, 10%."""
 
-import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shoestring.errors import InputError
@@ -12,6 +12,17 @@ _COUNT = re.compile(rf"{_NUMBER}([kmbgtp]?)(step|token|flop|epoch)s?")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12, "p": 1e15}
 _EXAMPLES = "90s, 10m, 1h30m, 500steps, 20Mtokens, 1e15flops or 3epochs"
+# The least and the most of each unit.
+BUDGET_LIMITS = {
+    "seconds": (1e-9, 1e10),
+    "steps": (1, 1e12),
+    "tokens": (1, 1e18),
+    "flops": (1, 1e30),
+    "epochs": (1e-12, 1e9),
+}
+# A long interval is a way to say "never", and does no harm.
+INTERVAL_LIMITS = {unit: (least, max(most, 1e19)) for unit, (least, most) in BUDGET_LIMITS.items()}
+PERCENT_LIMITS = (1e-9, 1e19)
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,9 @@ class Amount:
         return self.text
 
 
-def parse_budget(written: object) -> Amount:
+def parse_budget(
+    written: object, limits: Mapping[str, tuple[float, float]] = BUDGET_LIMITS
+) -> Amount:
     text = re.sub(r"[\s_]", "", str(written))
     lower = text.lower()
     if re.fullmatch(_NUMBER, lower):
@@ -38,8 +51,7 @@ def parse_budget(written: object) -> Amount:
         amount = Amount("seconds", sum(float(n) * _SECONDS[unit[0]] for n, unit in parts), text)
     else:
         raise InputError(f"'{written}' is not an amount. Write it like {_EXAMPLES}.")
-    if not 0 < amount.size < math.inf:
-        raise InputError(f"'{written}' must be more than zero, and finite.")
+    _require_within(written, amount.size, *limits[amount.unit], amount.unit)
     if amount.unit == "steps" and abs(amount.size - round(amount.size)) > 1e-6:
         raise InputError(f"'{written}' is not a whole number of steps.")
     return amount
@@ -49,13 +61,28 @@ def parse_interval(written: object) -> Amount:
     """A budget, or a percentage of the run's own."""
     percent = re.fullmatch(rf"{_NUMBER} ?%", str(written))
     if percent and float(percent[1]) > 0:
+        _require_within(written, float(percent[1]), *PERCENT_LIMITS, "percent")
         return Amount("progress", float(percent[1]) / 100, str(written))
     try:
-        return parse_budget(written)
+        return parse_budget(written, INTERVAL_LIMITS)
     except InputError as error:
         raise InputError(
             f"{error} An interval may also be a share, such as 25%, or null."
         ) from None
+
+
+def _require_within(written: object, size: float, least: float, most: float, unit: str) -> None:
+    if not least <= size <= most:
+        limits = f"{format_limit(least)} to {format_limit(most)} {unit}"
+        raise InputError(f"'{written}' must be from {limits}.")
+
+
+def format_limit(number: float) -> str:
+    if number == 2**63 - 1:
+        return "2^63 - 1"
+    if isinstance(number, int):
+        return f"{number:,}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{number:g}")
 
 
 def format_duration(seconds: float) -> str:

@@ -2,12 +2,22 @@
 
 import difflib
 from collections.abc import Callable, Collection
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    PlainValidator,
+)
+from pydantic_core import PydanticCustomError
 
 from shoestring.plugins import parse_path
-from shoestring.settings.units import Amount, parse_budget, parse_interval
+from shoestring.settings.units import Amount, format_limit, parse_budget, parse_interval
+from shoestring.settings.usage import note_read
 
 SHAPES = (
     *("trapezoid", "linear", "polynomial", "cosine", "floor_cosine", "half_start_cosine"),
@@ -17,6 +27,35 @@ FACTORS = (
     *("constant", "linear_warmup", "rsqrt_decay", "rsqrt_normalized_decay", "decay_every"),
     *("cosine_decay", "linear_decay"),
 )
+SMALLEST, LARGEST = 1e-30, 1e30  # well inside float32
+LARGEST_COUNT = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The numbers that a setting or a flag takes."""
+
+    least: float
+    most: float
+    or_zero: bool = False
+    below: bool = False  # `most` itself is left out
+
+    def __contains__(self, number: float) -> bool:
+        is_inside = self.least <= number <= self.most and not (self.below and number == self.most)
+        return is_inside or (self.or_zero and number == 0)
+
+    def __str__(self) -> str:
+        least, most = format_limit(self.least), format_limit(self.most)
+        return f"{'0, or ' * self.or_zero}from {least} to {'below ' * self.below}{most}"
+
+    def __call__(self, number: float) -> float:
+        if number not in self:
+            raise PydanticCustomError("limits", "Input should be {limits}", {"limits": str(self)})
+        return number
+
+
+def within(least: float, most: float, or_zero: bool = False, below: bool = False) -> AfterValidator:
+    return AfterValidator(Limits(least, most, or_zero, below))
 
 
 def _listed(value: Any) -> Any:
@@ -86,12 +125,15 @@ def as_word(value: Any) -> Any:
 
 Budget = Annotated[Amount, PlainValidator(parse_budget), PlainSerializer(str)]
 Interval = Annotated[Amount, PlainValidator(parse_interval), PlainSerializer(str)]
-Share = Annotated[float, BeforeValidator(from_percent), Field(ge=0, le=1)]
-Below1 = Annotated[float, BeforeValidator(from_percent), Field(ge=0, lt=1)]
-Rate = Annotated[float, BeforeValidator(from_percent), Field(gt=0, lt=1)]
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, BeforeValidator(from_percent), within(SMALLEST, 1, or_zero=True)]
+Below1 = Annotated[
+    float, BeforeValidator(from_percent), within(SMALLEST, 1, or_zero=True, below=True)
+]
+Rate = Annotated[float, BeforeValidator(from_percent), within(1e-9, 0.999)]
+Count = Annotated[int, within(1, LARGEST_COUNT)]
+CountOrZero = Annotated[int, within(0, LARGEST_COUNT)]
+Positive = Annotated[float, within(SMALLEST, LARGEST)]
+NonNegative = Annotated[float, within(SMALLEST, LARGEST, or_zero=True)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
@@ -103,3 +145,9 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )
+
+    if not TYPE_CHECKING:  # or mypy would allow any attribute
+
+        def __getattribute__(self, name: str) -> Any:
+            note_read(type(self), name)
+            return object.__getattribute__(self, name)
