@@ -1,9 +1,17 @@
+import inspect
 import re
 import runpy
 import shlex
 
 import pytest
+import typer
 from support import ROOT
+
+import shoestring
+from shoestring.budget.sizing import Means, size_run
+from shoestring.cli.app import app
+from shoestring.settings.request import Request
+from shoestring.settings.schema import TASKS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -29,3 +37,37 @@ def test_the_tutorial_runs(cli, capsys):
             assert cli(*words).status == 0, line
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     assert re.search("Austen|Stevenson|Sewell", capsys.readouterr().out)
+
+
+def prose(name):
+    return " ".join((ROOT / "docs" / name).read_text(encoding="utf-8").split())
+
+
+def test_the_guide_lists_each_flag_that_python_names_otherwise():
+    listed = re.findall(r"\| `(--[a-z]+)` \|", prose("guide.md").partition("## Python")[2])
+    different = set()
+    for name, command in typer.main.get_command(app).commands.items():
+        arguments = inspect.signature(getattr(shoestring, name)).parameters
+        flags = (each.opts[0] for each in command.params if each.opts[0].startswith("--"))
+        different |= {flag for flag in flags if flag[2:].replace("-", "_") not in arguments}
+    assert different | {"--variants"} == set(listed)
+
+
+def test_the_guide_has_the_sizes_that_a_cpu_and_a_gpu_get():
+    request = Request.gather({"budget": "1e18flops"})
+    cpu, gpu = (size_run(request, Means(1e12, count)).model for count in (0, 1))
+    assert (
+        f"width {cpu.width} and {cpu.layers} layers on a CPU, and {gpu.width} and {gpu.layers} on"
+        in prose("guide.md")
+    )
+
+
+def test_a_sampled_softmax_lasts_as_long_as_the_guide_says():
+    requests = [Request.gather({"budget": f"1e{power}flops"}) for power in range(10, 24, 2)]
+    ends = {size_run(request, Means(1e12)).softmax.sampled_until for request in requests}
+    assert ends - {0} == {1}
+    assert "it lasts for the whole run" in prose("guide.md")
+
+
+def test_tagging_is_offered_only_if_there_is_such_a_task():
+    assert "tag" in TASKS or not re.search(r"\btag text", prose("recipes.md"))
