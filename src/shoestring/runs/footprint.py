@@ -18,6 +18,7 @@ from shoestring.settings.designs import Architecture
 from shoestring.settings.keys import as_flat
 from shoestring.settings.schema import Settings
 from shoestring.settings.units import format_count
+from shoestring.settings.usage import recording
 
 # Float32 tensors kept for each weight. An optimizer that is not listed may keep none.
 _MOMENTS = {"adamw": 2, "adamwscale": 2, "lamb": 2, "sophia": 2, "muon": 1, "lion": 1}
@@ -39,7 +40,8 @@ def require_memory(settings: Settings, shape: Architecture, hardware: Hardware) 
 
 def memory_shortage(settings: Settings, shape: Architecture, hardware: Hardware) -> str | None:
     """Why the run cannot fit, even one row at a time. None does not promise that it will."""
-    needs = [*_needs(settings, shape, hardware)]
+    with recording(None):  # weighing a setting is not using it
+        needs = [*_needs(settings, shape, hardware)]
     places = [("this machine", _host_memory(), needs)]
     if hardware.device.type == "cuda":
         capacity = torch.cuda.get_device_properties(hardware.device).total_memory
