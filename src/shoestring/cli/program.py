@@ -98,8 +98,8 @@ def run_as_process(early_signals: list[int]) -> int:
         try:
             for number in numbers:
                 signal.signal(number, leaving)
-            for number in early_signals:
-                signal.raise_signal(number)
+            for early in early_signals:
+                signal.raise_signal(early)
             return run(words, control)
         finally:
             for number in numbers:

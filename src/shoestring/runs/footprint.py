@@ -44,10 +44,10 @@ def memory_shortage(settings: Settings, shape: Architecture, hardware: Hardware)
         needs = [*_needs(settings, shape, hardware)]
     places = [("this machine", _host_memory(), needs)]
     if hardware.device.type == "cuda":
-        capacity = torch.cuda.get_device_properties(hardware.device).total_memory
+        on_gpu = torch.cuda.get_device_properties(hardware.device).total_memory
         places = [
             ("this machine", _host_memory(), [need for need in needs if need.on_host]),
-            ("the GPU", capacity, [need for need in needs if not need.on_host]),
+            ("the GPU", on_gpu, [need for need in needs if not need.on_host]),
         ]
     for place, capacity, held in places:
         if (total := sum(need.size for need in held)) > capacity:
