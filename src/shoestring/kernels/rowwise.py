@@ -57,8 +57,8 @@ class Gate(torch.autograd.Function):
         x, rows, width = x.contiguous(), x.shape[:-1], x.shape[-1] // 2
         y = x.new_empty(*rows, width)
         ctx.sizes = rows.numel(), width, GATES[activation]
-        ctx.wide, ctx.narrow = (x.dtype, (*rows, 2 * width)), (x.dtype, (*rows, width))
-        call("gate", x.dtype, *ctx.sizes, (x, *ctx.wide), (y, *ctx.narrow))
+        ctx.wide, ctx.narrow = (*rows, 2 * width), (*rows, width)
+        call("gate", x.dtype, *ctx.sizes, (x, x.dtype, ctx.wide), (y, x.dtype, ctx.narrow))
         ctx.save_for_backward(x)
         return y
 
@@ -66,7 +66,8 @@ class Gate(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
         dy, dx = outer[0].contiguous(), torch.empty_like(x)
-        call("gate_back", x.dtype, *ctx.sizes, (x, *ctx.wide), (dy, *ctx.narrow), (dx, *ctx.wide))
+        arrays = (x, x.dtype, ctx.wide), (dy, x.dtype, ctx.narrow), (dx, x.dtype, ctx.wide)
+        call("gate_back", x.dtype, *ctx.sizes, *arrays)
         return dx, None
 
 
