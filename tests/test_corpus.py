@@ -291,6 +291,8 @@ def littered(tmp_path_factory, trained):
     for number, name in enumerate(["a.md", "deep/README.md"]):
         (folder / name).write_text(PARAGRAPHS[number + 5], encoding="utf-8")
     shoestring.export(trained, folder / "export")
+    shutil.copytree(folder / "export", folder / "published")
+    (folder / "published/README.md").write_text("Its maker's own card.", encoding="utf-8")
     shoestring.export(trained, folder / "gguf", format="gguf")
     shoestring.report(trained, folder / "deep/page.html")
     cache = {"data.cache": str(folder / "cache")}

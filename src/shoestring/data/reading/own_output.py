@@ -21,7 +21,7 @@ _RECORDS = {  # a file that marks its folder, and the top-level keys that make i
     "summary.json": ("weights_sha256", "tasks"),  # a suite of runs
     "corpus.json": ("version", "tokenizer_sha256"),
 }
-_CARD = re.compile(r"^- shoestring$|^Trained with shoestring\.$", re.MULTILINE)
+_CARD_LINE = '\nNAME = "."  # this folder, or its name on the Hub\n'
 _PRICES = r'\{\n  "version": \d+,\n  "machine": '
 _REPORT = r"<!doctype html>\n(.*\n){3}.*default-src 'none'; img-src data:; style-src"
 _OPENINGS = {
@@ -46,6 +46,11 @@ def is_own_output(path: Path) -> bool:
     return bool(opening and re.match(opening, _head(path)))
 
 
+def is_model(folder: Path) -> bool:
+    """An export of a published model keeps its card, so nothing tells it from anyone's."""
+    return '"model_type"' in _head(folder / "config.json") and any(folder.glob("*.safetensors"))
+
+
 def _is_own_folder(folder: Path) -> bool:
     def holds(*patterns: str) -> bool:
         return any(any(folder.glob(pattern)) for pattern in patterns)
@@ -60,7 +65,7 @@ def _is_own_folder(folder: Path) -> bool:
         return True  # a Trainer's
     if _head(folder / "Modelfile").startswith("FROM ./model.gguf\nTEMPLATE "):
         return True
-    return bool(_CARD.search(_head(folder / "README.md"))) and holds("*.safetensors")
+    return _CARD_LINE in _head(folder / "README.md") and holds("*.safetensors")
 
 
 def _head(path: Path, size: int = 2**16) -> str:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from shoestring.data.reading.kinds import READ, is_hidden, is_worth_opening
-from shoestring.data.reading.own_output import is_own_output
+from shoestring.data.reading.own_output import is_model, is_own_output
 from shoestring.errors import InputError
 from shoestring.files import read_json
 
@@ -54,10 +54,15 @@ def _expand(name: str) -> list[Path]:
             f"Cannot find {name}. Name a file, a folder or a glob, or `{SAMPLE}` for the bundled "
             "text."
         )
-    is_ours, left_out = cache(is_own_output), set[Path]()
+    left_out: set[Path] = set()
     # A glob can reach into a run, so look at every folder from where the glob starts.
     fixed = path.parts if path.is_dir() else [*takewhile(_is_literal, path.parts)]
     files: set[Path] = set()
+
+    @cache
+    def is_ours(place: Path) -> bool:
+        return is_own_output(place) or (len(place.parts) > len(fixed) and is_model(place))
+
     for top in tops:
         way = (Path(*top.parts[:depth]) for depth in range(len(fixed), len(top.parts) + 1))
         if owner := next(filter(is_ours, way), None):
