@@ -53,9 +53,11 @@ def test_settings_that_matter_only_later_are_not_named(corpus, caplog, settings)
     assert not named(caplog)
 
 
-@pytest.mark.parametrize("recipe", shoestring.recipes())
-def test_repeating_a_run_from_its_config_names_nothing(corpus, caplog, recipe):
-    first = train_tiny(corpus, "1steps", recipe=recipe)
+@pytest.mark.parametrize(
+    "settings", [*({"recipe": name} for name in shoestring.recipes()), {"optimizer.name": "lion"}]
+)
+def test_repeating_a_run_from_its_config_names_nothing(corpus, caplog, settings):
+    first = train_tiny(corpus, "1steps", settings=settings)
     caplog.clear()
     shoestring.train(config=first.folder / "config.yaml", out="again", quiet=True)
     assert not named(caplog)

@@ -14,10 +14,12 @@ from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.extras import require
 from shoestring.files import PathLike, write_json
+from shoestring.models.dtypes import float32_by_default
 from shoestring.ranks import process_count
 from shoestring.study.variants import Variants, parse_variants
 
 
+@float32_by_default()
 def compare(
     corpus: Corpus,
     budget: str | Iterable[str],
@@ -94,6 +96,7 @@ def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> 
     return path
 
 
+@float32_by_default()
 def calibrate(
     out: PathLike,
     budget: str | None = None,

@@ -19,6 +19,7 @@ from shoestring.data.reading.sources import HUB, matches
 from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.files import PathLike
+from shoestring.models.dtypes import float32_by_default
 from shoestring.protocols import Observer
 from shoestring.settings.keys import DEFAULTS, SIZED
 from shoestring.settings.request import read_recipe, recipe_summaries
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from shoestring.runs.training import Command
 
 
+@float32_by_default()
 def train(
     corpus: Corpus = (),
     budget: str | None = None,
@@ -76,6 +78,7 @@ def train(
     return train_run(request, replace(command, extend=more, replay=original, dry_run=dry_run))
 
 
+@float32_by_default()
 def finetune(
     model: PathLike,
     task: str,
@@ -127,6 +130,7 @@ def finetune(
     )
 
 
+@float32_by_default()
 def plan(
     corpus: Corpus = (),
     budget: str | None = None,
@@ -152,9 +156,10 @@ def plan(
     from shoestring.engine.hardware import Hardware
     from shoestring.runs.planning import plan_run
 
-    return plan_run(request, Hardware.choose(request.settings))[0]
+    return plan_run(request, Hardware.choose(request.settings), must_fit=False)[0]
 
 
+@float32_by_default()
 def prepare(
     corpus: Corpus,
     out: PathLike,

@@ -11,11 +11,11 @@ from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.extras import require
 from shoestring.files import PathLike, require_vacant
+from shoestring.models.dtypes import float32_by_default
 from shoestring.settings.values import LARGEST, LARGEST_COUNT, SMALLEST, Limits
 
 log = logging.getLogger(__name__)
 
-_READING = r"corpus|device|task\..*|eval\.batch|data\.(length|text_field|encoding|cache)"
 SAMPLING_LIMITS = {
     "--max-tokens": Limits(0, LARGEST_COUNT),
     "--temperature": Limits(SMALLEST, LARGEST, or_zero=True),
@@ -26,6 +26,7 @@ SAMPLING_LIMITS = {
 _LONGEST_ANSWER = 2**20  # an encoder-decoder sets aside room for all of it
 
 
+@float32_by_default()
 def evaluate(
     model: PathLike,
     corpus: Corpus,
@@ -39,7 +40,6 @@ def evaluate(
     With `per_token` there is also `tokens`: the `token`, `id` and `loss` of each.
     """
     request = to_request(corpus, None, None, settings, **{"task.name": task})
-    request.warn_of_unused("evaluate", rf"{_READING}|eval\.(max_examples|rate)")
     if not request.settings.corpus:
         raise InputError("There is no text to score. Name files or folders.")
     from shoestring.runs.finding import open_model
@@ -47,30 +47,35 @@ def evaluate(
     from shoestring.runs.token_losses import corpus_losses
     from shoestring.runs.using import score_text
 
-    network, tokenizer = open_model(name := os.fspath(model))
-    is_task = request.settings.task.name or network.shape.labels or network.shape.task
-    if is_task and not per_token:
-        return score_task(network, tokenizer, name, request).as_json()
-    if not network.shape.token_head:
-        raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
-    tokens = {"tokens": corpus_losses(network, tokenizer, request.settings)} if per_token else {}
-    return score_text(network, tokenizer, request).as_json() | tokens
+    with request.warning_of_unread("evaluate"):
+        network, tokenizer = open_model(name := os.fspath(model))
+        is_task = request.settings.task.name or network.shape.labels or network.shape.task
+        if is_task and not per_token:
+            return score_task(network, tokenizer, name, request).as_json()
+        if not network.shape.token_head:
+            raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
+        tokens = (
+            {"tokens": corpus_losses(network, tokenizer, request.settings)} if per_token else {}
+        )
+        return score_text(network, tokenizer, request).as_json() | tokens
 
 
+@float32_by_default()
 def predict(
     model: PathLike, data: Corpus, *, settings: Overrides | None = None
 ) -> list[dict[str, Any]]:
     """Each row of `data` with a `prediction` added, and a classifier's `confidence`."""
     request = to_request(data, None, None, settings)
-    request.warn_of_unused("predict", _READING)
     if not request.settings.corpus:
         raise InputError("There is nothing to label. Name a file.")
     from shoestring.runs.finding import open_model
     from shoestring.runs.predicting import predict_rows
 
-    return predict_rows(*open_model(os.fspath(model)), os.fspath(model), request)
+    with request.warning_of_unread("predict"):
+        return predict_rows(*open_model(os.fspath(model)), os.fspath(model), request)
 
 
+@float32_by_default()
 def generate(
     model: PathLike,
     prompt: str = "",
@@ -87,7 +92,6 @@ def generate(
     `temperature` is 0.8 for decoders and otherwise 0, which is greedy. `top_k` 0 sets no limit.
     """
     request = to_request((), None, None, settings)
-    request.warn_of_unused("generate", "device")
     numbers = (max_tokens, temperature or 0, top_k, top_p, seed)
     for (flag, limits), number in zip(SAMPLING_LIMITS.items(), numbers, strict=True):
         if number not in limits:
@@ -103,10 +107,12 @@ def generate(
         raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
     if temperature is None and network.shape.family == "decoder":
         sampling = replace(sampling, temperature=0.8)
-    network.to(Hardware.choose(request.settings).device)
+    with request.warning_of_unread("generate"):
+        network.to(Hardware.choose(request.settings).device)
     return write(network, tokenizer, prompt, max_tokens, sampling)
 
 
+@float32_by_default()
 def export(
     model: PathLike,
     folder: PathLike,

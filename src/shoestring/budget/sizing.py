@@ -26,20 +26,6 @@ SHAPES = [
     (256, 6), (320, 6), (384, 7), (448, 8), (512, 8), (640, 10), (768, 12), (896, 14), (1024, 16),
     (1280, 20), (1536, 24), (1792, 28), (2048, 32), (2560, 40), (3072, 48), (4096, 48),
 ]  # fmt: skip
-# What the rules choose, unless the recipe or the user does.
-SIZED = [
-    f"{section}.{key}"
-    for section, keys in {
-        "model": "width layers heads feed_forward embedding_width pair_rows dropout init",
-        "data": "vocab_size length max_bytes",
-        "batch": "size micro short_length ramp_step",
-        "optimizer": "lr embedding_scale head_scale vector_scale beta1 beta2 epsilon "
-        "weight_decay head_decay embedding_decay",
-        "schedule": "warmup",
-        "softmax": "sampled_until group negatives",
-    }.items()
-    for key in keys.split()
-]
 USEFUL_EPOCHS = 16  # beyond these, more passes add next to nothing
 
 

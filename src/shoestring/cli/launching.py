@@ -44,6 +44,11 @@ def launch(words: Sequence[str], devices: int) -> int:
         return 128 + error.sigval
     except ChildFailedError as error:
         if (leader := error.failures.get(0)) is None or leader.exitcode < 0:
-            raise ShoestringError("A process was lost. Run the same command to go on.") from error
+            rank, first = error.get_first_failure()
+            cause = first.signal_name() if first.exitcode < 0 else f"exit status {first.exitcode}"
+            raise ShoestringError(
+                f"A process was lost: number {rank} ended with {cause}. Run the same command to "
+                "go on."
+            ) from error
         return leader.exitcode
     return 0

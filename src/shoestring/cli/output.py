@@ -21,12 +21,16 @@ _FIGURES = {
 class Notices(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._last_said = 0.0
+        self._last_said, self._warnings = 0.0, set[str]()
         self._covered = 0  # columns of a terminal's line that a passing record stands on
 
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
         line, passing = label + printable(record.getMessage()), hasattr(record, "passing")
+        if line in self._warnings:  # as each run of a comparison would repeat it
+            return
+        if label:
+            self._warnings.add(line)
         if passing and sys.stderr.isatty():
             say(line.ljust(self._covered), sys.stderr, end="\r")
             self._covered = len(line)

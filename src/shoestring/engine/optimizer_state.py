@@ -159,7 +159,7 @@ class OptimizerState:
                 f"The checkpoint holds a {module}.{name}, which the optimizer's package lacks. "
                 "Install the version that the run began with."
             )
-        helper = object.__new__(kind)
+        helper: object = object.__new__(kind)
         vars(helper).update(variables)
         return helper
 

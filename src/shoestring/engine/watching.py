@@ -26,7 +26,13 @@ class Watched:
     def __init__(
         self, loop: Loop, sample: Callable[[Any], str] | None = None, past: Past = ()
     ) -> None:
-        self._loop, self._sample, self._settings = loop, sample, loop.settings.log
+        self._loop, self._sample, settings = loop, sample, loop.settings.log
+        self._inspect_every, self._sample_every = (
+            settings.every,
+            settings.samples if sample else None,
+        )
+        self._histograms = bool(settings.every) and settings.histograms
+        self._tensors = bool(settings.every) and settings.tensors
         self._seconds = array("d")  # of each update since the last inspection
         self._epoch, self._sums, self._counts = 0, defaultdict[str, float](float), Counter[str]()
         for epochs, metrics in past:
@@ -44,10 +50,10 @@ class Watched:
                 event.usage.epochs, {} if event.skipped else event.metrics
             ):
                 yield EpochEnded(event.progress, event.usage, self._epoch, means)
-            if clock.crossed(self._settings.every, before):
+            if clock.crossed(self._inspect_every, before):
                 yield self._inspect(event)
-            if self._sample and clock.crossed(self._settings.samples, before) and not event.skipped:
-                with self._loop.updater.spread.whole_task() as task, at_rest(task):
+            if self._sample and clock.crossed(self._sample_every, before) and not event.skipped:
+                with self._loop.updater.scored_task() as task, at_rest(task):
                     text = self._loop.team.by_leader(partial(self._sample, task))
                 yield Sampled(event.progress, event.usage, text)
             before = event.usage
@@ -69,7 +75,7 @@ class Watched:
     def _inspect(self, event: Updated) -> Inspected:
         named = {k.removeprefix("model."): w for k, w in self._loop.updater.task.named_parameters()}
         norm = float(whole(nn.utils.get_total_norm(named.values())))
-        shown = named if self._settings.histograms or self._settings.tensors else {}
+        shown = named if self._histograms or self._tensors else {}
         weights = {name: whole(weight) for name, weight in shown.items()}
         gradients = {
             name: whole(w.grad).to_dense() for name, w in shown.items() if w.grad is not None
@@ -79,14 +85,10 @@ class Watched:
             f"{kind}/{name}": _histogram(tensor)
             for kind, tensors in kinds.items()
             for name, tensor in tensors.items()
-            if self._settings.histograms
+            if self._histograms
         }
         copies = (
-            {
-                name: t.detach().to("cpu", copy=True)
-                for name, t in tensors.items()
-                if self._settings.tensors
-            }
+            {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if self._tensors}
             for tensors in kinds.values()
         )
         seconds = {f"p{n}": float(np.percentile(self._seconds, n)) for n in (50, 90, 99)}

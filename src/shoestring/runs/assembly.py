@@ -140,7 +140,7 @@ def take_up(opened: Opened, folder: RunFolder, model: Transformer, loop: Loop) -
 
     def inherit() -> None:
         require_same_inputs(folder, opened.settings, ["from_model"])
-        weights = inherited(model.shape, open_model(str(name))[0])
+        weights = inherited(model.shape, open_model(str(name), quiet=True)[0])
         loop.updater.load_weights({f"model.{key}": w for key, w in weights.items()}, strict=False)
 
     if step is None and name:

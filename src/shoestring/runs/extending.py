@@ -37,6 +37,10 @@ def extend(folder: RunFolder, more: Amount) -> None:
         "budget": f"{total:.10g}{'s' if more.unit == 'seconds' else more.unit}",
         "schedule.warmup": min(1.0, settings.schedule.warmup * summary["budget"]["total"] / total),
     }
+    try:
+        parse_budget(change["budget"])
+    except InputError as error:
+        raise InputError(f"--extend {more} is too much: the total {error}") from None
     earlier = [*record.get("earlier_budgets", []), str(budget)]
     folder.update_record(extending=change, extended_by=str(more), earlier_budgets=earlier)
 

@@ -184,7 +184,8 @@ def _same_data(folder: RunFolder, settings: Settings) -> Callable[[], Material]:
         data = load_task(settings, tokenizer)
         require_same_corpus(folder, identity_of(data))
         return lambda: TaskMaterial(data, tokenizer, folder.read_shape(), settings)
-    corpus = open_corpus(settings, tokenizer)
+    # Release 0.1.0, which recorded no inputs, read at most 64 shards of a Hub dataset.
+    corpus = open_corpus(settings, tokenizer, sample_only="inputs" not in folder.read_record())
     require_same_corpus(folder, corpus.read(settings.data.max_bytes)[0])
     return lambda: TextMaterial(corpus.tokenize(settings.data.vocab_size))
 

@@ -16,6 +16,7 @@ from shoestring.extras import require
 from shoestring.models.transformer import Transformer
 from shoestring.runs.continuing import decided_by
 from shoestring.runs.finding import open_model
+from shoestring.runs.footprint import require_memory
 from shoestring.runs.material import Planned
 from shoestring.runs.task_material import TaskMaterial, identity_of, load_task
 from shoestring.settings.designs import Architecture
@@ -40,6 +41,7 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned:
     in_use = {"device": str(hardware.device), "precision": hardware.precision}
     settings = updated(request.filled(choices), in_use)
     shape = _with_head(model.shape, data, settings)
+    require_memory(settings, shape, hardware)
     held_out, labels = sum(map(len, data.valid.values())), ", ".join(data.labels[:12])
     description = (
         f"Budget    {settings.budget} on {hardware}\n"

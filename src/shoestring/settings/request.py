@@ -1,8 +1,8 @@
 """What the user asked for: layers of settings, with gaps that the sizing rules fill."""
 
 import logging
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,8 +22,8 @@ from shoestring.settings.keys import (
     unread,
     updated,
 )
-from shoestring.settings.schema import Settings
-from shoestring.settings.usage import Reads
+from shoestring.settings.schema import MOST_HEADS, Settings
+from shoestring.settings.usage import Reads, recording
 from shoestring.settings.yaml_io import read_settings
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _warn_once = cache(log.warning)
 
 AUTO = "auto"
-_SELECT_RECIPE = ("recipe", "task.name", "model.size")
+_SELECT_RECIPE = ("recipe", "task.name", "model.size", "optimizer.name", "schedule.name")
 _WORKED_OUT = (
     *("schedule.steps", "schedule.warmup_steps", "schedule.decay_steps", "schedule.decay_every"),
     *("parallel.processes", "model.positions", "data.tokenizer", "data.weights", "compile"),
@@ -63,7 +63,8 @@ class Request:
         fixed = {key: value for key, value in layered.items() if value != AUTO}
         # Where the width or the heads are open, let them stand in as whatever fits the other.
         heads = fixed.get("model.heads", 1)
-        stand_ins = {"model.heads": 1, "model.width": 8 * heads if type(heads) is int else 8}
+        is_sound = type(heads) is int and 0 < heads <= MOST_HEADS  # else the error is to name it
+        stand_ins = {"model.heads": 1, "model.width": 8 * heads if is_sound else 8}
         settings = build(stand_ins | fixed)
         checked = as_flat(settings)
         fixed = {key: checked[key] for key in fixed}
@@ -77,10 +78,11 @@ class Request:
             raise InputError("There is no corpus. Name files or folders, or `sample`.")
         self.settings.required_budget()
 
-    def warn_of_unused(self, command: str, used: str) -> None:
-        """`used` is a pattern for the keys that the command heeds."""
-        if unused := [key for key in self.given if not re.fullmatch(used, key)]:
-            log.warning(f"These settings have no effect on {command}: {', '.join(unused)}.")
+    @contextmanager
+    def warning_of_unread(self, what: str) -> Iterator[None]:
+        with recording(reads := Reads()):
+            yield
+        self.warn_of_unread(reads, what)
 
     def warn_of_unread(self, reads: Reads, what: str) -> None:
         if unused := unread(self._chosen(), reads):
@@ -90,7 +92,9 @@ class Request:
         """A run's config.yaml lists every setting, and most of them were nobody's choice."""
         if len(self.given) < len(DEFAULTS) / 2:
             return [*self.given]
-        preset = DEFAULTS | _recipe_under({key: self.given.get(key) for key in _SELECT_RECIPE})
+        preset = DEFAULTS | _recipe_under(
+            {k: v for k, v in self.given.items() if k in _SELECT_RECIPE}
+        )
         return [
             key
             for key, value in self.given.items()

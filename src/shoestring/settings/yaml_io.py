@@ -65,7 +65,7 @@ def to_yaml(settings: Settings) -> str:
 def _parse_value(text: str) -> Any:
     try:
         value = yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):  # such as a number of 5,000 digits
         return text
     # Anything else, a date or a path with a colon, is meant as typed.
     return value if isinstance(value, bool | int | float | list) or text == "null" else text
