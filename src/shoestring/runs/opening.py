@@ -1,6 +1,7 @@
 """Getting a run folder ready to train in, whether it is new or was begun before."""
 
 import logging
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -12,7 +13,7 @@ from shoestring.data.reading.hub_datasets import revisions
 from shoestring.engine.hardware import Hardware
 from shoestring.engine.team import Team
 from shoestring.errors import InputError
-from shoestring.files import require_vacant, write_json, write_text
+from shoestring.files import require_vacant, sync, write_json
 from shoestring.runs.assembly import Opened
 from shoestring.runs.belonging import (
     INPUTS,
@@ -130,7 +131,7 @@ class Opener:
         if settings.prices:  # a copy, so that the run does not depend on the file
             write_json(folder.prices, Prices.read(settings.prices).model_dump())
         if original:
-            write_text(folder.replayed, original.metrics.read_text(encoding="utf-8"))
+            sync(Path(shutil.copyfile(original.metrics, folder.replayed)))
         folder.write_settings(settings)
         self._note_start(hardware, {})
         return Opened(settings, material, hardware)
