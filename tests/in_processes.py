@@ -45,7 +45,8 @@ def finetune(*arguments, **more):
 
 def updates(out, settings, steps=1):
     """Of random weights on random rows. Saves the last gradients and the weights."""
-    settings, team = build(settings), join_team(60)
+    settings = build(settings)
+    team = join_team(settings.parallel)
     torch.manual_seed(0)
     model = fresh_model(settings.architecture(), "fan_in")
     with torch.no_grad():
