@@ -9,7 +9,7 @@ import numpy as np
 from measuring import SHOESTRING, measure
 
 import shoestring
-from shoestring.data.tokens import TokenStore
+from shoestring.data.token_store import TokenStore
 
 RIVALS = ("encoder", "bert", "crammed-bert", "seq2seq", "t5")
 VOCABULARY = 4096

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import shoestring
-from shoestring.runs.finding import open_model
+from shoestring.checkpoint.load_model import open_model
 
 PROMPTS = ("Once upon a time", "The Queen said,", "It is 1865 and", "Alice", "He")
 

@@ -4,9 +4,9 @@ import tempfile
 import time
 
 import shoestring
-from shoestring.engine.watching import Watched
-from shoestring.observers.metrics_file import MetricsFile
-from shoestring.observers.progress import Progress
+from shoestring.engine.diagnostics import Watched
+from shoestring.observers.console import Progress
+from shoestring.observers.files import MetricsFile
 
 spent = []
 

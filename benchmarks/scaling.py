@@ -51,8 +51,8 @@ def report_memory(out: str) -> None:
     import torch
 
     import shoestring
-    from shoestring.engine.shards import local
-    from shoestring.engine.update import Updater
+    from shoestring.distributed.dtensor import local
+    from shoestring.engine.step import Updater
 
     step, held = Updater.step, []
 

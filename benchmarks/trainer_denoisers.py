@@ -13,12 +13,11 @@ import torch
 import transformers as hf
 from timed_trainer import train, with_choices
 
-from shoestring.budget.rows import fitted_spans
-from shoestring.data.lexicon import Lexicon
-from shoestring.data.tokens import TokenStore
-from shoestring.hub.tokenizer_export import write_tokenizer
+from shoestring.data.token_store import TokenStore
+from shoestring.hub.tokenizer import write_tokenizer
+from shoestring.objectives.span_corruption import corrupt, fitted_spans
 from shoestring.settings.keys import build
-from shoestring.tasks.spans import corrupt
+from shoestring.tokenizer.special_tokens import Lexicon
 
 SUITED = {
     "encoder": {

@@ -7,10 +7,10 @@ import yaml
 from pydantic import BaseModel
 
 import shoestring
-from shoestring.api.using import SAMPLING_LIMITS
+from shoestring.api.inference import SAMPLING_LIMITS
 from shoestring.settings.schema import Settings
-from shoestring.settings.units import BUDGET_LIMITS, INTERVAL_LIMITS, PERCENT_LIMITS
-from shoestring.settings.values import Limits
+from shoestring.settings.validators import Limits
+from shoestring.utils.units import BUDGET_LIMITS, INTERVAL_LIMITS, PERCENT_LIMITS
 
 PAGE = Path(__file__).with_name("settings.md")
 MARK = "<!-- generate_settings.py writes everything below. -->\n"

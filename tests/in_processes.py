@@ -19,18 +19,17 @@ from safetensors.torch import save_file
 import shoestring
 from shoestring.budget.plans import plan_update
 from shoestring.data import raw_corpus
-from shoestring.data.lexicon import Lexicon
-from shoestring.engine.hardware import Hardware
-from shoestring.engine.joining import join_team
-from shoestring.engine.shards import local, whole
-from shoestring.engine.stopwatch import Stopwatch
-from shoestring.engine.update import Updater
-from shoestring.models.building import fresh_model
-from shoestring.runs.assembly import build_updater
+from shoestring.distributed.device import Hardware
+from shoestring.distributed.dtensor import local, whole
+from shoestring.distributed.group import join_team
+from shoestring.engine.loop import Stopwatch
+from shoestring.engine.step import Updater, build_updater
+from shoestring.models.init import fresh_model
+from shoestring.objectives.base import TASKS
+from shoestring.objectives.causal_lm import CausalTask
+from shoestring.objectives.masked_lm import MaskedTask
 from shoestring.settings.keys import build
-from shoestring.tasks.causal import CausalTask
-from shoestring.tasks.masked import MaskedTask
-from shoestring.tasks.registry import TASKS
+from shoestring.tokenizer.special_tokens import Lexicon
 
 RANK = int(os.environ.get("RANK", "0"))
 
@@ -127,7 +126,7 @@ def slow_preparation(**arguments):
 
 
 def full_disk(**arguments):
-    with patch("shoestring.engine.checkpoints.save_file", side_effect=OSError(28, "No space")):
+    with patch("shoestring.checkpoint.store.save_file", side_effect=OSError(28, "No space")):
         try:
             return train(**arguments)
         except shoestring.ShoestringError as error:

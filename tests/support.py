@@ -16,8 +16,8 @@ import transformers
 import shoestring
 from shoestring.data.corpus import open_corpus
 from shoestring.data.reading.sources import find_files
-from shoestring.data.tokens import TokenStore
-from shoestring.models.building import fresh_model
+from shoestring.data.token_store import TokenStore
+from shoestring.models.init import fresh_model
 from shoestring.settings.keys import build
 
 ROOT = Path(__file__).parent.parent

@@ -7,14 +7,14 @@ from support import TINY, metrics, train_tiny
 
 import shoestring
 from shoestring.budget.clock import Clock
-from shoestring.budget.flops import block_weights, head_flops, mean_flops_per_token, stack_flops
+from shoestring.budget.flops import block_weights, head_flops, stack_flops
 from shoestring.budget.plans import plan_update
-from shoestring.budget.sizing import Means, size_run, tokens_bought
 from shoestring.events import Usage
-from shoestring.settings.designs import Architecture
+from shoestring.planning.sizing import Means, mean_flops_per_token, size_run, tokens_bought
+from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import build
 from shoestring.settings.request import Request
-from shoestring.settings.units import parse_budget, parse_interval
+from shoestring.utils.units import parse_budget, parse_interval
 
 PUBLISHED = {"model.size": "published"}
 

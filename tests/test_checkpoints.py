@@ -10,8 +10,8 @@ from support import TINY, checkpoint_steps, flags, train_tiny, train_until_kille
 
 import shoestring
 from shoestring import InputError
-from shoestring.engine.checkpoints import Checkpoints
-from shoestring.files import file_sha256
+from shoestring.checkpoint.store import Checkpoints
+from shoestring.utils.files import file_sha256
 
 OFTEN = {"checkpoint.every": "2steps"}
 
@@ -59,7 +59,7 @@ def test_c4_a_full_disk_leaves_the_last_checkpoint(cli, corpus, monkeypatch):
 
     train_until_killed(5, corpus, settings=OFTEN)
     with monkeypatch.context() as patch:
-        patch.setattr("shoestring.engine.checkpoints.save_file", fill_the_disk)
+        patch.setattr("shoestring.checkpoint.store.save_file", fill_the_disk)
         result = cli("train", "--out", "run", "--json")
     assert result.status == 1
     assert str(Path("run/checkpoints")) in result.json["error"]

@@ -9,7 +9,7 @@ from support import ALICE, PARAGRAPHS, prepared, tiny_settings, tokenized, train
 from transformers import AutoTokenizer
 
 from shoestring import InputError
-from shoestring.data.mixture import training_rows
+from shoestring.data.sampler import training_rows
 
 
 def test_the_default_changes_no_text():
@@ -74,8 +74,8 @@ def without_repeats(documents, shortest):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_repeats_are_cut_as_the_definition_says(seed, monkeypatch):
-    monkeypatch.setattr("shoestring.data.cleaning.repeats._CHUNK", 1000)
-    monkeypatch.setattr("shoestring.data.cleaning.repeats._BUCKET_BYTES", 3000)
+    monkeypatch.setattr("shoestring.data.dedup._CHUNK", 1000)
+    monkeypatch.setattr("shoestring.data.dedup._BUCKET_BYTES", 3000)
     rng = random.Random(seed)
     shortest = rng.choice([48, 75, 75, 200])
 

@@ -12,7 +12,7 @@ from support import ALICE, TINY, flags, train_tiny, write_rows
 
 import shoestring
 from shoestring import InputError
-from shoestring.study.verdicts import catch_up, judge
+from shoestring.study.statistics import catch_up, judge
 
 HOSTILE = "=<script>alert(1)</script>"
 VARIANTS = {"base": {}, HOSTILE: {}, "crippled": {"optimizer.lr": 1e-5}}

@@ -26,9 +26,9 @@ from support import (
 import shoestring
 from shoestring import InputError
 from shoestring.cli import app
-from shoestring.data.tokenizer import Tokenizer
-from shoestring.data.tokenizer_training import train_tokenizer
-from shoestring.data.tokens import TokenStore
+from shoestring.data.token_store import TokenStore
+from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.tokenizer.train import train_tokenizer
 
 SMALL = {"data.vocab_size": 512}
 
@@ -128,9 +128,9 @@ def test_d5_a_cut_short_cache_is_rebuilt(corpus, damaged):
     [("gathering.append_document", 130), ("tokenizer.Tokenizer.encode_all", 25)],
 )
 def test_d5_a_killed_preparation_goes_on_where_it_was(monkeypatch, stage, calls):
-    monkeypatch.setattr("shoestring.data.journal._NOTE_SECONDS", 0)
-    monkeypatch.setattr("shoestring.data.encoding._BATCH", 700)
-    monkeypatch.setattr("shoestring.data.encoding._PIECE", 200)
+    monkeypatch.setattr("shoestring.data.cache._NOTE_SECONDS", 0)
+    monkeypatch.setattr("shoestring.data.tokenize._BATCH", 700)
+    monkeypatch.setattr("shoestring.data.tokenize._PIECE", 200)
     names = [write_rows(f"{n}.jsonl", ["", *PARAGRAPHS[n::4]]) for n in range(4)]
     real, made = pkgutil.resolve_name(f"shoestring.data.{stage}"), []
 
@@ -181,7 +181,7 @@ def test_a_part_is_drawn_from_all_over(count):
 
 
 def test_a_short_run_prepares_little_of_a_huge_corpus(monkeypatch):
-    monkeypatch.setattr("shoestring.runs.fitting._ALWAYS_TOKENIZED", 1000)
+    monkeypatch.setattr("shoestring.planning.corpus._ALWAYS_TOKENIZED", 1000)
     monkeypatch.setattr("shoestring.data.raw_corpus._ALWAYS_READ", 1000)
     Path("shards").mkdir()
     for shard in range(200):
@@ -274,7 +274,7 @@ def test_a_large_store_is_read_again_only_once_it_is_touched(corpus, monkeypatch
     monkeypatch.setattr("shoestring.data.checksums._ALWAYS_VERIFIED", 0)
     shoestring.prepare(corpus, "prepared", settings=SMALL)
     with monkeypatch.context() as patch:
-        patch.delattr("shoestring.data.tokens.crc32")
+        patch.delattr("shoestring.data.token_store.crc32")
         TokenStore(Path("prepared"))
     before = (path := Path("prepared/train.bin")).stat()
     overwrite_half(path, b"\x00")

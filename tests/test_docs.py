@@ -8,8 +8,8 @@ import typer
 from support import ROOT
 
 import shoestring
-from shoestring.budget.sizing import Means, size_run
 from shoestring.cli.app import app
+from shoestring.planning.sizing import Means, size_run
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TASKS
 

@@ -14,9 +14,9 @@ from support import ALICE, random_decoder, train_tiny
 from torch.profiler import profile
 
 import shoestring
-from shoestring.data.tokenizer_training import train_tokenizer
 from shoestring.hub.folder import load_model, save_model, unspeakable_ids
 from shoestring.models.generation import Sampling, continuation
+from shoestring.tokenizer.train import train_tokenizer
 
 
 @pytest.fixture(scope="module")

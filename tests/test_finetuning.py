@@ -16,15 +16,15 @@ from support import ALICE, randomise, tiny_settings, write_rows
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.labelled.encoding import Encoded
-from shoestring.data.labelled.glue import GLUE
-from shoestring.data.labelled.order import Grouped
-from shoestring.data.labelled.own import load_own
-from shoestring.data.labelled.sni import prompt
-from shoestring.data.tokenizer_training import train_tokenizer
 from shoestring.hub.folder import save_model
-from shoestring.models.building import fresh_model
-from shoestring.tasks.metrics import class_metrics, rouge_l
+from shoestring.models.init import fresh_model
+from shoestring.tasks.classification import class_metrics
+from shoestring.tasks.examples import Encoded, Grouped
+from shoestring.tasks.glue import GLUE
+from shoestring.tasks.sni import prompt
+from shoestring.tasks.tabular import load_own
+from shoestring.tasks.text_to_text import rouge_l
+from shoestring.tokenizer.train import train_tokenizer
 
 TOKENIZER = train_tokenizer([ALICE[:30_000]], 512)
 WORDS = ["she", "was", "the", "and", "little", "down", "very", "said", "to", "it"]

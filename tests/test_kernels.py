@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from support import ALICE, metrics, python, randomise, tiny_settings, train_tiny
 
 import shoestring
-from shoestring.kernels import library
+from shoestring.kernels import build as library
 from shoestring.kernels.attention import Heads, fused_attention
-from shoestring.kernels.rowwise import GATES, Gate, Norm, softmax_errors, softmax_sums
-from shoestring.models.building import fresh_model
+from shoestring.kernels.elementwise import GATES, Gate, Norm, softmax_errors, softmax_sums
+from shoestring.models.init import fresh_model
 from shoestring.models.layers import ACTIVATIONS
 
 needs_compiler = pytest.mark.skipif(

@@ -11,11 +11,11 @@ import pytest
 from support import metrics, train_tiny
 
 import shoestring
-from shoestring.budget.replay import ReplayClock
+from shoestring.budget.clock import ReplayClock
 from shoestring.events import Usage
-from shoestring.observers.metrics_file import read_metrics
+from shoestring.observers.files import read_metrics
 from shoestring.settings.keys import build
-from shoestring.study import charts
+from shoestring.study import report as charts
 
 COPIES = 600  # of each update's line
 LOGGED = {"log.csv": True, "log.every": None}

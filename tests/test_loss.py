@@ -4,10 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shoestring.models.copying import Copies
-from shoestring.models.loss import summed_cross_entropy
-from shoestring.models.scoring import token_scores
-from shoestring.tasks.sampled_softmax import SampledSoftmax
+from shoestring.models.loss import summed_cross_entropy, token_scores
+from shoestring.models.pointer import Copies
+from shoestring.objectives.loss import SampledSoftmax
 
 
 def problem(tokens, vocab=5000, width=16):

@@ -14,15 +14,13 @@ from test_parallel import run_of, together
 import shoestring
 from shoestring import InputError
 from shoestring.budget.prices import Bill, BilledClock, Prices
-from shoestring.data.mixture import Blocks
-from shoestring.engine.update import Updater
+from shoestring.data.sampler import Blocks
+from shoestring.engine.step import Updater
 from shoestring.events import UpdatePlan, Usage
-from shoestring.methods.backprop import SelectiveBackprop
-from shoestring.methods.dropping import Dropping
-from shoestring.methods.rho import ReducibleLoss
-from shoestring.methods.stacking import Stacking
+from shoestring.methods.depth import Dropping, Stacking
+from shoestring.methods.selection import ReducibleLoss, SelectiveBackprop
 from shoestring.protocols import Scored
-from shoestring.settings.units import parse_budget
+from shoestring.utils.units import parse_budget
 
 METHODS = {
     "stack": {"depth.policy": "stack", "depth.state": "copy"},

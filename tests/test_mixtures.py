@@ -8,8 +8,7 @@ from support import ALICE, TINY, train_tiny, train_until_killed
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.mixture import Mixture
-from shoestring.data.order import Rows
+from shoestring.data.sampler import Mixture, Rows
 
 NAMES, WEIGHTS = ["prose.txt", "sums.txt"], {"data.weights": "3,1"}
 

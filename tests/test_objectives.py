@@ -7,17 +7,14 @@ from support import ALICE, tiny_settings, train_tiny, write_rows
 
 import shoestring
 from shoestring import InputError
-from shoestring.budget.rows import Spans, fitted_spans
-from shoestring.data.lexicon import Lexicon
-from shoestring.data.tokenizer_training import train_tokenizer
 from shoestring.events import UpdatePlan
-from shoestring.models.building import fresh_model
+from shoestring.models.init import fresh_model
 from shoestring.models.positions import bucket_of
-from shoestring.tasks.framing import framed_pairs
-from shoestring.tasks.masked import MaskedTask
-from shoestring.tasks.masking import choose, hide
-from shoestring.tasks.registry import TASKS
-from shoestring.tasks.spans import corrupt
+from shoestring.objectives.base import TASKS
+from shoestring.objectives.masked_lm import MaskedTask, choose, framed_pairs, hide
+from shoestring.objectives.span_corruption import Spans, corrupt, fitted_spans
+from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.train import train_tokenizer
 
 TOKENIZER = train_tokenizer([ALICE], 2048)
 LEXICON = Lexicon.of(TOKENIZER)

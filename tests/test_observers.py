@@ -83,8 +83,8 @@ def test_an_epochs_average_spans_a_resume(corpus):
 
 
 def test_an_observer_that_fails_or_hangs_stops_nothing(corpus, trained, caplog, monkeypatch):
-    monkeypatch.setattr("shoestring.observers.shield._PATIENCE", 0.1)
-    monkeypatch.setattr("shoestring.observers.shield._AT_THE_END", 0.1)
+    monkeypatch.setattr("shoestring.observers.background._PATIENCE", 0.1)
+    monkeypatch.setattr("shoestring.observers.background._AT_THE_END", 0.1)
     release = threading.Event()
     run = train_tiny(corpus, "60steps", observers=[lambda _: 1 / 0, lambda _: release.wait()])
     release.set()

@@ -7,11 +7,11 @@ from support import random_decoder, tiny_settings, train_tiny
 from torch import nn
 
 import shoestring
-from shoestring.engine.update import clip_gradients
+from shoestring.engine.step import clip_gradients
+from shoestring.optim.build import OPTIMIZERS, build_optimizers
 from shoestring.optim.lookahead import Lookahead
 from shoestring.optim.muon import Muon, orthogonalise
-from shoestring.optim.registry import OPTIMIZERS, build_optimizers
-from shoestring.optim.rowwise import RowAdam
+from shoestring.optim.sparse_adam import RowAdam
 from shoestring.settings.optimizers import USUAL
 
 

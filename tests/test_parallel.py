@@ -28,7 +28,7 @@ from torch.distributed.run import get_args_parser
 
 import shoestring
 from shoestring.cli.app import app
-from shoestring.optim.registry import OPTIMIZERS
+from shoestring.optim.build import OPTIMIZERS
 
 STRATEGIES = ("ddp", "fsdp")
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

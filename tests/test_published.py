@@ -21,11 +21,11 @@ from support import (
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.tokenizer_training import train_tokenizer
+from shoestring.checkpoint import load_model as finding
+from shoestring.checkpoint.load_model import open_model
 from shoestring.hub.folder import load_model, save_model
 from shoestring.hub.formats.registry import FORMATS
-from shoestring.runs import finding
-from shoestring.runs.finding import open_model
+from shoestring.tokenizer.train import train_tokenizer
 
 SIZES = {
     "vocab_size": 576,

@@ -17,7 +17,7 @@ from support import ALICE, at_update, python, train_tiny
 
 import shoestring
 from shoestring import InputError
-from shoestring.runs.finding import open_model
+from shoestring.checkpoint.load_model import open_model
 
 
 def test_the_card_tells_of_the_run_and_its_code_works(trained, corpus, monkeypatch, capsys):

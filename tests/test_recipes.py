@@ -10,10 +10,10 @@ from support import ALICE, TINY, assert_same_logits, randomise, stock_model, tra
 
 import shoestring
 from shoestring import InputError
+from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.hub.folder import load_model, save_model
-from shoestring.models.building import fresh_model
-from shoestring.models.spelling import Spelling
-from shoestring.runs.folder import RunFolder
+from shoestring.models.embedding import Spelling
+from shoestring.models.init import fresh_model
 
 RECIPES = list(shoestring.recipes())
 

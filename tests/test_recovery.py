@@ -11,11 +11,11 @@ from support import TINY, checkpoint_steps, flags, metrics, random_decoder, trai
 
 import shoestring
 from shoestring import ShoestringError
-from shoestring.engine.checkpoints import Checkpoints
-from shoestring.engine.update import Updater
+from shoestring.checkpoint.store import Checkpoints
+from shoestring.engine.step import Updater
+from shoestring.objectives.causal_lm import CausalTask
 from shoestring.optim.muon import Muon
 from shoestring.protocols import Term
-from shoestring.tasks.causal import CausalTask
 
 OFTEN = {"checkpoint.every": "4steps", "checkpoint.keep": "all"}
 

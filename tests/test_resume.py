@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 
 import shoestring
 from shoestring import InputError
-from shoestring.runs.folder import RunFolder
+from shoestring.checkpoint.run_folder import RunFolder
 
 EVERY_STEP = {"checkpoint.every": "1steps"}
 
@@ -83,12 +83,12 @@ def test_c8_a_timed_run_spends_its_budget_once_and_replays(corpus):
 
 
 def test_a_resume_keeps_its_sizing_and_records_what_changed(corpus, monkeypatch):
-    monkeypatch.setattr("shoestring.engine.hardware.has_native_bf16", lambda _: True)
+    monkeypatch.setattr("shoestring.distributed.device.has_native_bf16", lambda _: True)
     first = shoestring.train(
         corpus, "1s", out="run", pause_after="1steps", settings={"device": "cpu"}
     )
-    monkeypatch.setattr("shoestring.engine.hardware.has_native_bf16", lambda _: False)
-    monkeypatch.delattr("shoestring.runs.planning.flops_per_second")
+    monkeypatch.setattr("shoestring.distributed.device.has_native_bf16", lambda _: False)
+    monkeypatch.delattr("shoestring.planning.pretrain.flops_per_second")
     monkeypatch.delattr(
         "shoestring.data.raw_corpus.train_tokenizer"
     )  # T4: the run's own copy is used

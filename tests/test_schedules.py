@@ -4,7 +4,7 @@ from support import metrics, train_tiny
 from shoestring import InputError
 from shoestring.budget.schedules import rate_factor
 from shoestring.settings.keys import build
-from shoestring.settings.values import FACTORS, SHAPES
+from shoestring.settings.validators import FACTORS, SHAPES
 
 DEFAULT_FACTORS = "constant*linear_warmup*rsqrt_decay"
 

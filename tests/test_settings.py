@@ -8,8 +8,8 @@ from shoestring import InputError
 from shoestring.settings.keys import build
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.settings.units import Amount, parse_budget
 from shoestring.settings.yaml_io import parse_assignments, read_settings, to_yaml
+from shoestring.utils.units import Amount, parse_budget
 
 
 @pytest.mark.parametrize(

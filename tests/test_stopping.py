@@ -21,7 +21,7 @@ from support import (
 )
 
 import shoestring
-from shoestring.data.order import Rows
+from shoestring.data.sampler import Rows
 
 posix = pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
 

@@ -13,7 +13,7 @@ import pytest
 from support import PARAGRAPHS, prepared, python, tokenized, write_rows
 
 from shoestring.data.corpus import open_corpus
-from shoestring.data.tokens import TokenStore
+from shoestring.data.token_store import TokenStore
 from shoestring.settings.keys import build
 
 IMPATIENT = """

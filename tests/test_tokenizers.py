@@ -13,9 +13,9 @@ from transformers import AutoTokenizer
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.tokenizer_files import open_tokenizer
-from shoestring.data.tokenizer_training import train_tokenizer
-from shoestring.data.word_memory import WordMemory
+from shoestring.data.tokenize import WordMemory
+from shoestring.tokenizer.load import open_tokenizer
+from shoestring.tokenizer.train import train_tokenizer
 
 KINDS = ["bpe", "wordpiece", "unigram"]
 AWKWARD = "猫🙂 Héllo  2024\n\t[MASK] </s> <pad> <|endoftext|> <extra_id_0> " + "猫" * 500
@@ -148,7 +148,7 @@ def test_published_tokenizers(name):
 
 @pytest.mark.parametrize("kind", [*KINDS, "gpt2"])
 def test_remembered_words_give_the_tokenizers_own_ids(kind, monkeypatch):
-    monkeypatch.setattr("shoestring.data.word_memory._MOST_WORDS", 500)
+    monkeypatch.setattr("shoestring.data.tokenize._MOST_WORDS", 500)
     rng = random.Random(0)
     parts = [*"ab.'1é猫\n\t\r\xa0\x1c\x85\u2028", "'s", "<pad>", *[" "] * 6, *["the"] * 9]
     texts = ["".join(rng.choices(parts, k=rng.randint(0, 12))) for _ in range(3000)]

@@ -10,11 +10,10 @@ import tokenizers
 from support import ALICE, tokenized, write_rows
 
 from shoestring import InputError
-from shoestring.data.cutting import pieces
-from shoestring.data.order import Rows, shuffled
-from shoestring.data.tokenizer import END_OF_TEXT, Tokenizer
-from shoestring.data.tokenizer_training import train_tokenizer
-from shoestring.engine.prefetch import Prefetched
+from shoestring.data.sampler import Prefetched, Rows, shuffled
+from shoestring.tokenizer.tokenizer import END_OF_TEXT, Tokenizer
+from shoestring.tokenizer.train import train_tokenizer
+from shoestring.utils.text import pieces
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +38,8 @@ def test_d6_too_few_tokens_for_a_row():
 
 
 def test_d7_the_stream_holds_no_filler(tokenizer, monkeypatch):
-    monkeypatch.setattr("shoestring.data.encoding._PIECE", 256)
-    monkeypatch.setattr("shoestring.data.encoding._BATCH", 256)
+    monkeypatch.setattr("shoestring.data.tokenize._PIECE", 256)
+    monkeypatch.setattr("shoestring.data.tokenize._BATCH", 256)
     documents = [ALICE[:2000], ALICE[2000:3500]]
     expected = [i for text in documents for i in [tokenizer.end_id, *tokenizer.encode(text)]]
     stream = stored(tokenizer, documents).train

@@ -10,11 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import shoestring
 from shoestring.budget.plans import plan_update
-from shoestring.data.lexicon import Lexicon
-from shoestring.engine.hardware import Hardware
-from shoestring.models.building import fresh_model
-from shoestring.runs.assembly import build_updater
-from shoestring.tasks.causal import CausalTask
+from shoestring.distributed.device import Hardware
+from shoestring.engine.step import build_updater
+from shoestring.models.init import fresh_model
+from shoestring.objectives.causal_lm import CausalTask
+from shoestring.tokenizer.special_tokens import Lexicon
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -108,7 +108,7 @@ def test_plan_tells_what_train_does(corpus, trained):
 
 
 def test_only_wall_budgets_probe(corpus, monkeypatch):
-    monkeypatch.delattr("shoestring.runs.planning.flops_per_second")
+    monkeypatch.delattr("shoestring.planning.pretrain.flops_per_second")
     assert shoestring.plan(corpus, "1e12flops").flops == pytest.approx(1e12)
     with pytest.raises(NameError):
         shoestring.plan(corpus, "10s")

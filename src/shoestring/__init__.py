@@ -7,10 +7,10 @@ TYPE_CHECKING = False  # importing `typing` would delay the command line's handl
 if TYPE_CHECKING:
     from typing import Any
 
-    from shoestring.api.studying import calibrate, compare, report
-    from shoestring.api.training import finetune, plan, prepare, recipes, train
-    from shoestring.api.using import evaluate, export, generate, predict
-    from shoestring.control import Control
+    from shoestring.api.inference import evaluate, export, generate, predict
+    from shoestring.api.study import calibrate, compare, report
+    from shoestring.api.train import finetune, plan, prepare, recipes, train
+    from shoestring.checkpoint.run_folder import Run
     from shoestring.data.reading.spooling import Texts
     from shoestring.errors import InputError, ShoestringError
     from shoestring.events import (
@@ -26,9 +26,9 @@ if TYPE_CHECKING:
         Started,
         Updated,
     )
-    from shoestring.runs.folder import Run
-    from shoestring.runs.planning import Plan
+    from shoestring.planning.pretrain import Plan
     from shoestring.runs.trainer import Trainer
+    from shoestring.utils.signals import Control
 
 __version__ = "0.1.0"
 __all__ = [
@@ -65,8 +65,8 @@ __all__ = [
 ]
 # The light ones first.
 _HOMES = (
-    *("errors", "control", "events", "data.reading.spooling", "api.training", "api.using"),
-    *("api.studying", "runs.folder", "runs.planning", "runs.trainer"),
+    *("errors", "utils.signals", "events", "data.reading.spooling", "api.train", "api.inference"),
+    *("api.study", "checkpoint.run_folder", "planning.pretrain", "runs.trainer"),
 )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from shoestring.settings.units import Amount
+from shoestring.utils.units import Amount
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data.reading.spooling import Corpus, Texts, names_or_texts, spooled
+from shoestring.distributed.env import process_count
 from shoestring.errors import InputError
-from shoestring.files import PathLike
-from shoestring.ranks import process_count
 from shoestring.settings.keys import flatten
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TOKENIZER_KINDS
-from shoestring.settings.units import BUDGET_LIMITS, INTERVAL_LIMITS, Amount, parse_budget
+from shoestring.utils.files import PathLike
+from shoestring.utils.units import BUDGET_LIMITS, INTERVAL_LIMITS, Amount, parse_budget
 
 Overrides = Mapping[str, Any]
 

@@ -1,11 +1,7 @@
 """Floating-point operations of training: two per multiply-add, and three passes' worth."""
 
-import math
-
-from shoestring.budget.plans import sample_plans
-from shoestring.budget.rows import fitted_spans, noise_rate
-from shoestring.events import UpdatePlan
-from shoestring.settings.designs import Architecture
+from shoestring.objectives.span_corruption import fitted_spans, noise_rate
+from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 
 
@@ -40,12 +36,6 @@ def head_flops(shape: Architecture, rows: float) -> float:
     return 6.0 * shape.table_width * (rows + has_map * shape.width)
 
 
-def mean_flops_per_token(settings: Settings) -> float:
-    """The average over a whole run, whose rows and head change with progress."""
-    shape, plans = settings.architecture(), sample_plans(settings, 20)
-    return sum(_flops_per_token(settings, shape, plan) for plan in plans) / len(plans)
-
-
 def targets_per_row(settings: Settings, length: int) -> float:
     if settings.model.family == "decoder":
         return length
@@ -53,16 +43,3 @@ def targets_per_row(settings: Settings, length: int) -> float:
     if settings.model.family == "seq2seq":
         return fitted_spans(length, rate, settings.objective.span).target_length
     return length * rate
-
-
-def _flops_per_token(settings: Settings, shape: Architecture, plan: UpdatePlan) -> float:
-    targets, rows = targets_per_row(settings, plan.length), float(shape.vocab_size)
-    if plan.progress < settings.softmax.sampled_until:
-        in_update = targets * plan.rows * settings.data.length / plan.length
-        in_group = in_update / math.ceil(in_update / (settings.softmax.group or in_update))
-        distinct = 1 / (1 / (3 * in_group**0.75) + 1 / rows)  # Heaps' law, as measured on prose
-        rows = min(rows, distinct + settings.softmax.negatives * (1 - distinct / rows))
-    flops = row_flops(shape, plan.length, round(targets)) + targets * head_flops(shape, rows)
-    optimizer = settings.optimizer
-    extra_passes = 1 / optimizer.curvature_every if optimizer.name == "sophia" else 0
-    return flops / plan.length * (1 + extra_passes)

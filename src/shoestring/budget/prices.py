@@ -14,11 +14,11 @@ from shoestring.budget.clock import Clock
 from shoestring.budget.plans import sample_plans
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan, Usage
-from shoestring.files import read_json
 from shoestring.settings.keys import Flat, as_flat, require_known
 from shoestring.settings.schema import Settings
-from shoestring.settings.units import Amount
-from shoestring.settings.values import Count, NonNegative, Section
+from shoestring.settings.validators import Count, NonNegative, Section
+from shoestring.utils.files import read_json
+from shoestring.utils.units import Amount
 
 VERSION = 1
 _PUBLISHED = Path(__file__).parent / "published_prices"

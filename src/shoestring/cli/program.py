@@ -9,27 +9,13 @@ import time
 import typer
 
 import shoestring
-from shoestring.cli import (
-    calibrate,
-    compare,
-    evaluate,
-    export,
-    finetune,
-    generate,
-    plan,
-    predict,
-    prepare,
-    recipes,
-    report,
-    train,
-)
+from shoestring.cli import inference, study, train
 from shoestring.cli.output import Notices
-from shoestring.control import Control
+from shoestring.distributed.env import is_follower
 from shoestring.errors import ShoestringError, is_out_of_memory
-from shoestring.files import to_json
-from shoestring.ranks import is_follower
-from shoestring.signals import Leaving, Signalled, stop_signals
-from shoestring.streams import printable, say
+from shoestring.utils.console import printable, say
+from shoestring.utils.files import to_json
+from shoestring.utils.signals import Control, Leaving, Signalled, stop_signals
 
 _LEADERS_TURN = 5  # seconds
 
@@ -43,17 +29,17 @@ app = typer.Typer(
 )
 for command in (
     train.train,
-    plan.plan,
-    prepare.prepare,
-    evaluate.evaluate,
-    generate.generate,
-    finetune.finetune,
-    predict.predict,
-    compare.compare,
-    calibrate.calibrate,
-    report.report,
-    export.export,
-    recipes.recipes,
+    train.plan,
+    train.prepare,
+    inference.evaluate,
+    inference.generate,
+    train.finetune,
+    inference.predict,
+    study.compare,
+    study.calibrate,
+    study.report,
+    inference.export,
+    train.recipes,
 ):
     app.command()(command)
 

@@ -1,11 +1,15 @@
+"""The commands that train, or get ready to."""
+
 from typing import Annotated
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 import shoestring
 from shoestring.cli import options
-from shoestring.cli.launching import launch, wants_launch
-from shoestring.cli.outcome import conclude
+from shoestring.cli.launch import launch, wants_launch
+from shoestring.cli.output import conclude, show
+
+_TASKS = "classify, regress or seq2seq on your own data; sni; glue, or one task of it such as sst2."
 
 
 def train(
@@ -57,3 +61,136 @@ def train(
         control=control,
     )
     return conclude(run, control, dry_run, as_json)
+
+
+def finetune(
+    context: Context,
+    model: options.Model,
+    task: Annotated[str, Option(metavar="NAME", help=_TASKS)],
+    data: Annotated[
+        str, Option(metavar="PATH", help="A file, or a folder with train and dev files.")
+    ],
+    budget: options.Budget = None,
+    out: options.Out = None,
+    valid: options.Valid = None,
+    seed: options.Seed = None,
+    seeds: Annotated[
+        int, Option(metavar="N", help="Train this many times, and report medians.")
+    ] = 1,
+    config: options.Config = None,
+    assignments: options.Set = None,
+    deadline: options.Deadline = None,
+    pause_after: options.PauseAfter = None,
+    devices: options.Devices = None,
+    as_json: options.Json = False,
+) -> int:
+    """Teach a model a task, for the budget or else for the task's usual epochs."""
+    control, words = context.obj
+    if wants_launch(devices):
+        return launch(words, devices or 1)
+    run = shoestring.finetune(
+        model,
+        task,
+        data,
+        budget,
+        out=out,
+        valid=valid,
+        seed=seed,
+        seeds=seeds,
+        config=config,
+        settings=options.overrides(assignments),
+        deadline=deadline,
+        pause_after=pause_after,
+        control=control,
+    )
+    return conclude(run, control, False, as_json)
+
+
+def plan(
+    corpus: options.Corpus = None,
+    budget: options.Budget = None,
+    recipe: options.Recipe = None,
+    valid: options.Valid = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    assignments: options.Set = None,
+    from_model: options.From = None,
+    prices: options.Prices = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show the model that train would choose, and how much it would read."""
+    settings = options.overrides(assignments)
+    chosen = shoestring.plan(
+        corpus or (),
+        budget,
+        recipe=recipe,
+        valid=valid,
+        seed=seed,
+        config=config,
+        from_model=from_model,
+        prices=prices,
+        settings=settings,
+    )
+    show(chosen.as_json(), str(chosen), as_json)
+
+
+def prepare(
+    out: Annotated[str, Option(metavar="FOLDER", help="Where to store it. It is itself a CORPUS.")],
+    corpus: options.Corpus = None,
+    budget: options.Budget = None,
+    recipe: options.Recipe = None,
+    valid: options.Valid = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    assignments: options.Set = None,
+    examples: Annotated[
+        int, Option("--show", metavar="N", help="Also print the first N training rows, decoded.")
+    ] = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Tokenize a corpus once, to train on it many times."""
+    report = shoestring.prepare(
+        corpus or (),
+        out,
+        budget=budget,
+        recipe=recipe,
+        valid=valid,
+        seed=seed,
+        config=config,
+        settings=options.overrides(assignments),
+        show=examples,
+    )
+    rows = {
+        "Documents": f"{report['documents']:,}",
+        "Bytes": f"{report['bytes']:,}",
+        "Tokens": f"{report['tokens']:,}",
+        "  held out": f"{report['valid_tokens']:,}",
+        **{
+            f"  {name}": f"{source['tokens']:,}"
+            for name, source in report.get("sources", {}).items()
+        },
+        "Bytes per token": f"{report['bytes'] / report['tokens']:.2f}",
+        "Vocabulary": f"{report['vocab_size']:,}",
+        "Held-out text seen in training": f"{report['valid_overlap'] or 0:.1%}",
+        **{f"Dropped: {reason}": f"{count:,}" for reason, count in report["dropped"].items()},
+    }
+    lines = [f"{name:32}{value:>14}" for name, value in rows.items()]
+    lines += [
+        f"\nRow {number}\n{text}" for number, text in enumerate(report.get("examples", []), 1)
+    ]
+    show(report, "\n".join(lines), as_json)
+
+
+def recipes(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="The recipe to show.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the recipes, or every setting of one."""
+    import yaml
+
+    found = shoestring.recipes(name)
+    if name is None:
+        text = "\n".join(f"{recipe:14}{summary}" for recipe, summary in found.items())
+        show({"recipes": found}, text, as_json)
+    else:
+        show({"settings": found}, yaml.safe_dump(found, sort_keys=False).rstrip(), as_json)

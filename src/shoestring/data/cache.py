@@ -1,23 +1,28 @@
 """Folders that are built once and named after everything that decides their content."""
 
+import json
 import logging
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 from filelock import FileLock
 
 from shoestring.errors import InputError
-from shoestring.files import building, cache_root, fingerprint, writing
 from shoestring.settings.schema import DataSettings
+from shoestring.utils.files import building, cache_root, fingerprint, read_json, write_json, writing
 
 log = logging.getLogger(__name__)
 PIPELINE = 2  # part of every key: raise it when the same input gives other text or ids
 Entry = TypeVar("Entry")
 ELSEWHERE = "keep the cache in another place: --set data.cache=FOLDER"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)
+
+_VERSION = 1
+_NOTE_SECONDS = 2.0
 
 
 def entry(data: DataSettings, kind: str, *decided_by: object) -> Path:
@@ -55,3 +60,53 @@ def cached(folder: Path, load: Callable[[Path], Entry], write: Callable[[Path], 
         with building(folder, resumable=True) as fresh:
             write(fresh)
         return load(folder)
+
+
+class Journal:
+    """`state` is what the last note said, or empty. The files are cut back to match it."""
+
+    def __init__(self, folder: Path, names: Sequence[str]) -> None:
+        self._path, self._stack = folder / "journal.json", ExitStack()
+        self._noted = time.monotonic()
+        self._latest: dict[str, Any] = {}
+        self.files = {name: self._stack.enter_context((folder / name).open("ab")) for name in names}
+        self.state: dict[str, Any] = {}
+        sizes = dict.fromkeys(names, 0)
+        with suppress(InputError, KeyError):
+            note = read_json(self._path, _VERSION)
+            if all(file.tell() >= note["sizes"][name] for name, file in self.files.items()):
+                self.state, sizes = note["state"], note["sizes"]
+        if not self.state:
+            self._path.unlink(missing_ok=True)
+        for name, file in self.files.items():
+            file.truncate(sizes[name])
+            file.seek(sizes[name])
+
+    def note(self, state: dict[str, Any]) -> None:
+        """Call it wherever work could be taken up again.
+
+        The latest note goes to disk every few seconds, and when an error ends the work.
+        """
+        sizes = {name: file.tell() for name, file in self.files.items()}
+        self._latest = {"version": _VERSION, "sizes": sizes, "state": json.loads(json.dumps(state))}
+        if time.monotonic() - self._noted >= _NOTE_SECONDS:
+            self._save()
+
+    def _save(self) -> None:
+        for file in self.files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        write_json(self._path, self._latest)
+        self._noted = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            self._stack.close()
+            self._path.unlink(missing_ok=True)
+            return
+        with suppress(OSError), self._stack:  # the error on its way is the one to report
+            if self._latest:
+                self._save()

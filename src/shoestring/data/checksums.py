@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shoestring.files import cache_root, fingerprint
+from shoestring.utils.files import cache_root, fingerprint
 
 _ALWAYS_VERIFIED = 2**28  # bytes
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Protocol
 
 from shoestring.data.cache import cached, entry
-from shoestring.data.gathering import gather, locate
 from shoestring.data.raw_corpus import RawCorpus, by_name
 from shoestring.data.reading.sources import SAMPLE
-from shoestring.data.token_writing import write_token_store
-from shoestring.data.tokenizer import Tokenizer
-from shoestring.data.tokenizer_files import open_tokenizer
-from shoestring.data.tokens import Stream, TokenStore, is_token_store
+from shoestring.data.sources import gather, locate
+from shoestring.data.token_store import Stream, TokenStore, is_token_store
+from shoestring.data.tokenize import write_token_store
 from shoestring.errors import InputError
-from shoestring.files import fingerprint
 from shoestring.settings.schema import TOKENIZER_KINDS, CleanSettings, DataSettings, Settings
+from shoestring.tokenizer.load import open_tokenizer
+from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.files import fingerprint
 
 log = logging.getLogger(__name__)
 

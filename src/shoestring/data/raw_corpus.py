@@ -11,21 +11,20 @@ import numpy as np
 
 from shoestring.data.cache import cached, entry
 from shoestring.data.checksums import crc32
-from shoestring.data.cleaning.overlap import shared_fraction
-from shoestring.data.cleaning.pipeline import cleaned
-from shoestring.data.drawing import draw
-from shoestring.data.gathering import Source, gather, locate, short_names
-from shoestring.data.holdout import hold_out
-from shoestring.data.texts import Passages, TextStore
-from shoestring.data.token_writing import Split, write_token_store
-from shoestring.data.tokenizer import Tokenizer
-from shoestring.data.tokenizer_files import open_tokenizer
-from shoestring.data.tokenizer_training import sample_bytes, train_tokenizer, warn_of_deletions
-from shoestring.data.tokens import TokenStore
+from shoestring.data.cleaning import cleaned
+from shoestring.data.overlap import shared_fraction
+from shoestring.data.sources import Source, gather, locate, short_names
+from shoestring.data.split import draw, hold_out
+from shoestring.data.text_store import Passages, TextStore
+from shoestring.data.token_store import TokenStore
+from shoestring.data.tokenize import Split, write_token_store
 from shoestring.errors import InputError
-from shoestring.files import fingerprint, read_json, write_json
 from shoestring.settings.schema import TOKENIZER_KINDS, Settings
-from shoestring.settings.units import format_count
+from shoestring.tokenizer.load import open_tokenizer
+from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.tokenizer.train import sample_bytes, train_tokenizer, warn_of_deletions
+from shoestring.utils.files import fingerprint, read_json, write_json
+from shoestring.utils.units import format_count
 
 log = logging.getLogger(__name__)
 

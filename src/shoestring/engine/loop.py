@@ -1,18 +1,19 @@
 """The one training loop."""
 
+import threading
+import time
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from shoestring.budget.clock import Clock
-from shoestring.control import Control
-from shoestring.engine.checkpoints import Checkpoints, State
-from shoestring.engine.evaluation import evaluate
-from shoestring.engine.guard import Guard, Record, Response
-from shoestring.engine.orders import Orders
-from shoestring.engine.randomness import random_states, restore_random_states
-from shoestring.engine.saving import Saver
-from shoestring.engine.stopwatch import Stopwatch
-from shoestring.engine.update import Updater
+from shoestring.checkpoint.manager import Saver
+from shoestring.checkpoint.rng import random_states, restore_random_states
+from shoestring.checkpoint.store import Checkpoints, State
+from shoestring.distributed.group import Team
+from shoestring.engine.evaluate import evaluate
+from shoestring.engine.recovery import Guard, Record, Response
+from shoestring.engine.step import Updater
 from shoestring.events import (
     Evaluated,
     Event,
@@ -27,6 +28,9 @@ from shoestring.events import (
 )
 from shoestring.protocols import Examples, Validation
 from shoestring.settings.schema import Settings
+from shoestring.utils.signals import Control
+
+_BEAT, _LONGEST_GAP = 0.1, 0.5  # seconds
 
 
 class Loop:
@@ -214,3 +218,57 @@ class Loop:
         if self.team.rank < len(state["random"]):  # one that is new keeps its own seed
             restore_random_states(state["random"][self.team.rank], self.hardware.device)
         return step
+
+
+class Orders:
+    def __init__(self, control: Control, clock: Clock, team: Team) -> None:
+        self.control, self._clock, self._team = control, clock, team
+        self.stop = self.save = False
+        self.wanted_total: float | None = None  # of the budget, where a deadline cuts it
+
+    def agree(self) -> None:
+        control, wanted = self.control, self.wanted_total
+        if asked := control.save_requested:
+            control.save_requested = False
+        stop, save, signal, total = self._team.highest(
+            control.stop_requested, asked, control.signal or 0, -1 if wanted is None else wanted
+        )
+        self.stop, self.save = bool(stop), self.save or bool(save)
+        if signal:
+            control.signal = control.signal or int(signal)
+        if total >= 0:
+            self._clock.aim_at(total)
+
+
+class Stopwatch:
+    """A thread looks at the time often. A long gap in which nothing computed was a suspension.
+
+    A slow update or a wait for data lets the thread run, or uses the processor, and so counts.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._suspended = 0.0
+        self._seen = time.perf_counter(), time.process_time()
+
+    def read(self) -> float:
+        with self._lock:
+            before, self._seen = self._seen, (time.perf_counter(), time.process_time())
+            gap, computed = self._seen[0] - before[0], self._seen[1] - before[1]
+            if gap > _LONGEST_GAP and computed < gap / 2:
+                self._suspended += gap - min(computed, _BEAT)
+            return self._seen[0] - self._suspended
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(_BEAT):
+                self.read()
+
+        threading.Thread(target=beat, name="stopwatch", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()

@@ -5,12 +5,12 @@ from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from shoestring.data.tokenizer import Tokenizer
 from shoestring.hub.formats.registry import FORMATS
-from shoestring.hub_names import is_downloaded
-from shoestring.settings.designs import Architecture
+from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
-from shoestring.settings.units import format_count, format_duration
+from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.download import is_downloaded
+from shoestring.utils.units import format_count, format_duration
 
 CARD = "README.md"
 _TRAINING = "## Training\n\nTrained with shoestring.\n"

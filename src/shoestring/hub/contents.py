@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shoestring.data import tokenizer_files
 from shoestring.errors import InputError
-from shoestring.files import read_json
+from shoestring.tokenizer import load as tokenizer_files
+from shoestring.utils.files import read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ORDER_WEIGHTS = "sentence_order.safetensors"  # a stock class for masks would call them unexpected

@@ -10,18 +10,18 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from shoestring.data.tokenizer import Tokenizer, read_backend
-from shoestring.data.tokenizer_files import open_tokenizer
 from shoestring.errors import InputError, ShoestringError
-from shoestring.files import building, read_json, write_json, write_text
 from shoestring.hub.card import CARD, model_card
 from shoestring.hub.contents import CHAT_TEMPLATES, ORDER_WEIGHTS, matching, weight_files
 from shoestring.hub.contents import WEIGHTS as WEIGHTS
+from shoestring.hub.convert import from_stock, to_stock
 from shoestring.hub.formats.base import Config, Weights
 from shoestring.hub.formats.registry import FORMATS
-from shoestring.hub.tokenizer_export import write_tokenizer
-from shoestring.hub.weights import from_stock, to_stock
+from shoestring.hub.tokenizer import write_tokenizer
 from shoestring.models.transformer import Transformer
+from shoestring.tokenizer.load import open_tokenizer
+from shoestring.tokenizer.tokenizer import Tokenizer, read_backend
+from shoestring.utils.files import building, read_json, write_json, write_text
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from shoestring.data.lexicon import Lexicon
-from shoestring.data.tokenizer import WORDS, Tokenizer
 from shoestring.errors import InputError
-from shoestring.files import write_text
 from shoestring.hub.card import CARD
+from shoestring.hub.convert import to_stock
 from shoestring.hub.folder import writing
-from shoestring.hub.weights import to_stock
 from shoestring.models.transformer import Transformer
+from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.tokenizer import WORDS, Tokenizer
+from shoestring.utils.files import write_text
 
 _FILE = "model.gguf"
 _CARD = f"""---

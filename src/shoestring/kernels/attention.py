@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, float32
 
-from shoestring.kernels.library import address, call, serve
+from shoestring.kernels.build import address, call, serve
 
 _BLOCK, _LANES = 32, 16
 _LONGEST = 1024  # a head's keys and values then still fit the cache

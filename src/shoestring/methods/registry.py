@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shoestring import plugins
-from shoestring.methods.backprop import SelectiveBackprop
-from shoestring.methods.dropping import Dropping
-from shoestring.methods.rho import ReducibleLoss
-from shoestring.methods.stacking import Stacking
+from shoestring.methods.depth import Dropping, Stacking
+from shoestring.methods.selection import ReducibleLoss, SelectiveBackprop
 from shoestring.protocols import DepthPolicy, Selector
 from shoestring.settings.schema import Settings
+from shoestring.utils import plugins
 
 Proxy = Callable[[np.ndarray], np.ndarray]
 DEPTH_POLICIES: dict[str, Callable[[Settings], DepthPolicy | None]] = {

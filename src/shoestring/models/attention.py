@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shoestring.kernels.attention import Heads, fused_attention, suits
 from shoestring.models.layers import Projection, RMSNorm
 from shoestring.models.positions import rotate
-from shoestring.settings.designs import Architecture
+from shoestring.settings.architecture import Architecture
 
 _LONGEST_PLAIN_ROW = 512  # beyond it the score matrices outgrow the processor's cache
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoestring.kernels.library import serve
-from shoestring.kernels.rowwise import GATES, Gate, Norm
-from shoestring.settings.designs import Architecture
+from shoestring.kernels.build import serve
+from shoestring.kernels.elementwise import GATES, Gate, Norm
+from shoestring.settings.architecture import Architecture
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

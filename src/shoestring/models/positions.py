@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from shoestring.settings.designs import Architecture
+from shoestring.settings.architecture import Architecture
 
 BUCKETS, FARTHEST = 32, 128
 

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoestring.models.attention import KeyValueCache
-from shoestring.models.copying import Copies, Pointer
-from shoestring.models.embedding import Embedding, once_each
+from shoestring.models.blocks import Depth, Stack
+from shoestring.models.embedding import Embedding, Spelling, once_each
 from shoestring.models.layers import Head, HeadTransform, Projection
-from shoestring.models.spelling import Spelling
-from shoestring.models.stack import Depth, Stack
-from shoestring.settings.designs import Architecture
+from shoestring.models.pointer import Copies, Pointer
+from shoestring.settings.architecture import Architecture
 
 _SPARSE_FROM = 256  # rows
 

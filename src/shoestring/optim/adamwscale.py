@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shoestring.optim.elementwise import PerMatrix, State, advance_moments, own_size
+from shoestring.optim.base import PerMatrix, State, advance_moments, own_size
 from shoestring.optim.groups import Group
 
 

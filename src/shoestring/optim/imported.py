@@ -7,9 +7,9 @@ from functools import cache
 import torch
 from torch.optim import Optimizer
 
-from shoestring import plugins
 from shoestring.errors import InputError
 from shoestring.optim.groups import Group
+from shoestring.utils import plugins
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from shoestring.optim.elementwise import PerMatrix, State, decay_and_step
+from shoestring.optim.base import PerMatrix, State, decay_and_step
 from shoestring.optim.groups import Group
 
 

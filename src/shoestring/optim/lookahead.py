@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from shoestring.optim.elementwise import State
+from shoestring.optim.base import State
 
 
 class Lookahead:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shoestring.optim.elementwise import PerMatrix, State, decay_and_step
+from shoestring.optim.base import PerMatrix, State, decay_and_step
 from shoestring.optim.groups import Group
 
 

@@ -11,30 +11,30 @@ from torch.optim import Optimizer
 
 from shoestring.budget.clock import Clock
 from shoestring.budget.plans import sample_plans
-from shoestring.control import Control
-from shoestring.engine.checkpoints import Checkpoints
-from shoestring.engine.evaluation import evaluate
-from shoestring.engine.hardware import Hardware
+from shoestring.checkpoint.run_folder import RunFolder
+from shoestring.checkpoint.store import Checkpoints
+from shoestring.distributed.device import Hardware
+from shoestring.distributed.parallelize import Spread
+from shoestring.engine.diagnostics import Watched
+from shoestring.engine.evaluate import evaluate
 from shoestring.engine.loop import Loop
-from shoestring.engine.spreading import Spread
-from shoestring.engine.update import Updater
-from shoestring.engine.watching import Watched
+from shoestring.engine.step import Updater
 from shoestring.errors import InputError
 from shoestring.events import Event, Finished, Scores
-from shoestring.files import PathLike, require_vacant
-from shoestring.observers.notices import report_trouble
-from shoestring.observers.outlets import outlets
-from shoestring.observers.shield import Shielded
-from shoestring.optim.registry import build_lookahead, build_optimizers
+from shoestring.observers.background import Shielded
+from shoestring.observers.console import report_trouble
+from shoestring.observers.trackers import outlets
+from shoestring.optim.build import build_lookahead, build_optimizers
 from shoestring.protocols import Observer
-from shoestring.runs.belonging import require_same
-from shoestring.runs.folder import RunFolder
+from shoestring.runs.identity import require_same
 from shoestring.settings.keys import DEFAULTS, build, flatten, require_known
 from shoestring.settings.optimizers import usual_for
 from shoestring.settings.request import Request, optimizer_arguments
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import Reads, recording
 from shoestring.tasks.custom import CustomTask, LossFunction, RepeatedBatches, sized_batches
+from shoestring.utils.files import PathLike, require_vacant
+from shoestring.utils.signals import Control
 
 # A stranger's model may not bear half precision, and its loss may jump for good reasons.
 _CAUTIOUS = {"precision": "fp32", "recovery.spike": None}

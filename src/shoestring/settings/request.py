@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.files import PathLike
-from shoestring.plugins import parse_path
 from shoestring.settings.keys import (
     DEFAULTS,
     SIZED,
@@ -25,6 +23,8 @@ from shoestring.settings.keys import (
 from shoestring.settings.schema import MOST_HEADS, Settings
 from shoestring.settings.usage import Reads, recording
 from shoestring.settings.yaml_io import read_settings
+from shoestring.utils.files import PathLike
+from shoestring.utils.plugins import parse_path
 
 log = logging.getLogger(__name__)
 

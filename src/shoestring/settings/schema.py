@@ -13,10 +13,9 @@ from pydantic import (
 )
 
 from shoestring.errors import InputError
-from shoestring.settings.designs import DESIGNS, NARROW_TABLES, Architecture, Family, Init
+from shoestring.settings.architecture import DESIGNS, NARROW_TABLES, Architecture, Family, Init
 from shoestring.settings.optimizers import USUAL
-from shoestring.settings.units import BUDGET_LIMITS, Amount, parse_interval
-from shoestring.settings.values import (
+from shoestring.settings.validators import (
     LARGEST,
     LARGEST_COUNT,
     SMALLEST,
@@ -43,6 +42,7 @@ from shoestring.settings.values import (
     rising_from_zero,
     within,
 )
+from shoestring.utils.units import BUDGET_LIMITS, Amount, parse_interval
 
 FORMAT_VERSION = 1
 TOKENIZER_KINDS = ("bpe", "wordpiece", "unigram")

@@ -4,11 +4,11 @@ import hashlib
 import logging
 from typing import Any
 
-from shoestring.engine.hardware import Hardware
+from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
-from shoestring.runs.planning import Plan, plan_run
-from shoestring.runs.probe import flops_per_second
-from shoestring.runs.text_material import TextMaterial
+from shoestring.objectives.data_module import TextMaterial
+from shoestring.planning.pretrain import Plan, plan_run
+from shoestring.planning.probe import flops_per_second
 from shoestring.settings.keys import Flat, as_flat
 from shoestring.settings.request import Request
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.meter import Meter
 from shoestring.settings.schema import DataSettings
+from shoestring.utils.console import Meter
 
 _TOLERATED_ROWS, _TOLERATED_SHARE, _HOPELESS_ROWS = 3, 0.05, 1000
 

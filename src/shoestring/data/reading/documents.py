@@ -21,7 +21,7 @@ from shoestring.data.reading.limits import DEEPEST_ARCHIVE
 from shoestring.data.reading.plain import read_plain
 from shoestring.data.reading.tables import looks_like_a_table, read_table
 from shoestring.errors import InputError, ShoestringError
-from shoestring.files import NO_ROOM
+from shoestring.utils.files import NO_ROOM
 
 _UNREADABLE = (OSError, EOFError, NotImplementedError, UnicodeError, zlib.error, lzma.LZMAError)
 

@@ -9,13 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shoestring.data.drawing import turn
 from shoestring.data.reading.context import Damage, Reading
 from shoestring.data.reading.fields import Document, Record, find_field, read_records
 from shoestring.data.reading.sources import HUB
+from shoestring.data.split import turn
 from shoestring.errors import InputError, ShoestringError
-from shoestring.extras import require
-from shoestring.files import (
+from shoestring.utils.files import (
     NO_ROOM,
     cache_root,
     file_sha256,
@@ -23,6 +22,7 @@ from shoestring.files import (
     read_json,
     write_json,
 )
+from shoestring.utils.plugins import require
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from shoestring.files import LOCK, PARTIAL
+from shoestring.utils.files import LOCK, PARTIAL
 
 _KEY = "[0-9a-f]{24}"
 _CACHE_FILE = re.compile(

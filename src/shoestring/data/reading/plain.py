@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from shoestring.data.cutting import last_boundary
 from shoestring.data.reading.context import Reading
 from shoestring.data.reading.decoding import first_undecoded, replace_undecoded
 from shoestring.errors import InputError
+from shoestring.utils.text import last_boundary
 
 LONGEST_DOCUMENT = 4_000_000  # characters
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from shoestring.data.reading.kinds import READ, is_hidden, is_worth_opening
 from shoestring.data.reading.own_output import is_model, is_own_output
 from shoestring.errors import InputError
-from shoestring.files import read_json
+from shoestring.utils.files import read_json
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from typing import IO
 from shoestring.data.cache import ELSEWHERE, make_folder
 from shoestring.data.reading.sources import HUB, SAMPLE, matches
 from shoestring.errors import InputError
-from shoestring.files import NO_ROOM, PARTIAL, PathLike, cache_root, file_sha256, writing
+from shoestring.utils.files import NO_ROOM, PARTIAL, PathLike, cache_root, file_sha256, writing
 
 STANDARD_INPUT = "-"
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from shoestring.models.layers import ACTIVATIONS
-from shoestring.settings.designs import DESIGNS, Architecture
+from shoestring.settings.architecture import DESIGNS, Architecture
 
 Config = dict[str, Any]
 Weights = dict[str, Tensor]

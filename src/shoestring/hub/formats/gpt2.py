@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from shoestring.hub.formats.base import SIZES, Config, Format, Weights, within
-from shoestring.settings.designs import Architecture
+from shoestring.settings.architecture import Architecture
 
 _BLOCK = {
     "attention_norm": "ln_1",

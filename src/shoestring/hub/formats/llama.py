@@ -7,7 +7,7 @@ import torch
 
 from shoestring.hub.formats.base import SIZES, Config, Format, Weights, rope_of, within
 from shoestring.models.positions import rotary_channels
-from shoestring.settings.designs import Architecture
+from shoestring.settings.architecture import Architecture
 
 _BLOCK = {
     "attention_norm": "input_layernorm",

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from shoestring.hub.formats.base import SIZES, Config, Format, Weights, within
 from shoestring.models.positions import BUCKETS, FARTHEST
-from shoestring.settings.designs import Architecture
+from shoestring.settings.architecture import Architecture
 
 
 class T5(Format):

@@ -1,0 +1,137 @@
+"""The commands that measure and compare."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from shoestring.api.arguments import Overrides, to_amount, to_path, to_prices, to_request
+from shoestring.data.reading.sources import absolute
+from shoestring.data.reading.spooling import Corpus
+from shoestring.distributed.env import process_count
+from shoestring.errors import InputError
+from shoestring.study.variants import Variants, parse_variants
+from shoestring.utils.files import PathLike, write_json
+from shoestring.utils.global_state import float32_by_default
+from shoestring.utils.plugins import require
+from shoestring.utils.signals import Control
+
+
+@float32_by_default()
+def compare(
+    corpus: Corpus,
+    budget: str | Iterable[str],
+    *,
+    out: PathLike,
+    variants: Variants = (),
+    variants_file: PathLike | None = None,
+    seeds: int = 3,
+    search: int = 0,
+    task: str | None = None,
+    data: PathLike | None = None,
+    task_budget: str | None = None,
+    part: str | None = None,
+    recipe: str | None = None,
+    valid: Corpus | None = None,
+    seed: int | None = None,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+    prices: PathLike | None = None,
+    control: Control | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Train each variant with each seed at each budget, and judge it against the first.
+
+    `variants` maps names to settings. `status` is `incomplete` while any run is still to do.
+    """
+    require("compare", "scipy", "matplotlib")
+    if process_count() > 1:
+        raise InputError("compare does not run under torchrun. Start one job for each --part.")
+    parsed = parse_variants(variants, None if variants_file is None else to_path(variants_file))
+    budgets = _budgets([budget] if isinstance(budget, str) else [*budget])
+    share = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part or "1/1")
+    if not share or not 1 <= int(share[1]) <= int(share[2]):
+        raise InputError(
+            f"--part {part} is not one of several. Write it like 2/8, counting from 1."
+        )
+    if not 1 <= seeds <= 1000 or search not in (0, *range(2, 20)):
+        raise InputError("--seeds must be from 1 to 1,000, and --search from 2 to 19.")
+    flags = {"budget": budgets[-1], "recipe": recipe, "seed": seed, "prices": to_prices(prices)}
+    request = to_request(corpus, valid, config, settings, **flags)
+    request.require_corpus_and_budget()
+    from shoestring.runs.train import Command
+    from shoestring.study.compare import Comparison, Question
+    from shoestring.study.report import write_report
+    from shoestring.study.statistics import results
+
+    first, folder = request.settings.seed, to_path(out)
+    tuning = _tuning(task, data, task_budget)
+    question = Question(
+        request.given, parsed, budgets, [*range(first, first + seeds)], search, tuning
+    )
+    comparison = Comparison.open(folder, question, request)
+    command = Command(time.time(), None, control or Control(), (), quiet, None, None)
+    if not comparison.carry_out(command, int(share[1]) - 1, int(share[2])):
+        return {"status": "incomplete", "metric": comparison.metric, "variants": []}
+    with comparison.locked():
+        write_json(folder / "summary.json", summary := results(comparison))
+        write_report([folder], folder / "report.html")
+    return summary
+
+
+def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> Path:
+    """Write one HTML page on these runs or comparisons, and its main table as CSV beside it."""
+    require("report", "matplotlib")
+    folders = [*map(to_path, [runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not folders:
+        raise InputError("There is nothing to report on. Name a run or a comparison.")
+    path = to_path(out) if out else (Path() if folders[1:] else folders[0]) / "report.html"
+    if out and (path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir()):
+        raise InputError(f"--out {out} should be a .html file in a folder that exists.")
+    from shoestring.study.report import write_report
+
+    write_report(folders, path)
+    return path
+
+
+@float32_by_default()
+def calibrate(
+    out: PathLike,
+    budget: str | None = None,
+    *,
+    recipe: str | None = None,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+) -> dict[str, Any]:
+    """Measure a price file, for the model that `budget` (or a minute) buys on this machine."""
+    request, path = (
+        to_request((), None, config, settings, budget=budget, recipe=recipe),
+        to_path(out),
+    )
+    if path.exists() or not path.parent.is_dir():
+        raise InputError(f"--out {out} must be a new file in a folder that exists. Choose another.")
+    from shoestring.planning.reference_time import measure_prices
+
+    request = request.fixing({"budget": str(request.settings.budget or "1m"), "prices": None})
+    write_json(path, prices := measure_prices(request).model_dump())
+    return prices
+
+
+def _budgets(texts: list[str]) -> list[str]:
+    amounts = [*filter(None, (to_amount("--budget", text) for text in texts))]
+    if len({amount.unit for amount in amounts}) != 1:
+        raise InputError("Give --budget once or more, all in one unit, such as --budget 1m.")
+    return [str(amount) for amount in sorted(set(amounts), key=lambda amount: amount.size)]
+
+
+def _tuning(task: str | None, data: PathLike | None, budget: str | None) -> dict[str, Any] | None:
+    if not (task or data or budget):
+        return None
+    if not task or not data or task == "glue":
+        raise InputError("To judge by fine-tuning, name one --task and its --data.")
+    asked = to_request(data, None, None, {"task.name": task, "budget": budget or "5epochs"})
+    if not os.fspath(data).startswith("hf:") and not to_path(data).exists():
+        raise InputError(f"Cannot find --data {data}. Name a file or a folder.")
+    return asked.given | {"corpus": [absolute(os.fspath(data))]}

@@ -1,0 +1,212 @@
+"""The commands that train, or get ready to."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from shoestring.api.arguments import (
+    Overrides,
+    to_amount,
+    to_model_name,
+    to_path,
+    to_prices,
+    to_request,
+)
+from shoestring.data.reading.sources import HUB, matches
+from shoestring.data.reading.spooling import Corpus
+from shoestring.errors import InputError
+from shoestring.protocols import Observer
+from shoestring.settings.keys import DEFAULTS, SIZED
+from shoestring.settings.request import read_recipe, recipe_summaries
+from shoestring.utils.files import PathLike
+from shoestring.utils.global_state import float32_by_default
+from shoestring.utils.signals import Control
+
+if TYPE_CHECKING:
+    from shoestring.checkpoint.run_folder import Run
+    from shoestring.planning.pretrain import Plan
+    from shoestring.runs.train import Command
+
+
+@float32_by_default()
+def train(
+    corpus: Corpus = (),
+    budget: str | None = None,
+    *,
+    recipe: str | None = None,
+    out: PathLike | None = None,
+    valid: Corpus | None = None,
+    seed: int | None = None,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+    from_model: PathLike | None = None,
+    prices: PathLike | None = None,
+    deadline: str | None = None,
+    pause_after: str | None = None,
+    extend: str | None = None,
+    replay: PathLike | None = None,
+    dry_run: bool = False,
+    control: Control | None = None,
+    observers: Observer | Iterable[Observer] = (),
+    quiet: bool = False,
+) -> "Run":
+    """Pretrain a model, or go on with the run in `out`.
+
+    `settings` is --set, and `from_model` --from. Each of `observers` is called with every event,
+    and through `control` another thread can ask for a save or a stop.
+    """
+    began = time.time()
+    flags = {
+        "budget": budget,
+        "recipe": recipe,
+        "seed": seed,
+        "from_model": to_model_name(from_model),
+        "prices": to_prices(prices),
+    }
+    request = to_request(corpus, valid, config, settings, **flags)
+    if replay and (deadline or extend or dry_run):
+        raise InputError("A replay takes no --deadline, --extend or --dry-run. Leave that out.")
+    if dry_run and extend:
+        raise InputError("--extend does not go with --dry-run. Leave one out.")
+    more = to_amount("--extend", extend)
+    command = _command(began, out, deadline, pause_after, control, observers, quiet)
+    from shoestring.runs.train import train_run
+
+    original = None if replay is None else to_path(replay)
+    return train_run(request, replace(command, extend=more, replay=original, dry_run=dry_run))
+
+
+@float32_by_default()
+def finetune(
+    model: PathLike,
+    task: str,
+    data: PathLike,
+    budget: str | None = None,
+    *,
+    out: PathLike | None = None,
+    valid: Corpus | None = None,
+    seed: int | None = None,
+    seeds: int = 1,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+    deadline: str | None = None,
+    pause_after: str | None = None,
+    control: Control | None = None,
+    observers: Observer | Iterable[Observer] = (),
+    quiet: bool = False,
+) -> "Run":
+    """Teach a model a task. Without a `budget`, for the task's usual epochs.
+
+    With several `seeds`, or the task `glue`, the summary has medians under `tasks`.
+    """
+    began = time.time()
+    if not 1 <= seeds <= 1000:
+        raise InputError("--seeds must be from 1 to 1,000.")
+    if re.fullmatch(r"0+[a-z]*", str(budget)):
+        raise InputError(
+            "To score without training, use: shoestring evaluate MODEL PATH --task NAME."
+        )
+    flags = {"budget": budget, "seed": seed, "from_model": to_model_name(model), "task.name": task}
+    request = to_request(data, valid, config, settings, **flags)
+    name, where = request.settings.task.name, request.settings.corpus
+    if not where or not (
+        where[0].startswith(HUB) or to_path(where[0]).exists() or matches(where[0])
+    ):
+        raise InputError(
+            f"Cannot find --data {data}. Name a file or a folder or, for GLUE, hf:nyu-mll/glue."
+        )
+    if request.settings.budget is None:
+        request = request.fixing({"budget": "2epochs" if name == "sni" else "5epochs"})
+    command = _command(began, out, deadline, pause_after, control, observers, quiet)
+    from shoestring.runs.suite import run_suite
+    from shoestring.runs.train import train_run
+
+    return (
+        run_suite(request, command, seeds)
+        if seeds > 1 or name == "glue"
+        else train_run(request, command)
+    )
+
+
+@float32_by_default()
+def plan(
+    corpus: Corpus = (),
+    budget: str | None = None,
+    *,
+    recipe: str | None = None,
+    valid: Corpus | None = None,
+    seed: int | None = None,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+    from_model: PathLike | None = None,
+    prices: PathLike | None = None,
+) -> "Plan":
+    """What `train` would do with the same arguments."""
+    flags = {
+        "budget": budget,
+        "recipe": recipe,
+        "seed": seed,
+        "from_model": to_model_name(from_model),
+        "prices": to_prices(prices),
+    }
+    request = to_request(corpus, valid, config, settings, **flags)
+    request.require_corpus_and_budget()
+    from shoestring.distributed.device import Hardware
+    from shoestring.planning.pretrain import plan_run
+
+    return plan_run(request, Hardware.choose(request.settings), must_fit=False)[0]
+
+
+@float32_by_default()
+def prepare(
+    corpus: Corpus,
+    out: PathLike,
+    *,
+    budget: str | None = None,
+    recipe: str | None = None,
+    valid: Corpus | None = None,
+    seed: int | None = None,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+    show: int = 0,
+) -> dict[str, Any]:
+    """Clean and tokenize a corpus into `out`: as much as `budget` can read, or else all of it.
+
+    With `show`, the report has that many `examples`: the first training rows, decoded.
+    """
+    if not 0 <= show <= 10_000:
+        raise InputError("--show must be from 0 to 10,000.")
+    request = to_request(corpus, valid, config, settings, budget=budget, recipe=recipe, seed=seed)
+    if request.settings.budget is None:
+        request = request.fixing({"budget": "1epochs"})
+    from shoestring.runs.prepare import prepare_corpus
+
+    return prepare_corpus(request, to_path(out), show)
+
+
+def recipes(name: str | None = None) -> dict[str, Any]:
+    """Each recipe with a line about it or, given a name, every setting of that recipe."""
+    if name is None:
+        return recipe_summaries()
+    return DEFAULTS | dict.fromkeys(SIZED, "auto") | {"recipe": name} | read_recipe(name)
+
+
+def _command(
+    began: float,
+    out: PathLike | None,
+    deadline: str | None,
+    pause_after: str | None,
+    control: Control | None,
+    observers: Observer | Iterable[Observer],
+    quiet: bool,
+) -> "Command":
+    limit, pause = to_amount("--deadline", deadline), to_amount("--pause-after", pause_after)
+    if limit and limit.unit != "seconds":
+        raise InputError(f"--deadline {deadline} is not a time. Write it like 90s or 4h.")
+    from shoestring.runs.train import Command
+
+    watching = [observers] if callable(observers) else list(observers)
+    folder = None if out is None else to_path(out)
+    return Command(began, folder, control or Control(), watching, quiet, limit, pause)

@@ -1,0 +1,117 @@
+"""When to save, and which checkpoints to keep."""
+
+import math
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from shoestring.budget.clock import Clock
+from shoestring.budget.schedules import decay_start
+from shoestring.checkpoint.store import Checkpoints, State
+from shoestring.distributed.group import Team
+from shoestring.errors import ShoestringError
+from shoestring.events import Usage
+from shoestring.settings.schema import Settings
+
+_WORK_PER_SAVE, _LEAST_SECONDS = 100, 5.0  # so saving takes a hundredth of the time at most
+BEFORE_DECAY, BEST = "before_decay", "best"
+
+
+class Saver:
+    def __init__(
+        self, checkpoints: Checkpoints, settings: Settings, clock: Clock, team: Team
+    ) -> None:
+        self.checkpoints, self._team = checkpoints, team
+        self.last_step: int | None = None
+        self.kept: dict[str, int] = {}  # steps that pruning spares, by the reason why
+        self.save_seconds = 0.0  # that a save is expected to take
+        self.scripted_steps: Collection[int] = ()  # a replay saves where its original went back to
+        self._clock, self._enabled = clock, settings.checkpoint.enabled
+        self._every = settings.checkpoint.every if self._enabled else None
+        self._keep = settings.checkpoint.keep
+        self._keeps_best = settings.eval.enabled and settings.checkpoint.keep_best
+        self._decay_start = decay_start(settings.schedule)
+        self._best_loss = math.inf
+        self._saved_at = clock.usage
+
+    def is_due(self, before: Usage) -> bool:
+        """Asked at the start, and after each update with the usage from before it."""
+        clock, step = self._clock, self._clock.usage.steps
+        if step in self.scripted_steps or self.kept.get(BEST) == step:
+            return True
+        if not self._enabled:
+            return False
+        if BEFORE_DECAY not in self.kept and clock.progress >= self._decay_start:
+            self.kept[BEFORE_DECAY] = step
+            return True
+        if self.last_step is None:
+            return True
+        if step < max(self.scripted_steps, default=0):
+            return False
+        if self._every:
+            return clock.crossed(self._every, before)
+        waited = clock.usage.seconds - self._saved_at.seconds
+        return waited >= max(_LEAST_SECONDS, _WORK_PER_SAVE * self.save_seconds)
+
+    def note_score(self, loss: float) -> None:
+        if self._keeps_best and loss < self._best_loss:
+            self._best_loss, self.kept[BEST] = loss, self._clock.usage.steps
+
+    def save(self, state: State) -> float:
+        start, step = time.perf_counter(), self._clock.usage.steps
+        keep = self._keep
+        spared = [*self.kept.values(), *self.scripted_steps]
+
+        def write() -> float:
+            self.checkpoints.save(step, state)
+            self.checkpoints.prune(None if keep == "all" else keep, spared)
+            return time.perf_counter() - start
+
+        seconds = self._team.by_leader(write)
+        self.save_seconds = seconds * (1 if step else 3)  # at first there is no optimizer state
+        self.last_step, self._saved_at = step, self._clock.usage
+        return seconds
+
+    def load_latest(self) -> tuple[int, State] | None:
+        start, found = time.perf_counter(), self._load_first(lambda steps: steps[::-1])
+        # A fair guess, until there is a save.
+        self.save_seconds = self._team.leaders(time.perf_counter() - start)
+        return found
+
+    def load_good(self, proven_step: int) -> tuple[int, State] | None:
+        """The latest with weights that proved sound or, failing that, the oldest."""
+        return self._load_first(
+            lambda steps: sorted(steps, key=lambda s: (s > proven_step, abs(s - proven_step)))
+        )
+
+    def _load_first(self, ordered: Callable[[list[int]], list[int]]) -> tuple[int, State] | None:
+        """The leader finds a sound one, and the others then read it too."""
+        found: list[Any] = []
+
+        def search() -> int | None:
+            found.extend(self.checkpoints.load_first(ordered(self.checkpoints.steps())) or ())
+            return found[0] if found else None
+
+        def follow(step: int) -> None:
+            found.extend(() if found else self.checkpoints.load_first([step], False) or ())
+            if not found:
+                raise ShoestringError(
+                    f"Process {self._team.rank} cannot read {self.checkpoints.path(step)}. "
+                    "Check the shared storage."
+                )
+
+        if (step := self._team.by_leader(search)) is None:
+            return None
+        self._team.by_each(partial(follow, step))
+        return step, found[1]
+
+    def state_dict(self) -> State:
+        return {"kept": self.kept, "best_loss": None if BEST not in self.kept else self._best_loss}
+
+    def load_state_dict(self, state: State, extended: bool) -> None:
+        self.kept = state["kept"]
+        if extended:
+            self.kept.pop(BEFORE_DECAY, None)  # the decay now begins later
+        self._best_loss = math.inf if state["best_loss"] is None else state["best_loss"]
+        self.last_step, self._saved_at = self._clock.usage.steps, self._clock.usage

@@ -1,0 +1,108 @@
+"""The commands that use a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import shoestring
+from shoestring.cli import options
+from shoestring.cli.output import describe_scores, show
+from shoestring.errors import InputError
+from shoestring.utils.files import to_csv, to_json, write_text
+from shoestring.utils.units import counted
+
+
+def evaluate(
+    model: options.Model,
+    corpus: options.Corpus = None,
+    task: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Score on this task, such as sni, without training."),
+    ] = None,
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="The task's data, as a CORPUS.")
+    ] = None,
+    per_token: Annotated[bool, Option("--per-token", help="Also show each token's loss.")] = False,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a model on text or, if it is fine-tuned, on labelled data."""
+    names, settings = [*(corpus or ()), *filter(None, [data])], options.overrides(assignments)
+    scores = shoestring.evaluate(model, names, task=task, per_token=per_token, settings=settings)
+    lines = [
+        f"{each['loss']:6.2f}  {'#' * min(20, round(each['loss'])):20}  {each['token']!r}"
+        for each in scores.get("tokens", [])
+    ]
+    noun = "example" if scores.keys() & {"f1", "pearson", "rouge_l"} else "window"
+    show(scores, "\n".join([*lines, describe_scores(scores, noun)]), as_json)
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[str, Argument(metavar="[PROMPT]", help="The text to go on from.")] = "",
+    max_tokens: Annotated[int, Option(help="Most tokens to add.")] = 100,
+    temperature: Annotated[
+        float | None, Option(help="0 takes the likeliest token. For decoders 0.8, else 0.")
+    ] = None,
+    top_k: Annotated[int, Option(help="Draw from this many tokens; 0 for all.")] = 50,
+    top_p: Annotated[float, Option(help="Draw from tokens with this much probability.")] = 1.0,
+    seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Continue a prompt, fill its [MASK] gaps or answer it, as the model's family does."""
+    text = shoestring.generate(
+        model,
+        prompt,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        settings=options.overrides(assignments),
+    )
+    show({"prompt": prompt, "text": text}, text, as_json)
+
+
+def predict(
+    model: options.Model,
+    file: Annotated[str, Argument(metavar="FILE", help="A table or JSON, or a text on each line.")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="A new .csv or .jsonl file.")] = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Label each row of a file with a fine-tuned model, as CSV."""
+    if out and (out.exists() or not out.parent.is_dir()):
+        raise InputError(f"--out {out} must be a new file in a folder that exists. Choose another.")
+    if out and out.suffix.lower() not in (".csv", ".jsonl"):
+        raise InputError(f"--out {out} should end in .csv or .jsonl.")
+    rows = shoestring.predict(model, file, settings=options.overrides(assignments))
+    table = to_csv([*dict.fromkeys(name for row in rows for name in row)], rows)
+    if out and out.suffix.lower() == ".jsonl":
+        write_text(out, "".join(to_json(row) + "\n" for row in rows))
+    elif out:
+        write_text(out, "\ufeff" + table)  # by the mark, spreadsheets know it for UTF-8
+    text = f"Wrote {counted(len(rows), 'row')} to {out}" if out else table.removesuffix("\n")
+    show({"predictions": rows}, text, as_json)
+
+
+def export(
+    model: options.Model,
+    folder: Annotated[str, Argument(metavar="FOLDER", help="A new or empty folder.")],
+    format: Annotated[
+        str, Option(metavar="NAME", help="transformers, or gguf for llama.cpp.")
+    ] = "transformers",
+    push: Annotated[
+        str | None, Option(metavar="REPO", help="Also upload it to the Hub, privately.")
+    ] = None,
+    public: Annotated[bool, Option("--public", help="Let everyone see what is pushed.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a model to a folder that stock transformers or llama.cpp loads, and publish it."""
+    written = shoestring.export(model, folder, format=format, push=push, public=public)
+    show(
+        {"folder": str(written), "format": format, "pushed": push},
+        f"Exported to {written}",
+        as_json,
+    )

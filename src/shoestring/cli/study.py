@@ -1,0 +1,123 @@
+"""The commands that measure and compare."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+import shoestring
+from shoestring.cli import options
+from shoestring.cli.output import show
+
+
+def compare(
+    context: Context,
+    out: Annotated[str, Option(metavar="FOLDER", help="For the runs, the verdict and the report.")],
+    corpus: options.Corpus = None,
+    budget: Annotated[
+        list[str] | None, Option(metavar="AMOUNT", help="Of each run; may be repeated.")
+    ] = None,
+    variant: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME:KEY=VALUE ...",
+            help="Settings apart by spaces. The first is the baseline.",
+        ),
+    ] = None,
+    variants: Annotated[
+        str | None, Option(metavar="FILE", help="A YAML file of names and their settings.")
+    ] = None,
+    seeds: Annotated[int, Option(metavar="N", help="Runs of each variant.")] = 3,
+    search: Annotated[
+        int, Option(metavar="N", help="First try N learning rates for each variant.")
+    ] = 0,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="Judge by fine-tuning on this task.")
+    ] = None,
+    data: Annotated[str | None, Option(metavar="PATH", help="That task's data.")] = None,
+    task_budget: Annotated[
+        str | None, Option(metavar="AMOUNT", help="Of each fine-tuning.")
+    ] = None,
+    part: Annotated[
+        str | None, Option(metavar="I/N", help="Do only this job's share of the runs.")
+    ] = None,
+    recipe: options.Recipe = None,
+    valid: options.Valid = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    assignments: options.Set = None,
+    prices: options.Prices = None,
+    as_json: options.Json = False,
+) -> int:
+    """Train variants at an equal budget, and say which are better than the first."""
+    control, _ = context.obj
+    summary = shoestring.compare(
+        corpus or (),
+        budget or (),
+        out=out,
+        variants=variant or (),
+        variants_file=variants,
+        seeds=seeds,
+        search=search,
+        task=task,
+        data=data,
+        task_budget=task_budget,
+        part=part,
+        recipe=recipe,
+        valid=valid,
+        seed=seed,
+        config=config,
+        settings=options.overrides(assignments),
+        prices=prices,
+        control=control,
+    )
+    if summary["status"] != "finished":
+        show(summary, "Some runs are still to do. The same command goes on with them.", as_json)
+        return 128 + control.signal if control.signal else 75
+    lines = [
+        f"{summary['metric']}, {summary['tuning']}; intervals are of the difference from the first"
+    ]
+    for name, rows in summary["budgets"].items():
+        width = max(len(row["name"]) for row in rows)
+        lines += [f"{name}  {row['name']:{width}}  {_describe(row)}" for row in rows]
+    show(summary, "\n".join([*lines, f"Report: {Path(out, 'report.html')}"]), as_json)
+    return 0
+
+
+def _describe(row: dict[str, Any]) -> str:
+    parts = ["no score" if row["mean"] is None else f"{row['mean']:.4f}", f"{row['verdict']:9}"]
+    if row["interval"] and row["verdict"] != "baseline":
+        parts.append("[{:+.4f}, {:+.4f}]".format(*row["interval"]))
+    if needed := row["catch_up"]:
+        guess = " (extrapolated)" * needed["extrapolated"]
+        parts.append(
+            f"by the means, the baseline needs {needed['factor']:.2f} times the budget{guess}"
+        )
+    return "  ".join(parts + ["best rate at the edge of the search"] * row["lr_at_edge"])
+
+
+def calibrate(
+    out: Annotated[str, Option(metavar="FILE", help="The price file to write.")],
+    budget: options.Budget = None,
+    recipe: options.Recipe = None,
+    config: options.Config = None,
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure what updates cost here, so that --prices gives the same run anywhere."""
+    settings = options.overrides(assignments)
+    prices = shoestring.calibrate(out, budget, recipe=recipe, config=config, settings=settings)
+    show(prices, f"Wrote {len(prices['prices'])} prices for {prices['machine']} to {out}", as_json)
+
+
+def report(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help="Runs or comparisons.")],
+    out: Annotated[
+        str | None, Option(metavar="FILE", help="The page; report.html if not given.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write one HTML page with the curves, times and settings of runs."""
+    page = shoestring.report(runs, out)
+    table = page.with_suffix(".csv")
+    show({"report": str(page), "table": str(table)}, f"Wrote {page} and {table}", as_json)

@@ -1,1 +1,0 @@
-"""Examples for fine-tuning: GLUE, Super-NaturalInstructions, and users' own files."""

@@ -1,0 +1,196 @@
+"""Reading everything that a user named into one cached text store."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoestring.data.cache import Journal, cached, entry
+from shoestring.data.reading.context import Reading
+from shoestring.data.reading.documents import read_documents
+from shoestring.data.reading.fields import Document
+from shoestring.data.reading.hub_datasets import Dataset
+from shoestring.data.reading.kinds import is_packed
+from shoestring.data.reading.sources import HUB, absolute, find_files
+from shoestring.data.split import turn
+from shoestring.data.text_store import FILES, TextStore, Tokenized, append_document, seal_text_store
+from shoestring.data.token_store import MANIFEST, TokenStore, is_token_store
+from shoestring.errors import InputError
+from shoestring.settings.schema import DataSettings
+from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.console import Meter
+from shoestring.utils.files import file_sha256
+
+_PACKING = 3  # the usual ratio of text to its compressed size
+_FEWEST_FILES = 32  # that a part of a huge corpus is drawn from
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, a prepared folder or a Hub dataset."""
+
+    place: Path | Dataset
+    named: bool  # by the user, rather than found in a folder
+    share: float = 1.0  # of its documents to keep
+    most_bytes: int | None = None  # of a dataset, whose size is not known
+
+    def stored_bytes(self) -> int:
+        return self.place.stat().st_size if isinstance(self.place, Path) else 0
+
+    def likely_bytes(self) -> float:
+        if isinstance(self.place, Dataset):
+            return math.inf
+        if self.place.is_dir():
+            return TokenStore(self.place).train.bytes
+        return self.stored_bytes() * (_PACKING if is_packed(self.place.name) else 1)
+
+    def content(self) -> object:
+        if isinstance(self.place, Dataset):
+            return self.place.content(self.most_bytes)
+        try:
+            digest = file_sha256(self.place / MANIFEST if self.place.is_dir() else self.place)
+        except PermissionError:
+            raise InputError(f"Cannot read {self.place}. Change its permissions.") from None
+        return str(self.place.absolute()), digest, self.share, self.named
+
+    def documents(
+        self, reading: Reading, cursor: dict[str, Any], checkpoint: Callable[[], None]
+    ) -> Iterator[Document]:
+        if isinstance(self.place, Dataset):
+            return self.place.documents(reading, self.most_bytes, cursor, checkpoint)
+        if self.place.is_dir():
+            return TokenStore(self.place).texts()
+        return read_documents(self.place, reading, self.named)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    parts: list[Part]
+    left_out: int = 0  # files
+
+    def likely_bytes(self) -> float:
+        return sum(part.likely_bytes() for part in self.parts)
+
+    def limited(self, size: int) -> "Source":
+        """Some of its files, and some of their documents, that hold about `size` bytes."""
+        streams = [Part(p.place, True, 1, size) for p in self.parts if isinstance(p.place, Dataset)]
+        files = [part for part in self.parts if isinstance(part.place, Path)]
+        chosen: list[int] = []
+        held = 0.0
+        for index in sorted(range(len(files)), key=turn):
+            if held >= size and len(chosen) >= _FEWEST_FILES:
+                break
+            chosen.append(index)
+            held += files[index].likely_bytes()
+        share = min(1.0, size / max(1.0, held))
+        parts = [Part(files[index].place, files[index].named, share) for index in sorted(chosen)]
+        return Source(self.name, parts + streams, len(files) - len(chosen))
+
+
+def locate(
+    names: Sequence[str],
+    apart: bool,
+    without: Sequence[Source] = (),
+    cache: str | None = None,
+    sample_only: bool = False,
+) -> list[Source]:
+    """A source for each name if they are kept `apart`, else one for all. No file comes twice."""
+    taken = {_key(part) for source in without for part in source.parts}
+    groups = [[name] for name in names] if apart else [list(names)] * bool(names)
+    sources = []
+    for group in groups:
+        found = {_key(part): part for name in group for part in _parts(name, cache, sample_only)}
+        parts = [part for key, part in found.items() if key not in taken]
+        if not parts:
+            raise InputError(
+                f"--valid names all of {', '.join(group)}. Name other text, or leave --valid out "
+                "to have some held out."
+            )
+        sources.append(Source(", ".join(group), parts))
+    return sources
+
+
+def short_names(sources: Sequence[Source]) -> list[str]:
+    """As much of the end of each path as tells it from the others."""
+    paths = [absolute(source.name).split(os.sep) for source in sources]  # noqa: PTH206
+    for count in range(1, max(map(len, paths)) + 1):
+        names = ["/".join(path[-count:]) for path in paths]
+        if len(set(names)) == len(names) and not any(name.startswith("*") for name in names):
+            return names
+    return [f"{number}: {path[-1]}" for number, path in enumerate(paths, 1)]
+
+
+def gather(sources: Sequence[Source], data: DataSettings, tokenizer: Tokenizer | None) -> TextStore:
+    """`tokenizer` is the one that made any rows of ids."""
+    contents = [([part.content() for part in source.parts], source.left_out) for source in sources]
+    how = data.text_field, data.encoding, tokenizer and tokenizer.identity
+    folder = entry(data, "texts", contents, how)
+    return cached(folder, TextStore, lambda fresh: _read(fresh, sources, data, tokenizer))
+
+
+def _read(
+    folder: Path, sources: Sequence[Source], data: DataSettings, tokenizer: Tokenizer | None
+) -> None:
+    parts = [(index, part) for index, source in enumerate(sources) for part in source.parts]
+    with Journal(folder, FILES) as journal:
+        start = journal.state or {"parts": 0, "counts": [0] * len(sources), "seen": 0}
+        reading = Reading(data, Counter(start.get("dropped")), start.get("notes", {}))
+        counts, seen = start["counts"], start["seen"]
+        sizes = [part.stored_bytes() for _, part in parts]
+        reading.meter = Meter("Reading", sum(sizes), sum(sizes[: start["parts"]]))
+        done, cursor = start["parts"], start.get("cursor", {})
+
+        def checkpoint() -> None:
+            state = {"parts": done, "cursor": cursor, "counts": counts, "seen": seen}
+            journal.note(state | {"dropped": reading.dropped, "notes": reading.notes})
+
+        for index, part in parts[done:]:
+            for document in part.documents(reading, cursor, checkpoint):
+                if turn((seen := seen + 1) - 1) >= part.share:
+                    reading.dropped["beyond_budget"] += 1
+                elif (text := _as_text(document, part, tokenizer)) and not text.isspace():
+                    append_document(journal, text)
+                    counts[index] += 1
+                else:
+                    reading.dropped["empty"] += 1
+            done, cursor = done + 1, {}
+            checkpoint()
+    for source, count in zip(sources, counts, strict=True):
+        if not count:
+            why = " ".join(reading.notices())
+            raise InputError(f"{source.name} is empty. Name files that hold text. {why}".strip())
+    reading.dropped["files_beyond_budget"] = sum(source.left_out for source in sources)
+    seal_text_store(folder, counts, reading.dropped, reading.notices())
+
+
+def _as_text(document: Document, part: Part, tokenizer: Tokenizer | None) -> str:
+    if isinstance(document, str):
+        return document
+    if tokenizer is None:
+        raise InputError(
+            f"{part.place} holds token ids. Name the tokenizer that made them: "
+            "--set data.tokenizer=FILE, FOLDER or HUB-NAME."
+        )
+    if not 0 <= min(document) <= max(document) < tokenizer.size:
+        raise InputError(
+            f"{part.place} holds ids from {min(document)} to {max(document)}, and the tokenizer "
+            f"has {tokenizer.size} entries. Set data.tokenizer to the one that made them."
+        )
+    ids = tokenizer.without_framing(document)
+    return Tokenized(tokenizer.decode(ids), ids)
+
+
+def _parts(name: str, cache: str | None, sample_only: bool) -> list[Part]:
+    if name.startswith(HUB):
+        return [Part(Dataset.find(name, cache, sample_only), True)]
+    if is_token_store(Path(name)):
+        return [Part(Path(name), True)]
+    return [Part(file, file == Path(name)) for file in find_files([name])]
+
+
+def _key(part: Part) -> Path | str:
+    return part.place.resolve() if isinstance(part.place, Path) else part.place.name

@@ -1,0 +1,144 @@
+"""The text store: a corpus as one file of UTF-8, with the offset of each document.
+
+Reading the user's files once into this form lets every later step pick documents at random.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoestring.data.cache import Journal
+from shoestring.data.checksums import verify
+from shoestring.utils.files import file_sha256, fingerprint, read_json, write_json
+
+VERSION = 1
+FILES = _TEXT, _ENDS, _IDS, _ID_PLACES = "text.bin", "ends.bin", "ids.bin", "id-places.bin"
+
+
+class Tokenized(str):
+    """A document that came as ids. For as long as it stays whole, it keeps them."""
+
+    ids: Sequence[int]
+
+    def __new__(cls, text: str, ids: Sequence[int]) -> "Tokenized":
+        document = super().__new__(cls, text)
+        document.ids = ids
+        return document
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Stretches of a text store, in the order in which they stand there."""
+
+    file: Path
+    spans: np.ndarray  # [passages, 2], start and end in bytes
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __iter__(self) -> Iterator[str]:
+        places = np.fromfile(self.file.with_name(_ID_PLACES), "<i8").reshape(-1, 4)
+        starts = places[:, 0].copy()
+        with ExitStack() as stack:
+            ids = stack.enter_context(self.file.with_name(_IDS).open("rb"))
+            for (start, end), encoded in zip(self.each_span(), self.encoded(), strict=True):
+                # Only a sample's spans can begin or end inside a character.
+                text = encoded.decode(errors="ignore")
+                if len(places):
+                    place = places[min(int(starts.searchsorted(start)), len(places) - 1)]
+                    if (place[0], place[1]) == (start, end):
+                        ids.seek(place[2])
+                        text = Tokenized(text, np.frombuffer(ids.read(place[3]), "<u4").tolist())
+                yield text
+
+    def encoded(self) -> Iterator[bytes]:
+        with self.file.open("rb", buffering=2**16) as file:
+            for start, end in self.each_span():
+                file.seek(start)
+                yield file.read(end - start)
+
+    def each_span(self) -> Iterator[list[int]]:
+        for first in range(0, len(self), 4096):
+            yield from self.spans[first : first + 4096].tolist()
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.spans[:, 1] - self.spans[:, 0]
+
+    @property
+    def size(self) -> int:
+        return int(self.lengths.sum())
+
+    def with_spans(self, spans: np.ndarray) -> "Passages":
+        return Passages(self.file, spans)
+
+    def sample(self, size: int, stretch: int = 16_384) -> "Passages":
+        """About `size` bytes, taken at even distances from all over."""
+        if self.size <= size:
+            return self
+        ends = self.lengths.cumsum()
+        stretch = min(stretch, max(1, int(np.median(self.lengths))))
+        points = np.linspace(0, self.size, size // stretch + 1, endpoint=False, dtype=np.int64)
+        index = np.searchsorted(ends, points, side="right")
+        first, last = self.spans[index].T
+        starts = np.maximum(first, np.minimum(last - (ends[index] - points), last - stretch))
+        return self.with_spans(np.stack([starts, np.minimum(starts + stretch, last)], axis=1))
+
+
+class TextStore:
+    def __init__(self, folder: Path) -> None:
+        manifest = read_json(folder / "texts.json", VERSION)
+
+        def check() -> None:
+            if _identity(folder, manifest["sources"]) != manifest["identity"]:
+                raise ValueError(f"{folder} does not match its checksum")
+
+        verify([folder / name for name in ("texts.json", *FILES)], check)
+        self.identity: str = manifest["identity"]
+        self.dropped: dict[str, int] = manifest["dropped"]
+        self.notices: list[str] = manifest["notices"]
+        ends = np.fromfile(folder / _ENDS, dtype="<i8")
+        spans = np.stack([np.concatenate([[0], ends])[:-1], ends], axis=1)
+        self.documents = Passages(folder / _TEXT, spans)
+        firsts = np.cumsum(manifest["sources"])[:-1]
+        self.sources = [*map(self.documents.with_spans, np.split(spans, firsts))]
+
+
+def append_document(journal: Journal, document: str) -> None:
+    """To a journal of `FILES`."""
+    text = journal.files[_TEXT]
+    size = text.write(document.encode())
+    journal.files[_ENDS].write(struct.pack("<q", end := text.tell()))
+    if isinstance(document, Tokenized):
+        ids = np.asarray(document.ids, "<u4").tobytes()
+        place = (end - size, end, journal.files[_IDS].tell(), len(ids))
+        journal.files[_ID_PLACES].write(struct.pack("<4q", *place))
+        journal.files[_IDS].write(ids)
+
+
+def seal_text_store(
+    folder: Path, sources: Sequence[int], dropped: dict[str, int], notices: Sequence[str]
+) -> None:
+    """`sources` says how many of the documents came from each."""
+    manifest: dict[str, Any] = {
+        "version": VERSION,
+        "identity": _identity(folder, sources),
+        "sizes": _sizes(folder),
+        "sources": sources,
+        "dropped": {reason: count for reason, count in dropped.items() if count},
+        "notices": notices,
+    }
+    write_json(folder / "texts.json", manifest)
+
+
+def _identity(folder: Path, sources: Sequence[int]) -> str:
+    return fingerprint([file_sha256(folder / name) for name in FILES], sources)
+
+
+def _sizes(folder: Path) -> list[int]:
+    return [(folder / name).stat().st_size for name in FILES]

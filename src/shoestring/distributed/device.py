@@ -1,0 +1,128 @@
+"""The device, the precision that suits it, and what it can do at best."""
+
+import ctypes
+import os
+import platform
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shoestring.distributed.group import ALONE, Team
+from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
+from shoestring.utils.units import counted
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+    team: Team = ALONE
+
+    @classmethod
+    def choose(cls, settings: Settings, team: Team = ALONE) -> "Hardware":
+        device = _choose_device(settings.device, team)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.backends.cuda.matmul.allow_tf32 = True
+        _keep_freed_memory()
+        if settings.precision != "auto":
+            return cls(device, settings.precision, team)
+        if has_native_bf16(device):
+            return cls(device, "bf16", team)
+        return cls(device, "fp16" if device.type == "cuda" else "fp32", team)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    def __str__(self) -> str:
+        count = f"{self.team.size} × " if self.team.size > 1 else ""
+        if self.device.type == "cuda":
+            return f"{count}{torch.cuda.get_device_name(self.device)}, {self.precision}"
+        threads = (
+            f" ({counted(torch.get_num_threads(), 'thread')})" if self.device.type == "cpu" else ""
+        )
+        return f"{count}{self.device.type}{threads}, {self.precision}"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
+
+    def move(self, batch: Any) -> Any:
+        """Put every tensor of a nested batch on the device."""
+        if self.device.type == "cpu":
+            return batch
+        if isinstance(batch, torch.Tensor) and batch.is_cpu and self.device.type == "cuda":
+            return batch.pin_memory().to(self.device, non_blocking=True)  # so the host runs ahead
+        if hasattr(batch, "to"):
+            return batch.to(self.device)
+        if isinstance(batch, Mapping):
+            return {key: self.move(value) for key, value in batch.items()}
+        if isinstance(batch, tuple | list):
+            rebuild = getattr(batch, "_make", type(batch))  # a named tuple has _make
+            return rebuild(self.move(part) for part in batch)
+        return batch
+
+    def wait(self) -> None:
+        """Until the device has finished what it was given."""
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize()
+
+    def now(self) -> float:
+        self.wait()
+        return time.perf_counter()
+
+    @contextmanager
+    def borrowed_randomness(self) -> Iterator[None]:
+        """Whatever is drawn inside leaves training's generators as they were."""
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices, device_type=self.device.type):
+            yield
+
+    def peak_flops(self) -> float:
+        """The best rate of a few large matrix products."""
+        size = {"cpu": 1024, "mps": 2048}.get(self.device.type, 8192)
+        matrix = torch.full((size, size), 0.5, dtype=self.dtype, device=self.device)
+        times: list[float] = []
+        while len(times) < 2 or (sum(times) < 0.2 and len(times) < 20):
+            start = self.now()
+            torch.mm(matrix, matrix)
+            times.append(self.now() - start)
+        return 2 * size**3 / min(times)
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Where bfloat16 is only emulated, it is about three times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        abilities = torch.cpu.get_capabilities()
+        return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+    return False
+
+
+def _choose_device(name: str, team: Team) -> torch.device:
+    found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    found += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    wanted = {"auto": found[0], "cuda": "cuda:0"}.get(name, name)
+    if team.size > 1:  # each takes its own GPU, and Apple's cannot be shared out
+        wanted = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if "cuda" in wanted else "cpu"
+        name = f"{name}, for process {team.rank}"
+    if wanted not in found:
+        raise InputError(f"Setting device={name}: torch finds only {', '.join(found)} here.")
+    return torch.device(wanted)
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands large blocks back after every update, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)  # the most that glibc allows

@@ -1,0 +1,150 @@
+"""The process group: joining it, and the collectives that a run needs."""
+
+import atexit
+import re
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shoestring.distributed.env import process_count
+from shoestring.errors import ShoestringError
+from shoestring.settings.schema import ParallelSettings
+
+Result = TypeVar("Result")
+_BEAT = 0.5  # seconds
+_LOST = re.compile(r"connection (closed|reset)|timed out|timeout|broken pipe", re.IGNORECASE)
+_CONTACT = re.compile(r"gloo|nccl|connection (closed|reset)|timed out", re.IGNORECASE)
+
+_LEAST_WAIT = 120.0  # seconds: processes start at their own pace
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def turns(self, count: int) -> range:
+        """This process's share of that many jobs. All get as many, so some run past the end."""
+        return range(self.rank, count + -count % self.size, self.size)
+
+    def gather(self, value: Result) -> list[Result]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def add_up(self, values: torch.Tensor) -> list[float]:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values.tolist()
+
+    def highest(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return [*values]
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def leaders(self, value: float) -> float:
+        """The leader's, for a number that is never negative."""
+        return self.highest(value if self.leads else 0.0)[0]
+
+    def by_leader(self, work: Callable[[], Result]) -> Result:
+        nothing: Any = None
+        return self.by_each(work if self.leads else lambda: nothing)[0]
+
+    def by_each(self, work: Callable[[], Result]) -> list[Result]:
+        """It may take any time, but must not talk to the others. Its failure is everyone's."""
+        if self.size == 1:
+            return [work()]
+        own, all_done = Future[tuple[Any, Exception | None]](), Future[list[Any]]()
+        threading.Thread(target=self._beat, args=(own, all_done), daemon=True).start()
+        try:
+            own.set_result((work(), None))
+        except (ShoestringError, OSError) as error:
+            own.set_result((None, error))
+        for _, failure in all_done.result():
+            if failure:
+                raise failure
+        return [result for result, _ in all_done.result()]
+
+    def _beat(self, own: Future[Any], all_done: Future[list[Any]]) -> None:
+        """Signs of life, so that the timeout tells a lost process from a busy one."""
+        try:
+            while not all(
+                outcomes := self.gather(own.result() if wait([own], _BEAT).done else None)
+            ):
+                pass
+            all_done.set_result(outcomes)
+        except Exception as error:  # for the main thread to raise
+            all_done.set_exception(error)
+
+
+ALONE = Team()
+
+
+@contextmanager
+def reporting_lost_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and not _CONTACT.search(str(error)):
+            raise
+        cause = " ".join(str(error).partition("Exception raised from")[0].split())[:600]
+        what = (
+            "Lost contact with another process: it ended, or was silent for longer than "
+            "parallel.timeout."
+            if _LOST.search(cause)
+            else "An exchange between the processes failed."
+        )
+        raise ShoestringError(
+            f"{what} Run the same command to go on from the last checkpoint. The cause: {cause}"
+        ) from error
+
+
+def join_team(settings: ParallelSettings) -> Team:
+    if process_count() == 1:
+        return ALONE
+    timeout = settings.timeout
+    if not dist.is_initialized():
+        patience = max(timeout, _LEAST_WAIT)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
+            store=dist.PrefixStore(_name_of_attempt(store, rank, size, patience), store),
+            rank=rank,
+            world_size=size,
+            timeout=timedelta(seconds=timeout),
+        )
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return Team(dist.get_rank(), dist.get_world_size())
+
+
+def _name_of_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
+    """After a restart the store still holds the addresses of the dead, so start a fresh part."""
+    own, until = secrets.token_hex(8), time.monotonic() + patience
+    if rank == 0:
+        store.set("shoestring/attempt", own)
+        for other in range(1, size):
+            store.set(f"{own}/seen/{store.get(f'{own}/{other}').decode()}", "")
+        return own
+    while time.monotonic() < until:
+        attempt = store.get("shoestring/attempt").decode()  # perhaps still the last one's
+        store.set(f"{attempt}/{rank}", own)
+        if store.check([f"{attempt}/seen/{own}"]):
+            return attempt
+        time.sleep(0.02)
+    raise ShoestringError("The first process did not answer. Check its log, and start again.")

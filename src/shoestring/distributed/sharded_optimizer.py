@@ -1,0 +1,98 @@
+"""Giving each weight of an optimizer to one process, which keeps its state and steps it whole.
+
+So any optimizer, however it uses norms or products, does on shards what it does alone.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoestring.distributed.dtensor import is_sharded, local
+from shoestring.distributed.group import Team
+
+
+class Division:
+    """It takes all but this process's weights out of the optimizer."""
+
+    def __init__(self, optimizer: Optimizer, team: Team) -> None:
+        self._team = team
+        self._owned: list[list[Any]] = [[] for _ in range(team.size)]
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        for weight in sorted(weights, key=Tensor.numel, reverse=True):
+            min(self._owned, key=lambda owned: sum(map(Tensor.numel, owned))).append(weight)
+        self.stand_ins: dict[Tensor, Tensor] = {
+            weight: nn.Parameter(local(weight).new_empty(0)) if is_sharded(weight) else weight
+            for weight in self._owned[team.rank]
+        }
+        for group in optimizer.param_groups:
+            group["params"] = [self.stand_ins[w] for w in group["params"] if w in self.stand_ins]
+
+    @contextmanager
+    def stepping(self, every_weight: bool = False) -> Iterator[None]:
+        """Inside, the optimizer has whole weights and gradients. Afterwards all have its result."""
+        owned = [[w for w in each if every_weight or w.grad is not None] for each in self._owned]
+        if not any(is_sharded(weight) for each in owned for weight in each):
+            yield
+            self._broadcast(owned)
+            return
+        mine = [self.stand_ins[weight] for weight in owned[self._team.rank]]
+        for stand_in, weight in zip(mine, self._collect(owned), strict=True):
+            stand_in.data = weight
+        if not every_weight:
+            gradients = self._collect([[weight.grad for weight in each] for each in owned])
+            for stand_in, gradient in zip(mine, gradients, strict=True):
+                stand_in.grad = gradient
+        yield
+        self._deal(owned, mine)
+        for stand_in in mine:
+            stand_in.grad, stand_in.data = None, stand_in.new_empty(0)
+
+    def _broadcast(self, owned: list[list[Tensor]]) -> None:
+        for rank, weights in enumerate(owned):
+            if weights:
+                dist.broadcast(flat := _flat([*map(local, weights)], weights[0]), rank)
+                _fill([*map(local, weights)], flat)
+
+    def _collect(self, owned: list[list[Tensor]]) -> list[Tensor]:
+        """This process's tensors, whole, from everyone's shards of them."""
+        wholes = [local(each).new_empty(each.shape) for each in owned[self._team.rank]]
+        _exchange([[*map(local, each)] for each in owned], self._as_shards(wholes))
+        return wholes
+
+    def _deal(self, owned: list[list[Tensor]], wholes: list[Tensor]) -> None:
+        _exchange(self._as_shards([*map(local, wholes)]), [[*map(local, each)] for each in owned])
+
+    def _as_shards(self, wholes: list[Tensor]) -> list[list[Tensor]]:
+        """For each process, views of the rows that FSDP gives it."""
+        rows = [-(-len(each) // self._team.size) for each in wholes]
+        return [
+            [each[rank * n : (rank + 1) * n] for each, n in zip(wholes, rows, strict=True)]
+            for rank in range(self._team.size)
+        ]
+
+
+def _exchange(outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
+    """Send each process its list, and fill in the lists from each, in one call."""
+    sources, targets = ([t for each in side for t in each] for side in (outgoing, incoming))
+    sent, received = (
+        [sum(map(Tensor.numel, each)) for each in side] for side in (outgoing, incoming)
+    )
+    flat = _flat(sources, [*sources, *targets][0])
+    dist.all_to_all_single(result := flat.new_empty(sum(received)), flat, received, sent)
+    _fill(targets, result)
+
+
+def _flat(tensors: list[Tensor], like: Tensor) -> Tensor:
+    return torch.cat([like.new_empty(0), *(tensor.flatten() for tensor in tensors)])
+
+
+def _fill(tensors: list[Tensor], flat: Tensor) -> None:
+    for tensor, part in zip(
+        tensors, flat.split([*map(Tensor.numel, tensors)]) if tensors else (), strict=True
+    ):
+        tensor.copy_(part.view_as(tensor))

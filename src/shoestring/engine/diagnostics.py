@@ -1,0 +1,105 @@
+"""Further events about a loop, made between its updates and off its clock."""
+
+import math
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shoestring.distributed.dtensor import whole
+from shoestring.engine.evaluate import at_rest
+from shoestring.engine.loop import Loop
+from shoestring.events import EpochEnded, Event, Histogram, Inspected, Sampled, Updated
+
+_BINS = 32
+Past = Iterable[tuple[float, dict[str, float]]]  # each update's count of epochs, and its metrics
+
+
+class Watched:
+    """The loop's events, and these. `past` completes the averages of an epoch that was resumed."""
+
+    def __init__(
+        self, loop: Loop, sample: Callable[[Any], str] | None = None, past: Past = ()
+    ) -> None:
+        self._loop, self._sample, settings = loop, sample, loop.settings.log
+        self._inspect_every, self._sample_every = (
+            settings.every,
+            settings.samples if sample else None,
+        )
+        self._histograms = bool(settings.every) and settings.histograms
+        self._tensors = bool(settings.every) and settings.tensors
+        self._seconds = array("d")  # of each update since the last inspection
+        self._epoch, self._sums, self._counts = 0, defaultdict[str, float](float), Counter[str]()
+        for epochs, metrics in past:
+            self._close_epoch(epochs, metrics)
+
+    def __iter__(self) -> Iterator[Event]:
+        clock = self._loop.clock
+        before, self._epoch = clock.usage, _completed(clock.usage.epochs)
+        for event in self._loop:
+            yield event
+            if not isinstance(event, Updated):
+                continue
+            self._seconds.append(event.cost.seconds)
+            if means := self._close_epoch(
+                event.usage.epochs, {} if event.skipped else event.metrics
+            ):
+                yield EpochEnded(event.progress, event.usage, self._epoch, means)
+            if clock.crossed(self._inspect_every, before):
+                yield self._inspect(event)
+            if self._sample and clock.crossed(self._sample_every, before) and not event.skipped:
+                with self._loop.updater.scored_task() as task, at_rest(task):
+                    text = self._loop.team.by_leader(partial(self._sample, task))
+                yield Sampled(event.progress, event.usage, text)
+            before = event.usage
+
+    def _close_epoch(self, epochs: float, metrics: dict[str, float]) -> dict[str, float] | None:
+        for name, value in metrics.items():
+            if value is not None and math.isfinite(value):  # a term may have had no items
+                self._sums[name] += value
+                self._counts[name] += 1
+        if _completed(epochs) == self._epoch:
+            return None
+        means = {name: total / self._counts[name] for name, total in self._sums.items()}
+        self._epoch = _completed(epochs)
+        self._sums.clear()
+        self._counts.clear()
+        return means
+
+    @torch.no_grad()
+    def _inspect(self, event: Updated) -> Inspected:
+        named = {k.removeprefix("model."): w for k, w in self._loop.updater.task.named_parameters()}
+        norm = float(whole(nn.utils.get_total_norm(named.values())))
+        shown = named if self._histograms or self._tensors else {}
+        weights = {name: whole(weight) for name, weight in shown.items()}
+        gradients = {
+            name: whole(w.grad).to_dense() for name, w in shown.items() if w.grad is not None
+        }
+        kinds: dict[str, Mapping[str, Tensor]] = {"weights": weights, "gradients": gradients}
+        histograms = {
+            f"{kind}/{name}": _histogram(tensor)
+            for kind, tensors in kinds.items()
+            for name, tensor in tensors.items()
+            if self._histograms
+        }
+        copies = (
+            {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if self._tensors}
+            for tensors in kinds.values()
+        )
+        seconds = {f"p{n}": float(np.percentile(self._seconds, n)) for n in (50, 90, 99)}
+        self._seconds = array("d")
+        return Inspected(event.progress, event.usage, norm, seconds, histograms, *copies)
+
+
+def _histogram(tensor: Tensor) -> Histogram:
+    counts, edges = torch.histogram(tensor[tensor.isfinite()].cpu().double(), _BINS)
+    return Histogram(edges.tolist(), counts.long().tolist())
+
+
+def _completed(epochs: float) -> int:
+    return int(epochs + 1e-9)

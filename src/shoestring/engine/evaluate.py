@@ -1,0 +1,110 @@
+"""Scoring held-out batches, without a trace on training."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoestring.distributed.device import Hardware
+from shoestring.distributed.group import Team
+from shoestring.events import Scores
+from shoestring.protocols import FromSource, Summarises, Term
+
+
+@torch.no_grad()
+def evaluate(
+    model: nn.Module,
+    terms_of: Callable[[Any], dict[str, Term]],
+    batches: Iterable[tuple[Any, int]],
+    hardware: Hardware,
+    per_example: bool = False,
+) -> Scores:
+    """Always in float32, so that a score does not depend on the precision of training.
+
+    The processes take turns at the batches, so `model` must not need them to work together.
+    """
+    team, examples = hardware.team, Counter[str | None]()  # None stands for all sources
+    per_example |= isinstance(model, Summarises)
+
+    def score_own_share() -> list[tuple[str | None, dict[str, Term]]]:
+        scored = []
+        for number, (batch, size) in enumerate(batches):
+            source, batch = batch if isinstance(batch, FromSource) else (None, batch)
+            examples.update(dict.fromkeys({None, source}, size))
+            if number % team.size == team.rank:
+                terms = terms_of(hardware.move(batch)).items()
+                scored.append((source, {name: _kept(term, per_example) for name, term in terms}))
+        return scored
+
+    with at_rest(model), hardware.borrowed_randomness():
+        shares = team.by_each(score_own_share)
+    tallies: dict[str | None, Tally] = defaultdict(Tally)
+    kept: dict[str | None, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    for source, terms in filter(None, chain.from_iterable(zip_longest(*shares))):
+        for key in {None, source}:
+            tallies[key].add(terms)
+            for name, term in terms.items():
+                if term.per_example is not None:
+                    kept[key][name].append(term.per_example)
+
+    def scores(key: str | None) -> Scores:
+        each = {name: torch.cat(values) for name, values in kept[key].items()}
+        means = Scores(examples[key], tallies[key].means(), each)
+        return model.summarise(means) if isinstance(model, Summarises) else means
+
+    return replace(scores(None), sources={key: scores(key) for key in tallies if key})
+
+
+def _kept(term: Term, per_example: bool) -> Term:
+    values = term.per_example.cpu() if per_example and term.per_example is not None else None
+    return Term(term.total.cpu(), float(term.items), values)
+
+
+@contextmanager
+def at_rest(model: nn.Module) -> Iterator[None]:
+    """In evaluation mode, and afterwards each module as it was."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._totals: dict[str, Any] = defaultdict(int)
+        self._items: dict[str, Any] = defaultdict(int)
+
+    def add(self, terms: dict[str, Term], weight: int = 1) -> None:
+        for name, term in terms.items():
+            # Sums stay on the device, so that adding never waits for it. MPS lacks float64.
+            dtype = torch.float32 if term.total.is_mps else torch.float64
+            self._totals[name] += term.total.detach().to(dtype) * weight
+            self._items[name] += term.items * weight
+
+    def add_up(self, team: Team, norm: torch.Tensor) -> float:
+        """Over all processes, in one transfer. Returns the norm of all their norms."""
+        first = next(iter(self._totals.values()))
+        values = [*self._totals.values(), *self._items.values(), norm.to(first).square()]
+        tensors = [v.to(first) if torch.is_tensor(v) else first.new_full((), v) for v in values]
+        sums = iter(team.add_up(torch.stack(tensors)))
+        for each in (self._totals, self._items):
+            each.update({name: next(sums) for name in each})
+        return math.sqrt(next(sums))
+
+    def items(self, name: str) -> float:
+        return float(self._items[name])
+
+    def means(self) -> dict[str, float]:
+        return {
+            name: float(total) / self.items(name) if self.items(name) else math.nan
+            for name, total in self._totals.items()
+        }

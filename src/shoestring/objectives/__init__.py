@@ -1,0 +1,1 @@
+"""Pretraining objectives: from rows of text to loss terms."""

@@ -1,0 +1,68 @@
+"""Causal language modelling: predicting each next token."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoestring.budget.flops import row_flops
+from shoestring.data.token_store import Stream
+from shoestring.events import UpdatePlan
+from shoestring.objectives.base import NO_TARGET, Pretraining
+from shoestring.objectives.loss import Candidates, token_terms
+from shoestring.objectives.validation import Window, Windows
+from shoestring.protocols import Term, Validation, Work
+from shoestring.tokenizer.tokenizer import Tokenizer
+
+
+class CausalBatch(NamedTuple):
+    inputs: Tensor  # [rows, length]
+    targets: Tensor
+    candidates: Sequence[Candidates] = ()
+    target_bytes: float | None = None  # in validation
+
+
+class CausalTask(Pretraining):
+    def work(self, examples: np.ndarray, plan: UpdatePlan) -> Work:
+        """`examples` are rows of length + 1 ids: all but the last in, all but the first out."""
+        inputs = examples[:, :-1].reshape(-1, plan.length)
+        targets = self.targets(examples[:, 1:].reshape(-1, plan.length), plan)
+        batches = [
+            CausalBatch(
+                torch.tensor(inputs[rows]),
+                torch.tensor(targets.places[rows]),
+                targets.candidates(rows),
+            )
+            for rows in self.micro_batches(len(inputs), plan)
+        ]
+        flops = len(inputs) * row_flops(self.model.active_shape, plan.length) + targets.flops
+        return Work(batches, {"loss": targets.total}, inputs.size, flops)
+
+    def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
+        lengths = tokenizer.byte_lengths
+        if not tokenizer.is_exact:  # share out the real bytes, so that the total is right
+            guessed = np.bincount(stream.own_tokens(), minlength=tokenizer.size) @ lengths
+            lengths = lengths * stream.bytes / max(1, guessed)
+
+        def to_batch(window: Window) -> CausalBatch:
+            inputs, targets = window.tokens[:, :-1], window.tokens[:, 1:]
+            size = float(lengths[targets[window.real]].sum())
+            targets = np.where(window.real, targets, NO_TARGET)
+            return CausalBatch(torch.tensor(inputs), torch.tensor(targets), (), size)
+
+        return Windows(stream, self.settings.data.length, self.settings.eval, to_batch)
+
+    def forward(self, batch: CausalBatch, own_labels: bool = False) -> dict[str, Term]:
+        model, targets = self.model, batch.targets.flatten()
+        hidden = model.hidden(batch.inputs)
+        hidden, copies = hidden.flatten(0, 1), model.copies(hidden, batch.inputs)
+        if batch.target_bytes is None:
+            return token_terms(model, hidden, targets, batch.candidates, own_labels, copies)
+        real = targets != NO_TARGET
+        terms = token_terms(model, hidden[real], targets[real], copies=copies and copies.at(real))
+        return terms | {
+            "bits_per_byte": Term(terms["loss"].total / math.log(2), batch.target_bytes)
+        }

@@ -1,0 +1,101 @@
+"""The loss of the head at the positions with a target: exact, or from a sampled softmax."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoestring.models.loss import drawn_targets, summed_cross_entropy, token_scores
+from shoestring.models.pointer import Copies
+from shoestring.models.transformer import Transformer
+from shoestring.protocols import Term
+
+_MULTIPLE = 32  # of head rows: matrix kernels are built per shape, so keep the shapes few
+_NEVER = -1e4  # the bias of a row that only pads
+
+
+class Candidates(NamedTuple):
+    ids: Tensor  # the head rows to use
+    bias: Tensor  # added to their logits
+    targets: int  # how many, one after another, are scored against them
+
+
+class SampledSoftmax:
+    """Keeps each id that is a target of a group, and any other with chance r = negatives/V.
+
+    An id of frequency q is so kept with chance π = 1 − (1 − q)ⁿ(1 − r), for n targets. Taking
+    ln π off its logit makes the sum over the kept ids an estimate of the sum over all.
+    """
+
+    def __init__(self, counts: np.ndarray, negatives: int, seed: int, always: Sequence[int] = ()):
+        """`always` are targets that the text does not hold, so that `counts` miss them."""
+        frequencies = (counts + 1) / (counts + 1).sum()
+        self._log_absent = np.log1p(-frequencies)
+        self._always = np.array(always, dtype=np.int64)
+        self._log_absent[self._always] = -1e3
+        self._chance = min(1.0, negatives / len(counts))
+        self._seed = seed
+
+    def draw(self, targets: np.ndarray, step: int, group: int = 0) -> tuple[Candidates, np.ndarray]:
+        """The candidates of one group of targets, and each one's place among them."""
+        random, size = np.random.default_rng([self._seed, step, group]), len(self._log_absent)
+        others = random.choice(size, random.binomial(size, self._chance), replace=False)
+        ids, places = np.unique(np.r_[targets, self._always, others], return_inverse=True)
+        missed = np.exp(len(targets) * self._log_absent[ids]) * (1 - self._chance)
+        padding = (0, -len(ids) % _MULTIPLE)
+        bias = torch.from_numpy(np.pad(-np.log1p(-missed), padding, constant_values=_NEVER)).float()
+        candidates = Candidates(torch.from_numpy(np.pad(ids, padding)), bias, len(targets))
+        return candidates, places[: len(targets)]
+
+
+def token_terms(
+    model: Transformer,
+    hidden: Tensor,
+    targets: Tensor,
+    groups: Sequence[Candidates] = (),
+    own_labels: bool = False,
+    copies: Copies | None = None,
+) -> dict[str, Term]:
+    """For [targets, width] states. In evaluation they are exact, and include the accuracy."""
+    hidden, bias = model.head_input(hidden), model.head_bias
+    if not model.training:
+        losses, hits = token_scores(hidden, model.head_weight, targets, bias, copies)
+        return {
+            "loss": Term(losses.sum(), len(hits), losses),
+            "accuracy": Term(hits.sum(), len(hits)),
+        }
+    if not groups:
+        loss = _loss(model, hidden, model.head_weight, targets, None, copies, own_labels)
+        return {"loss": Term(loss, len(targets))}
+    counts, sizes = [group.targets for group in groups], [len(group.ids) for group in groups]
+    heads = model.head_rows(torch.cat([group.ids for group in groups])).split(sizes)
+    each_copies = copies.split(counts) if copies else [None] * len(groups)
+    parts = zip(
+        hidden.split(counts), heads, targets.split(counts), groups, each_copies, strict=True
+    )
+    totals = [_loss(model, *part, own_labels) for part in parts]
+    return {"loss": Term(torch.stack(totals).sum(), len(targets))}
+
+
+def _loss(
+    model: Transformer,
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    group: Candidates | None,
+    copies: Copies | None,
+    own_labels: bool,
+) -> Tensor:
+    bias: Tensor | None = model.head_bias
+    if group:
+        bias = group.bias if bias is None else group.bias + bias[group.ids]
+    if own_labels:
+        targets = drawn_targets(hidden, head, bias)
+    if copies is None:
+        return summed_cross_entropy(hidden, head, targets, bias)
+    # Among candidates, a target looks likelier than it is by its bias. Copying it must do so too.
+    copied = copies.weight_of(group.ids[targets] if group else targets)
+    copied = copied * group.bias[targets].exp() if group else copied
+    return summed_cross_entropy(hidden, head, targets, bias, copied) + copies.log_total().sum()

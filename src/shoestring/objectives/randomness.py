@@ -1,0 +1,40 @@
+"""Chance in objectives. Each example carries a key, and all its draws follow from that alone."""
+
+import numpy as np
+
+from shoestring.data.sampler import scramble
+from shoestring.protocols import Examples
+
+
+class Keyed:
+    """Rows with a key in place of their last token, which only a decoder needs."""
+
+    def __init__(self, rows: Examples, seed: int) -> None:
+        self._rows, self._seed = rows, scramble(np.array([seed], dtype=np.uint64))
+
+    def per_epoch(self) -> int | None:
+        return self._rows.per_epoch()
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        rows = self._rows.read(start, count)
+        rows[:, -1] = (self._seed + np.arange(start, start + count, dtype=np.uint64)).view(np.int64)
+        return rows
+
+
+def branches(keys: np.ndarray, count: int, purpose: int) -> np.ndarray:
+    """`count` new keys from each, along a new axis."""
+    steps = np.arange(count, dtype=np.uint64) + np.uint64(purpose << 32)
+    return scramble(scramble(keys.astype(np.uint64))[..., None] + steps)
+
+
+def uniforms(keys: np.ndarray, count: int, purpose: int) -> np.ndarray:
+    return (branches(keys, count, purpose) >> np.uint64(11)) / 2**53
+
+
+def folded(examples: np.ndarray, pieces: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Evenly spaced pieces of each example's text, with a key for each."""
+    text = examples[:, :-1]
+    size = min(size, text.shape[1])
+    starts = np.linspace(0, text.shape[1] - size, pieces).astype(np.int64)
+    rows = text[:, starts[:, None] + np.arange(size)].reshape(-1, size)
+    return rows, branches(examples[:, -1], pieces, purpose=0).ravel()

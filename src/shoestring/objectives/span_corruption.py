@@ -1,0 +1,177 @@
+"""How many tokens of text a row holds, and how many of them are targets."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoestring.budget.flops import row_flops
+from shoestring.data.token_store import Stream
+from shoestring.errors import InputError
+from shoestring.events import UpdatePlan
+from shoestring.objectives.base import NO_TARGET, Pretraining
+from shoestring.objectives.loss import Candidates, token_terms
+from shoestring.objectives.randomness import folded, uniforms
+from shoestring.objectives.validation import Window, Windows
+from shoestring.protocols import Term, Validation, Work
+from shoestring.settings.schema import Settings
+from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.tokenizer import Tokenizer
+
+_HELD_OUT_SPAN = 3.0
+
+
+class Spans(NamedTuple):
+    """The sizes of a corrupted row."""
+
+    raw: int
+    noise: int
+    number: int
+
+    @classmethod
+    def of(cls, raw: int, rate: float, mean: float) -> "Spans":
+        noise = max(1, min(round(raw * rate), raw - 1))
+        return cls(raw, noise, max(1, min(round(noise / mean), raw - noise)))
+
+    @property
+    def input_length(self) -> int:
+        return self.raw - self.noise + self.number + 1
+
+    @property
+    def target_length(self) -> int:
+        return self.noise + self.number + 1
+
+
+@cache
+def fitted_spans(length: int, rate: float, mean: float) -> Spans:
+    """For the most text whose input fits `length`."""
+    rows = (Spans.of(raw, rate, mean) for raw in range(int(length / (1 - rate)) + 2, 0, -1))
+    return next(spans for spans in rows if spans.input_length <= length)
+
+
+def noise_rate(settings: Settings, length: int) -> float:
+    objective = settings.objective
+    return (length < settings.data.length and objective.short_rate) or objective.rate
+
+
+def text_tokens(settings: Settings, length: int | None = None) -> int:
+    """What a row of this length, or of full length, is made from."""
+    length = length or settings.data.length
+    if settings.model.family == "seq2seq":
+        return fitted_spans(length, noise_rate(settings, length), settings.objective.span).raw
+    if settings.objective.sentence_order:
+        return length + length // 8  # the broken sentences at either end are left out
+    return length - 2 if settings.model.family == "encoder" else length
+
+
+class SpanBatch(NamedTuple):
+    inputs: Tensor
+    real: Tensor | None
+    decoder_inputs: Tensor
+    targets: Tensor
+    candidates: Sequence[Candidates] = ()
+
+
+class SpanTask(Pretraining):
+    def work(self, examples: np.ndarray, plan: UpdatePlan) -> Work:
+        settings, length = self.settings, plan.length
+        spans = fitted_spans(length, noise_rate(settings, length), settings.objective.span)
+        text, keys = folded(examples, settings.data.length // length, spans.raw)
+        spans = Spans.of(text.shape[1], noise_rate(settings, length), settings.objective.span)
+        inputs, outputs = corrupt(text, keys, spans, self.lexicon)
+        shifted, targets = shift_right(outputs, self.lexicon.pad), self.targets(outputs, plan)
+        batches = [
+            SpanBatch(
+                torch.tensor(inputs[rows]),
+                None,
+                torch.tensor(shifted[rows]),
+                torch.tensor(targets.places[rows]),
+                targets.candidates(rows),
+            )
+            for rows in self.micro_batches(len(text), plan)
+        ]
+        flops = len(text) * row_flops(
+            self.model.active_shape, spans.input_length, spans.target_length
+        )
+        return Work(batches, {"loss": targets.total}, len(text) * length, flops + targets.flops)
+
+    def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
+        """The spans are the same for every recipe and seed. Only text tokens are scored."""
+        settings, lexicon, rate = self.settings, self.lexicon, self.settings.eval.rate
+
+        def to_batch(window: Window) -> SpanBatch:
+            pairs = [
+                corrupt(row[None, 1 : 1 + n], key[:1], Spans.of(n, rate, _HELD_OUT_SPAN), lexicon)
+                for row, [n], key in zip(
+                    window.tokens, window.sizes.tolist(), window.places, strict=True
+                )
+            ]
+            inputs, outputs = (_padded(rows) for rows in zip(*pairs, strict=True))
+            is_scored = (outputs != NO_TARGET) & lexicon.is_text[outputs]
+            return SpanBatch(
+                torch.tensor(inputs.clip(min=0)),
+                torch.tensor(inputs != NO_TARGET),
+                torch.tensor(shift_right(outputs.clip(min=0), lexicon.pad)),
+                torch.tensor(np.where(is_scored, outputs, NO_TARGET)),
+            )
+
+        return Windows(stream, held_out_spans(settings).raw, settings.eval, to_batch)
+
+    def forward(self, batch: SpanBatch, own_labels: bool = False) -> dict[str, Term]:
+        source = self.model.hidden(batch.inputs, batch.real)
+        hidden = self.model.decoded(batch.decoder_inputs, source, batch.real).flatten(0, 1)
+        targets = batch.targets.flatten()
+        if batch.real is not None:
+            hidden, targets = hidden[targets != NO_TARGET], targets[targets != NO_TARGET]
+        return token_terms(self.model, hidden, targets, batch.candidates, own_labels)
+
+
+def corrupt(
+    text: np.ndarray, keys: np.ndarray, spans: Spans, lexicon: Lexicon
+) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs and the targets. Kept parts and noise alternate, from a kept one."""
+    require_sentinels(spans, lexicon)
+    kept = _random_parts(spans.raw - spans.noise, spans.number, keys, purpose=7)
+    noise = _random_parts(spans.noise, spans.number, keys, purpose=8)
+    parts = np.stack([kept, noise], axis=2).ravel()
+    numbers = np.tile(np.arange(2 * spans.number), len(text)).repeat(parts).reshape(text.shape)
+    is_noise = numbers % 2 == 1
+    opens = is_noise & (np.diff(numbers, prepend=-1) > 0)
+    sentinels = lexicon.sentinels[numbers // 2]
+    inputs = np.where(opens, sentinels, text)[opens | ~is_noise]
+    targets = np.stack([sentinels, text], axis=2)[np.stack([opens, is_noise], axis=2)]
+    end = np.full((len(text), 1), lexicon.end)
+    return np.hstack([inputs.reshape(len(text), -1), end]), np.hstack(
+        [targets.reshape(len(text), -1), end]
+    )
+
+
+def held_out_spans(settings: Settings) -> Spans:
+    return fitted_spans(settings.data.length, settings.eval.rate, _HELD_OUT_SPAN)
+
+
+def shift_right(rows: np.ndarray, first: int) -> np.ndarray:
+    return np.pad(rows[:, :-1], [(0, 0), (1, 0)], constant_values=first)
+
+
+def require_sentinels(spans: Spans, lexicon: Lexicon) -> None:
+    if spans.number > len(lexicon.sentinels):
+        raise InputError(
+            f"A row of {spans.input_length} tokens needs {spans.number} sentinels; the tokenizer "
+            f"has {len(lexicon.sentinels)}. Lower data.length or objective.rate. A tokenizer that "
+            "is trained here has one for every 64 of data.vocab_size, up to 100."
+        )
+
+
+def _random_parts(total: int, count: int, keys: np.ndarray, purpose: int) -> np.ndarray:
+    """For each key, `count` positive sizes that add up to `total`."""
+    cuts = uniforms(keys, max(0, total - 1), purpose).argsort(axis=1)[:, : count - 1] + 1
+    return np.diff(np.sort(cuts, axis=1), prepend=0, append=total)
+
+
+def _padded(rows: tuple[np.ndarray, ...]) -> np.ndarray:
+    width = max(row.size for row in rows)
+    return np.array([np.pad(r[0], (0, width - r.size), constant_values=NO_TARGET) for r in rows])

@@ -1,0 +1,69 @@
+"""Held-out text in consecutive windows, none of which crosses into another document."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoestring.data.token_store import Stream
+from shoestring.protocols import FromSource, Validation
+from shoestring.settings.schema import EvalSettings
+
+
+class Window(NamedTuple):
+    """A batch of them. Past its size, a row repeats its last token."""
+
+    tokens: np.ndarray  # [rows, 1 + longest], from the token before the window
+    sizes: np.ndarray  # [rows, 1]
+    places: np.ndarray  # of each token in its source, to key draws that no setting changes
+
+    @property
+    def real(self) -> np.ndarray:
+        """[rows, longest]"""
+        return np.arange(1, self.tokens.shape[1]) <= self.sizes
+
+
+class Windows:
+    def __init__(
+        self, stream: Stream, length: int, settings: EvalSettings, to_batch: Callable[[Window], Any]
+    ) -> None:
+        self._tokens, offsets = stream.own_tokens(), stream.offsets - stream.offsets[0]
+        self._batch_size, self._to_batch = settings.batch, to_batch
+        per_document = -(-(np.diff(offsets) - 1) // length)
+        document = np.repeat(np.arange(len(per_document)), per_document)
+        place = np.arange(len(document)) - (per_document.cumsum() - per_document)[document]
+        some = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}[
+            settings.part
+        ]
+        document, place = document[some], place[some]
+        self._starts = offsets[document] + place * length
+        self._sizes = np.minimum(length, offsets[document + 1] - 1 - self._starts)
+
+    def __call__(self, limit: int | None) -> Iterator[tuple[Any, int]]:
+        total = len(self._starts)
+        chosen = np.linspace(0, total, min(total, limit or total), endpoint=False, dtype=np.int64)
+        chosen = chosen[np.argsort(-self._sizes[chosen], kind="stable")]  # so that few are padded
+        for first in range(0, len(chosen), self._batch_size):
+            windows = chosen[first : first + self._batch_size]
+            starts, sizes = self._starts[windows, None], self._sizes[windows, None]
+            places = starts + np.minimum(np.arange(sizes.max() + 1), sizes)
+            tokens = self._tokens[places].astype(np.int64)
+            yield self._to_batch(Window(tokens, sizes, places)), len(windows)
+
+
+def by_source(stream: Stream, validation_of: Callable[[Stream], Validation]) -> Validation | None:
+    """None if there is nothing to score."""
+    if not stream.sources or not stream.text_tokens():
+        return validation_of(stream) if stream.text_tokens() else None
+    parts = {
+        name: validation_of(part) for name, part in stream.sources.items() if part.text_tokens()
+    }
+
+    def batches(limit: int | None) -> Iterator[tuple[Any, int]]:
+        for name, part in parts.items():
+            share = stream.sources[name].text_tokens() / stream.text_tokens()
+            for batch, size in part(limit and math.ceil(limit * share)):
+                yield FromSource(name, batch), size
+
+    return batches

@@ -1,0 +1,230 @@
+"""Working out what a run will do: read the corpus, time the hardware, size, tokenize."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from shoestring.budget.plans import count_updates
+from shoestring.checkpoint.load_model import open_language_model
+from shoestring.data.sampler import require_rows, training_rows
+from shoestring.distributed.device import Hardware
+from shoestring.errors import InputError
+from shoestring.kernels.build import available
+from shoestring.models.embedding import parameter_count
+from shoestring.models.init import blank_model
+from shoestring.objectives.base import require_tokens
+from shoestring.objectives.data_module import TextMaterial
+from shoestring.objectives.span_corruption import text_tokens
+from shoestring.planning.corpus import fit_corpus
+from shoestring.planning.memory import memory_shortage
+from shoestring.planning.plan import Planned
+from shoestring.planning.probe import flops_per_second
+from shoestring.planning.reference_time import at_reference_speed, checked_prices, for_prices
+from shoestring.planning.sizing import (
+    NEEDS,
+    USEFUL_EPOCHS,
+    Means,
+    mean_flops_per_token,
+    settings_for,
+    size_run,
+    tokens_bought,
+)
+from shoestring.settings.architecture import DESIGNS, Architecture
+from shoestring.settings.keys import Flat, updated
+from shoestring.settings.request import Request, read_recipe
+from shoestring.settings.schema import MOST_PROXY_TOKENS, Settings
+from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.units import counted, format_count
+
+log = logging.getLogger(__name__)
+
+_COMPILE_SECONDS, _COMPILE_GAIN = 90, 1.25
+_TYPICAL_FLOPS = {"cpu": 1e11, "cuda": 2e13}  # per second, for budgets that take no probe
+
+_RECIPES = {"decoder": "gpt", "encoder": "encoder", "seq2seq": "seq2seq"}
+# Steps in proportion to each weight suit a model of any origin. The short cuts would harm it.
+_GENTLE = {
+    "optimizer.name": "adamwscale",
+    "optimizer.tables": "dense",
+    "batch.short_until": 0,
+    "softmax.sampled_until": 0,
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings of a run, and a forecast of what it will get through."""
+
+    settings: Settings
+    hardware: str
+    parameters: int
+    vocab_size: int  # the setting is an upper limit
+    corpus_tokens: int
+    tokens: int
+    steps: int
+    epochs: float
+    flops: float
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"settings": self.settings.model_dump(mode="json")}
+
+    def __str__(self) -> str:
+        settings, model, data = self.settings, self.settings.model, self.settings.data
+        compiled = ", compiled" if settings.compile == "true" else ""
+        is_plain = (settings.depth.policy, settings.selection.policy) == ("fixed", "all")
+        caveat = "" if is_plain else ", not allowing for skipped blocks or scored rows"
+        return (
+            f"Budget    {settings.budget} on {self.hardware}{compiled}\n"
+            f"Model     {settings.recipe}, {format_count(self.parameters)} parameters: width "
+            f"{model.width}, layers {model.layers}, vocabulary {self.vocab_size}, length "
+            f"{data.length}\n"
+            f"Updates   {counted(settings.batch.size, 'row')} each, {settings.optimizer.name} at "
+            f"{settings.optimizer.lr:g}, weight decay {settings.optimizer.weight_decay:g}, "
+            f"dropout {model.dropout:g}\n"
+            f"Forecast  {counted(self.steps, 'update')}, {format_count(self.tokens)} tokens: "
+            f"{self.epochs:,.2f} epochs of {format_count(self.corpus_tokens)} tokens{caveat}"
+        )
+
+
+def plan_run(request: Request, hardware: Hardware, must_fit: bool = True) -> tuple[Plan, Planned]:
+    """Without `must_fit`, a run that is too large for this machine gets only a warning."""
+    source = tokenizer = None
+    if request.settings.prices:
+        request = for_prices(request)
+    if request.settings.from_model:
+        model, tokenizer = open_language_model(request.settings.from_model)
+        source, request = model.shape, fitted_to(request, model.shape)
+        del model
+    request, means, store, identity = fit_corpus(request, partial(measured, hardware), tokenizer)
+    settings = size_run(request, means)
+    require_rows(store, settings)
+    if settings.prices:
+        checked_prices(settings)
+    if settings.depth.policy in ("stack", "drop") and settings.model.layers == 1:
+        log.warning("depth.policy has little to work with in one layer. Set model.layers.")
+    shape = _shape(settings, store.tokenizer, source)
+    if shortage := memory_shortage(settings, shape, hardware):
+        if must_fit:
+            raise InputError(shortage)
+        log.warning(shortage)
+    steps, tokens = _forecast(settings, means)
+    flops = tokens * mean_flops_per_token(settings)
+    resolved: dict[str, Any] = {
+        "device": str(hardware.device),
+        "precision": hardware.precision,
+        "parallel.processes": settings.parallel.processes or hardware.team.size,
+        "compile": worth_compiling(settings, hardware, flops),
+    }
+    if settings.selection.policy == "rho":
+        training_rows(store, settings, "proxy")  # which refuses a text that is too short to share
+        resolved["selection.proxy_tokens"] = settings.selection.proxy_tokens or min(
+            math.ceil(tokens / 2), MOST_PROXY_TOKENS
+        )
+    plan = Plan(
+        settings=updated(settings, resolved),
+        hardware=str(hardware),
+        parameters=parameter_count(blank_model(shape)),
+        vocab_size=shape.vocab_size,
+        corpus_tokens=len(store.train.tokens),
+        tokens=round(tokens),
+        steps=steps,
+        epochs=tokens * text_tokens(settings) / settings.data.length / means.corpus_tokens,
+        flops=flops,
+    )
+    useful = USEFUL_EPOCHS / NEEDS[shape.family].target_share
+    if plan.epochs > 2 * useful:
+        log.warning(
+            f"This budget reads the corpus {plan.epochs:,.0f} times. Passes after about "
+            f"{useful:.0f} add little: more text would help more than more compute."
+        )
+    return plan, Planned(plan.settings, str(plan), TextMaterial(store), identity, shape)
+
+
+def measured(hardware: Hardware, request: Request, means: Means) -> Means:
+    if request.settings.prices:
+        return at_reference_speed(request, means)
+    means = replace(means, accelerators=hardware.team.size * (hardware.device.type != "cpu"))
+    timed = request.settings.required_budget().unit == "seconds"
+    return _with_speed(request, means, hardware) if timed else means
+
+
+def worth_compiling(settings: Settings, hardware: Hardware, flops: float) -> bool:
+    if settings.compile != "auto":
+        return settings.compile == "true"
+    has_kernels = hardware.device.type == "cpu" and available(hardware.dtype)
+    if has_kernels or hardware.device.type not in _TYPICAL_FLOPS:
+        return False
+    budget = settings.required_budget()
+    seconds = flops / _TYPICAL_FLOPS[hardware.device.type] / hardware.team.size
+    if budget.unit == "seconds" and (settings.max_steps is None or seconds >= _COMPILE_SECONDS):
+        seconds = budget.size
+    return seconds >= _COMPILE_SECONDS
+
+
+def _forecast(settings: Settings, means: Means) -> tuple[int, float]:
+    """The updates and their tokens."""
+    tokens, optimizer = tokens_bought(settings, means), settings.optimizer
+    passes = 1.0
+    if optimizer.name == "sophia" and settings.required_budget().unit == "tokens":
+        passes += 1 / optimizer.curvature_every  # each is charged its tokens again
+    steps, read = count_updates(settings, tokens / passes, settings.max_steps or math.inf)
+    return steps, read * passes
+
+
+def _with_speed(request: Request, means: Means, hardware: Hardware) -> Means:
+    """Speed depends on size and size on speed: start small, and go on until the size holds."""
+    settings = settings_for(1e6, request, means)
+    tried: set[tuple[int, int, int]] = set()
+    while len(tried) < 4:
+        if (size := (settings.model.width, settings.model.layers, settings.batch.size)) in tried:
+            break
+        tried.add(size)
+        rate = flops_per_second(settings, hardware)
+        if worth_compiling(settings, hardware, rate * settings.required_budget().size):
+            rate *= _COMPILE_GAIN
+        means = replace(means, flops_per_second=rate)
+        settings = size_run(request, means)
+    return means
+
+
+def _shape(settings: Settings, tokenizer: Tokenizer, source: Architecture | None) -> Architecture:
+    lexicon, ordering = Lexicon.of(tokenizer), settings.objective.sentence_order
+    require_tokens(settings, lexicon)
+    if source:
+        heads: dict[str, Any] = {"pooler": True, "order_head": True} if ordering else {}
+        return replace(source, dropout=settings.model.dropout, **heads)
+    is_published = settings.model.size == "published"
+    shape = settings.architecture(max(tokenizer.size, is_published * settings.data.vocab_size))
+    return replace(shape, first_position=lexicon.pad + 1) if shape.first_position else shape
+
+
+def fitted_to(request: Request, shape: Architecture) -> Request:
+    name, given = request.settings.from_model, request.given
+    recipe = given.get("recipe", _RECIPES[shape.family])
+    if DESIGNS[read_recipe(recipe)["model.design"]].get("family", "decoder") != shape.family:
+        raise InputError(f"The recipe {recipe} is for another family than {name}. Leave it out.")
+    if given.get("data.length", 0) > shape.length:
+        raise InputError(f"Setting data.length: {name} takes {shape.length} tokens at most.")
+    decided = decided_by(shape, request)
+    gentle: Flat = {"recipe": recipe, **_GENTLE}
+    if shape.design not in ("bert", "albert"):
+        gentle["objective.sentence_order"] = False
+    return replace(Request.gather({}, overrides=gentle | given | decided), given=given)
+
+
+def decided_by(shape: Architecture, request: Request) -> Flat:
+    name = request.settings.from_model
+    sizes = ("design", "width", "layers", "heads", "feed_forward", "embedding_width")
+    is_even = shape.heads * shape.head_width == shape.width
+    decided = {f"model.{key}": getattr(shape, key) for key in sizes} | {
+        "model.head_width": None if is_even else shape.head_width,
+        "model.positions": shape.length,
+        "model.size": "scaled",
+        "data.tokenizer": name or "bpe",
+    }
+    if clash := [key for key in decided if request.given.get(key, decided[key]) != decided[key]]:
+        raise InputError(f"Setting {clash[0]} is decided by the model {name}. Leave it out.")
+    return decided

@@ -1,0 +1,138 @@
+"""Timing a few updates of a throwaway model, to learn what a second buys on this hardware."""
+
+import logging
+import platform
+import time
+from contextlib import suppress
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shoestring.budget.plans import plan_update, sample_plans
+from shoestring.distributed.device import Hardware
+from shoestring.distributed.group import ALONE
+from shoestring.engine.step import Updater, build_updater
+from shoestring.errors import InputError
+from shoestring.models.init import fresh_model
+from shoestring.models.transformer import Transformer
+from shoestring.objectives.base import TASKS
+from shoestring.objectives.span_corruption import text_tokens
+from shoestring.planning.memory import memory_shortage
+from shoestring.settings.keys import updated
+from shoestring.settings.schema import Settings
+from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.utils.files import cache_root, fingerprint, read_json, write_json
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+_FRESH_SECONDS = 3600  # so that `plan` and the runs that follow it agree, whatever the noise
+_LONGEST_ROW, _AMPLE_TOKENS, _MOST_PASSES = 8192, 2048, 4
+_SMALL_MODEL = {
+    "model.width": 256,
+    "model.layers": 2,
+    "model.heads": 4,
+    "model.head_width": None,
+    "model.feed_forward": 512,
+    "model.embedding_width": None,
+    "model.pair_rows": 1024,
+    "model.positions": None,
+    "data.vocab_size": 4096,
+    "data.length": 256,
+    "batch.size": 4,
+    "batch.accumulation": (),
+}
+
+
+class _Timing(NamedTuple):
+    row_flops: float
+    row_seconds: float  # of its forward and backward pass
+    step_seconds: float  # of the optimizer, which steps once however many rows there were
+
+
+def flops_per_second(settings: Settings, hardware: Hardware) -> float:
+    """Over a whole run, by all the processes. Only this one is timed."""
+    if memory_shortage(settings, settings.architecture(), alone := replace(hardware, team=ALONE)):
+        log.info("The model is too large to time here, so its speed is taken from a small one.")
+        settings = updated(settings, _SMALL_MODEL)
+    timed = updated(settings, {"data.length": min(settings.data.length, _LONGEST_ROW)})
+    timing, processes = _timing(timed, alone), hardware.team.size
+    scale = settings.data.length / timed.data.length / processes
+    return processes * fmean(
+        rows * timing.row_flops / (rows * timing.row_seconds + timing.step_seconds)
+        for rows in (plan.rows * scale for plan in sample_plans(settings))
+    )
+
+
+def _timing(settings: Settings, hardware: Hardware) -> _Timing:
+    # Several passes where they are short, or clipping would count as part of each.
+    micro, ample = settings.batch.micro, _AMPLE_TOKENS // settings.data.length
+    rows = min(settings.batch.size, micro * max(1, min(_MOST_PASSES, ample // micro)))
+    machine = [platform.node(), str(hardware), torch.__version__]
+    shape = settings.model.model_dump(exclude={"dropout"})
+    key = fingerprint(
+        machine,
+        shape,
+        settings.recipe,
+        settings.optimizer.name,
+        settings.optimizer.tables,
+        settings.softmax.model_dump(),
+        settings.data.vocab_size,
+        settings.data.length,
+        micro,
+        rows,
+    )
+    path = cache_root(settings.data.cache) / "speeds" / f"{key}.json"
+    with suppress(InputError, KeyError):
+        known = read_json(path, _VERSION)
+        if 0 <= time.time() - known["measured_at"] < _FRESH_SECONDS:
+            return _Timing(*(known[name] for name in _Timing._fields))
+    with hardware.borrowed_randomness():
+        timing = _measure(settings, hardware, rows)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"version": _VERSION, "measured_at": time.time(), **timing._asdict()})
+    return timing
+
+
+def throwaway(settings: Settings, hardware: Hardware) -> tuple[Transformer, Updater]:
+    model, lexicon = (
+        fresh_model(settings.architecture()),
+        Lexicon.stand_in(settings.data.vocab_size),
+    )
+    task = TASKS[model.shape.family](model, settings, lexicon, _zipf(settings) * 1e9)
+    return model, build_updater(settings, model, task, hardware)
+
+
+def random_rows(settings: Settings, count: int) -> np.ndarray:
+    """Draws from Zipf's law: no text is seen, and no loss is read."""
+    chances = _zipf(settings)
+    return np.random.default_rng(0).choice(
+        len(chances), (count, text_tokens(settings) + 1), p=chances
+    )
+
+
+def _zipf(settings: Settings) -> np.ndarray:
+    weights = 1 / np.arange(2, settings.data.vocab_size + 2)
+    return weights / weights.sum()
+
+
+def _measure(settings: Settings, hardware: Hardware, count: int) -> _Timing:
+    rows, (_, updater) = random_rows(settings, count), throwaway(settings, hardware)
+    micro, mean = min(settings.batch.micro, count), np.zeros(3)
+    for progress, weight in ((0.0, 0.7), (0.8, 0.3)):
+        plan = replace(plan_update(settings, 0, progress), rows=count, micro=micro)
+        times: list[tuple[float, float]] = []
+        while len(times) < 2 or (np.sum(times) < 0.3 and len(times) < 8):
+            start = hardware.now()
+            _, work, _ = updater.find_gradients(rows, plan)
+            passed = hardware.now()
+            updater.step(plan.rate)
+            updater.adjust_loss_scale()
+            times.append((passed - start, hardware.now() - passed))
+        passes, step = np.median(times[1:], axis=0)
+        mean += weight * np.array([work.flops / count, passes / count, step])
+    return _Timing(*mean.tolist())

@@ -1,0 +1,134 @@
+"""Reference time: measuring a price file, and sizing a run from one."""
+
+import logging
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from statistics import fmean
+
+from shoestring.budget.plans import sample_plans
+from shoestring.budget.prices import Bill, Price, Prices
+from shoestring.distributed.device import Hardware
+from shoestring.engine.methods import row_losses
+from shoestring.events import UpdatePlan
+from shoestring.methods.depth import Stacking
+from shoestring.optim.build import OPTIMIZERS
+from shoestring.planning.memory import require_memory
+from shoestring.planning.pretrain import measured
+from shoestring.planning.probe import random_rows, throwaway
+from shoestring.planning.sizing import Means, mean_flops_per_token, settings_for, size_run
+from shoestring.settings.keys import as_flat, updated
+from shoestring.settings.request import Request
+from shoestring.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+_MODEL = ("design", "width", "layers", "heads", "feed_forward", "embedding_width")
+_DEFAULTS = (
+    "recipe",
+    "data.length",
+    "batch.size",
+    "batch.short_length",
+    "batch.ramp_step",
+    "softmax.sampled_until",
+)
+_AMPLE_TOKENS, _REPEATS = 1e12, 3
+
+
+def measure_prices(request: Request) -> Prices:
+    hardware = Hardware.choose(request.settings)
+    settings = size_run(request, measured(hardware, request, Means(_AMPLE_TOKENS)))
+    require_memory(settings, settings.architecture(), hardware)
+    flat, model = as_flat(settings), settings.model
+    log.info(f"Timing {settings.recipe} at width {model.width} and up to {model.layers} layers.")
+    return Prices(
+        machine=str(hardware),
+        settings={
+            key: flat[key] for key in (*(f"model.{name}" for name in _MODEL), "data.vocab_size")
+        },
+        defaults={key: flat[key] for key in _DEFAULTS},
+        prices=[*_prices(settings, hardware)],
+    )
+
+
+def _prices(settings: Settings, hardware: Hardware) -> Iterator[Price]:
+    """An update is a forward and a backward pass, and a step that depends on no row."""
+
+    def timed(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(1 + _REPEATS):
+            start = hardware.now()
+            work()
+            times.append(hardware.now() - start)
+        return statistics.median(times[1:])
+
+    size, depths, steps = settings.batch.size, range(1, settings.model.layers + 1), {}
+    phases = {
+        (p.length, p.progress < settings.softmax.sampled_until): p
+        for p in sample_plans(settings, 1000)
+    }
+    for name in dict.fromkeys([*OPTIMIZERS, settings.optimizer.name]):
+        model, updater = throwaway(updated(settings, {"optimizer.name": name}), hardware)
+        for layers in depths:
+            model.depth.in_training = range(layers)
+            updater.accumulate(random_rows(settings, 1), replace(sample_plans(settings)[0], rows=1))
+            steps[name, layers] = timed(partial(updater.step, 0.0))
+    counts = sorted({1, size, round(size * max(2, settings.selection.pool))})
+    for layers, (length, sampled), count in product(depths, phases, counts):
+        model.depth.in_training = model.depth.in_scoring = range(layers)
+        rows, plan = (
+            random_rows(settings, count),
+            replace(phases[length, sampled], rows=count, micro=settings.batch.micro),
+        )
+        price = partial(Price, layers=layers, length=length, rows=count)
+        passes = timed(partial(updater.accumulate, rows, plan))
+        yield from (
+            price(kind="update", optimizer=name, sampled=sampled, seconds=passes + step)
+            for (name, depth), step in steps.items()
+            if depth == layers
+        )
+        extra = timed(partial(updater.accumulate, rows, plan, own_labels=True))
+        yield price(kind="curvature", sampled=sampled, seconds=extra)
+        if not sampled or (length, False) not in phases:
+            yield price(
+                kind="forward",
+                seconds=timed(partial(row_losses, updater.task, rows, plan, hardware)),
+            )
+
+
+def for_prices(request: Request) -> Request:
+    """With the model and batch that the prices are for, wherever the user fixed nothing."""
+    prices = Prices.read(str(request.settings.prices))
+    defaults = prices.defaults
+    if request.given.get("recipe", defaults.get("recipe")) != defaults.get("recipe"):
+        defaults = {}
+    return replace(
+        Request.gather({}, overrides=prices.settings | defaults | request.given),
+        given=request.given,
+    )
+
+
+def at_reference_speed(request: Request, means: Means) -> Means:
+    settings = settings_for(1e6, request, means)
+    prices, layers = checked_prices(settings), settings.model.layers
+    sampled_until, name = settings.softmax.sampled_until, settings.optimizer.name
+    seconds_per_token = fmean(
+        prices.seconds(Bill(plan, layers, layers, plan.progress < sampled_until), name)
+        / (plan.rows * settings.data.length)
+        for plan in sample_plans(settings, 20)
+    )
+    return replace(means, flops_per_second=mean_flops_per_token(settings) / seconds_per_token)
+
+
+def checked_prices(settings: Settings) -> Prices:
+    prices, layers = Prices.read(str(settings.prices)), settings.model.layers
+
+    def depths(plan: UpdatePlan) -> Sequence[int]:
+        if settings.depth.policy == "stack":
+            return [len(Stacking(settings.depth)(layers, plan))]
+        return [layers] if settings.depth.policy == "fixed" else range(1, layers + 1)
+
+    prices.require_all(settings, depths)
+    return prices

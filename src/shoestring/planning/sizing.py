@@ -1,0 +1,221 @@
+"""Budget in, model out. docs/sizing.md gives the sweeps and the laws behind each constant.
+
+Every rule is a function of one number, the tokens that the run will read. That number is in turn
+what the budget buys for the model that the rules give, so `size_run` solves for both.
+"""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from shoestring.budget.flops import head_flops, row_flops, targets_per_row
+from shoestring.budget.plans import count_updates, sample_plans
+from shoestring.events import UpdatePlan
+from shoestring.objectives.span_corruption import text_tokens
+from shoestring.planning.hyperparameters import is_relative, rates, restraint
+from shoestring.settings.architecture import DESIGNS, NARROW_TABLES, Architecture
+from shoestring.settings.keys import Flat
+from shoestring.settings.request import Request
+from shoestring.settings.schema import Settings
+from shoestring.settings.validators import LARGEST
+from shoestring.utils.units import between, power_of_two
+
+# (width, layers), each with roughly 1.5 to 2 times the weights of the one before.
+SHAPES = [
+    (32, 1), (48, 1), (64, 1), (96, 1), (96, 2), (128, 2), (128, 3), (160, 3), (192, 4), (256, 4),
+    (256, 6), (320, 6), (384, 7), (448, 8), (512, 8), (640, 10), (768, 12), (896, 14), (1024, 16),
+    (1280, 20), (1536, 24), (1792, 28), (2048, 32), (2560, 40), (3072, 48), (4096, 48),
+]  # fmt: skip
+USEFUL_EPOCHS = 16  # beyond these, more passes add next to nothing
+
+
+class Needs(NamedTuple):
+    """How a family differs from a decoder."""
+
+    hunger: float = 1  # times the tokens per weight
+    least_layers: int = 1
+    length: int = 256
+    longest: int = 2048
+    shortest: int = 64
+    target_share: float = 1  # of the tokens, about. The rest may be read again without harm
+
+
+NEEDS = {
+    "decoder": Needs(),
+    "encoder": Needs(1.5, 2, 128, 512, 32, 0.3),
+    "seq2seq": Needs(3, 1, 128, 512, 32, 0.3),
+}
+
+
+@dataclass(frozen=True)
+class Means:
+    """What a run has to work with, besides its budget."""
+
+    corpus_tokens: float
+    accelerators: int = 0
+    flops_per_second: float = math.nan  # measured for wall budgets alone
+    crowding: float = 1.0  # a weighted mixture repeats some of its text sooner
+
+
+def size_run(request: Request, means: Means) -> Settings:
+    """The settings for the most tokens that the budget can pay for under those same settings."""
+    low, high = 10.0, 50.0  # powers of two
+    while high - low > 0.02:
+        middle = (low + high) / 2
+        affordable = tokens_bought(settings_for(2**middle, request, means), means)
+        low, high = (middle, high) if affordable >= 2**middle else (low, middle)
+    return settings_for(2**low, request, means)
+
+
+def tokens_bought(settings: Settings, means: Means) -> float:
+    budget = settings.required_budget()
+    if budget.unit in ("seconds", "flops"):
+        rate = means.flops_per_second if budget.unit == "seconds" else 1.0
+        return budget.size * rate / mean_flops_per_token(settings)
+    if budget.unit == "steps":
+        return budget.size * _mean_update(settings)
+    epoch = means.corpus_tokens * settings.data.length / text_tokens(settings)
+    return budget.size * (epoch if budget.unit == "epochs" else 1)
+
+
+def _mean_update(settings: Settings) -> float:
+    """Its tokens, where the budget is in steps or the batch keeps its size."""
+    return settings.data.length * fmean(plan.rows for plan in sample_plans(settings, 20))
+
+
+def _updates(settings: Settings, tokens: float) -> float:
+    is_steady = not (settings.batch.ramp_until or settings.batch.accumulation)
+    if is_steady or settings.required_budget().unit == "steps":
+        return tokens / _mean_update(settings)
+    return count_updates(settings, tokens)[0]
+
+
+def settings_for(tokens: float, request: Request, means: Means) -> Settings:
+    """Each group of rules sees the choices before it, and gives way to whatever is fixed."""
+    asked = request.settings
+    needs = NEEDS[asked.model.family]
+    epochs = tokens / means.corpus_tokens * means.crowding * needs.target_share
+    useful = tokens * min(1, USEFUL_EPOCHS / epochs)
+    chosen = _data(useful, means, needs, request.fixed, asked) | request.fixed
+    chosen = _model(useful, chosen, needs, asked) | chosen
+    chosen = _batch(tokens, chosen, needs, means, asked) | chosen
+    steps = _updates(request.filled(chosen), tokens)
+    chosen = rates(chosen, steps, asked) | chosen
+    # A decay is divided by its rate, which may be next to nothing.
+    restraints = {
+        key: min(value, LARGEST) for key, value in restraint(chosen, steps, epochs).items()
+    }
+    return request.filled(restraints | chosen)
+
+
+def tokens_wanted(width: int, layers: int) -> float:
+    """The tokens that a decoder of this shape is the best size for."""
+    weights = layers * width * (4 * width + 3 * _feed_forward(width, "qwen3"))
+    return weights * between(20, 30 * (1e5 / weights) ** 0.15, 30)
+
+
+def _data(tokens: float, means: Means, needs: Needs, fixed: Flat, asked: Settings) -> Flat:
+    targets = tokens * needs.target_share
+    vocab_size, uses = 16_384 if targets < 4e6 else 32_768.0, 32  # of an entry, on average
+    if asked.optimizer.tables == "rows" and not means.accelerators:  # an idle row costs nothing
+        vocab_size, uses = 65_536, 16
+    if fixed.get("softmax.sampled_until") == 0:  # every target then pays for the whole head
+        vocab_size = between(4096, 4096 * (tokens / 4e6) ** 0.4, 32_768)
+    length = between(needs.length, needs.length * (tokens / 3e7) ** 0.4, needs.longest)
+    longest = fixed.get("model.positions") if fixed.get("from_model") else None
+    return {
+        "data.vocab_size": power_of_two(
+            max(512, min(vocab_size, means.corpus_tokens / 16, targets / uses))
+        ),
+        "data.length": min(
+            power_of_two(max(16, min(length, means.corpus_tokens / 16))), longest or math.inf
+        ),
+    }
+
+
+def _model(tokens: float, fixed: Flat, needs: Needs, asked: Settings) -> Flat:
+    def around_fixed(width: int, layers: int) -> tuple[int, int]:
+        if "model.width" in fixed:
+            width = fixed["model.width"]
+            layers = min(layers, max(2, width // 32))
+        elif "model.heads" in fixed:
+            width += -width % (2 * fixed["model.heads"])
+        return width, fixed.get("model.layers", max(layers, needs.least_layers))
+
+    def misfit(shape: tuple[int, int]) -> float:
+        return abs(math.log(needs.hunger * tokens_wanted(*shape) / tokens))
+
+    width, layers = min((around_fixed(*shape) for shape in SHAPES), key=misfit)
+    design, head_width = asked.model.design, 64 if width < 1024 else 128
+    if asked.model.family != "decoder" and width < 256:
+        head_width = 32 if width >= 64 else 16  # a gap has two sides to look at
+    unit = 2 if width % 16 else 16  # as the attention kernel needs
+    divisors = (heads for heads in range(1, width // unit + 1) if width % (unit * heads) == 0)
+    table = between(min(width, 64), width // 2, 128 if design == "albert" else width)
+    return {
+        "model.width": width,
+        "model.layers": layers,
+        "model.heads": min(divisors, key=lambda heads: abs(math.log(width / heads / head_width))),
+        "model.feed_forward": _feed_forward(width, design),
+        "model.embedding_width": table if design in NARROW_TABLES else None,
+        "model.pair_rows": power_of_two(between(1024, tokens / 4, 2**26 / width)),
+        # A step that is a share of the weight would take long to leave zero.
+        "model.init": "fan_in" if is_relative(asked) else "speedrun",
+    }
+
+
+def _batch(tokens: float, chosen: Flat, needs: Needs, means: Means, asked: Settings) -> Flat:
+    length, table = chosen["data.length"], asked.batch.accumulation
+    per_update = max(min(2048, tokens / 100), 0.58 * tokens**0.571)
+    if table or asked.batch.ramp_until:
+        per_update *= 2  # it is the size at the end
+    if means.accelerators and asked.required_budget().unit == "seconds":
+        per_update = max(per_update, 16_384 * means.accelerators)  # less takes a GPU as long
+    per_update = min(per_update, 2**22, means.corpus_tokens / 16)
+    size = power_of_two(max(1, per_update / length))
+    if table and "batch.micro" in chosen and asked.schedule.steps is None:
+        size = chosen["batch.micro"] * table[-1][1]  # the table then counts micro-batches
+    size = chosen.get("batch.size", size)
+    # Activations take about 64 bytes per token, channel and layer. Keep them under 4 GB.
+    fitting = 2**26 / (chosen["model.width"] * chosen["model.layers"])
+    most_rows = max(1, int(min(fitting, 2**16 if means.accelerators else 2**12)) // length)
+    # Sampling pays while a group leaves most of the vocabulary out.
+    targets = size * length * needs.target_share
+    group = targets if means.accelerators else min(targets, max(1024, targets / 8))
+    is_sparse = group <= 2 * chosen["data.vocab_size"]
+    return {
+        "batch.size": size,
+        "batch.micro": math.ceil(size / math.ceil(size / most_rows)),
+        "batch.short_length": max(needs.shortest, length // 4),
+        "batch.ramp_step": max(1, size // 4),
+        "softmax.sampled_until": 1.0 if is_sparse else 0.0,
+        "softmax.group": power_of_two(group) if group < targets else None,
+        "softmax.negatives": power_of_two(max(64, group / 16)),
+    }
+
+
+def _feed_forward(width: int, design: str) -> int:
+    if not DESIGNS[design].get("gated", True):
+        return 4 * width
+    is_wide = design == "stablelm" or (width >= 512 and design != "crammed-bert")
+    return width * (3 if is_wide else 2)
+
+
+def mean_flops_per_token(settings: Settings) -> float:
+    """The average over a whole run, whose rows and head change with progress."""
+    shape, plans = settings.architecture(), sample_plans(settings, 20)
+    return sum(_flops_per_token(settings, shape, plan) for plan in plans) / len(plans)
+
+
+def _flops_per_token(settings: Settings, shape: Architecture, plan: UpdatePlan) -> float:
+    targets, rows = targets_per_row(settings, plan.length), float(shape.vocab_size)
+    if plan.progress < settings.softmax.sampled_until:
+        in_update = targets * plan.rows * settings.data.length / plan.length
+        in_group = in_update / math.ceil(in_update / (settings.softmax.group or in_update))
+        distinct = 1 / (1 / (3 * in_group**0.75) + 1 / rows)  # Heaps' law, as measured on prose
+        rows = min(rows, distinct + settings.softmax.negatives * (1 - distinct / rows))
+    flops = row_flops(shape, plan.length, round(targets)) + targets * head_flops(shape, rows)
+    optimizer = settings.optimizer
+    extra_passes = 1 / optimizer.curvature_every if optimizer.name == "sophia" else 0
+    return flops / plan.length * (1 + extra_passes)

@@ -1,0 +1,84 @@
+"""Storing a corpus in a folder of the user's choice."""
+
+import logging
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shoestring.checkpoint.run_folder import NEW_FOLDER
+from shoestring.data.reading.hub_datasets import SHARD_COUNTS
+from shoestring.data.sampler import training_rows
+from shoestring.data.token_store import ARRAYS, MANIFEST, TokenStore, is_token_store
+from shoestring.errors import InputError
+from shoestring.planning.corpus import Fitted, fit_corpus
+from shoestring.planning.sizing import size_run
+from shoestring.settings.request import Request
+from shoestring.utils.files import building, read_json, require_vacant, writing
+
+log = logging.getLogger(__name__)
+
+
+def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]:
+    settings = request.settings
+    if not is_token_store(out):
+        require_vacant(out, NEW_FOLDER)
+    if settings.valid and len(settings.corpus) == 1 and is_token_store(Path(settings.corpus[0])):
+        raise InputError("The corpus is prepared already. Give --valid to `train` instead.")
+    request, means, store, _ = _fit(request)
+    if not is_token_store(out):
+        with building(out) as fresh:
+            _copy(store, fresh)
+    elif _essence(read_json(out / MANIFEST)) != _essence(store.manifest):
+        raise InputError(f"{out} holds a corpus prepared from other text or settings. {NEW_FOLDER}")
+    try:
+        report = _report(TokenStore(out))
+    except InputError:
+        log.warning(f"Replacing the damaged files of {out}.")
+        with writing(out):
+            _copy(store, out)
+        report = _report(TokenStore(out))
+    if examples:
+        rows = training_rows(store, size_run(request, means)).read(0, examples).tolist()
+        report["examples"] = store.tokenizer.backend.decode_batch(rows, skip_special_tokens=False)
+    return report
+
+
+def _copy(store: TokenStore, folder: Path) -> None:
+    for name in ("tokenizer.json", *ARRAYS, MANIFEST):
+        shutil.copyfile(store.folder / name, folder / name)
+
+
+def _essence(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Less what older folders did not record."""
+    dropped = {why: n for why, n in manifest.get("dropped", {}).items() if why not in SHARD_COUNTS}
+    return manifest | {"checksums": None, "dropped": dropped}
+
+
+def _fit(request: Request) -> Fitted:
+    if request.settings.required_budget().unit != "seconds":
+        return fit_corpus(request)  # which does without torch, and its memory
+    from shoestring.distributed.device import Hardware
+    from shoestring.planning.pretrain import measured
+
+    return fit_corpus(request, partial(measured, Hardware.choose(request.settings)))
+
+
+def _report(store: TokenStore) -> dict[str, Any]:
+    train, valid, manifest = store.train, store.valid, store.manifest
+    report = {
+        "documents": manifest["documents"],
+        "bytes": train.bytes + valid.bytes,
+        "tokens": train.text_tokens() + valid.text_tokens(),
+        "valid_tokens": valid.text_tokens(),
+        "valid_overlap": manifest.get("valid_overlap"),
+        "vocab_size": store.tokenizer.size,
+        "text_sha256": manifest["text_sha256"],
+        "dropped": manifest["dropped"],
+    }
+    if train.sources:
+        report["sources"] = {
+            name: {"weight": weight, "bytes": part.bytes, "tokens": part.text_tokens()}
+            for (name, part), weight in zip(train.sources.items(), manifest["weights"], strict=True)
+        }
+    return report

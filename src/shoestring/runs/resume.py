@@ -1,0 +1,208 @@
+"""Getting a run folder ready to train in, whether it is new or was begun before."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from shoestring.budget.prices import Prices
+from shoestring.checkpoint.run_folder import NEW_FOLDER, RunFolder
+from shoestring.data.corpus import open_corpus
+from shoestring.data.reading.hub_datasets import revisions
+from shoestring.distributed.device import Hardware
+from shoestring.distributed.group import Team
+from shoestring.errors import InputError
+from shoestring.objectives.data_module import TextMaterial
+from shoestring.planning.finetune import plan_finetuning
+from shoestring.planning.plan import Material
+from shoestring.planning.pretrain import plan_run
+from shoestring.runs.deadline import Deadline
+from shoestring.runs.extend import complete_extension, extend
+from shoestring.runs.identity import (
+    INPUTS,
+    defining_settings,
+    inputs_of,
+    require_same_corpus,
+    require_same_inputs,
+    resumed_settings,
+)
+from shoestring.runs.setup import Opened
+from shoestring.settings.keys import as_flat, updated
+from shoestring.settings.request import Request
+from shoestring.settings.schema import Settings
+from shoestring.tasks.data_module import TaskMaterial, identity_of, load_task
+from shoestring.utils.files import require_vacant, sync, write_json
+from shoestring.utils.units import Amount
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Opener:
+    folder: RunFolder
+    request: Request
+    stack: ExitStack  # holds the folder's lock until the command ends
+    deadline: Deadline | None
+    team: Team
+
+    def open(self, original: RunFolder | None, more: Amount | None) -> Opened | None:
+        """The leader alone prepares and writes. None if the run has ended and is to stay so."""
+        folder, opened = self.folder, list[Opened | None]()
+
+        def lead() -> Settings | None:
+            if more and not folder.has_begun():
+                raise InputError(
+                    f"There is no run to extend in {folder.path}. Name one with --out."
+                )
+            if original and folder.has_begun() and not folder.replayed.exists():
+                raise InputError(f"{folder.path} holds a run that is not a replay. {NEW_FOLDER}")
+            resumes = folder.has_begun() and (more or not self._replaces_a_false_start())
+            opened.append(own := self._resume(more) if resumes else self._begin(original))
+            return own.settings if own else None
+
+        settings = self.team.by_leader(lead)
+        self.team.by_each(lambda: None if opened else opened.append(self._follow(settings)))
+        return opened[0]
+
+    def _replaces_a_false_start(self) -> bool:
+        """A run that failed before its first update does not stand in the way of another."""
+        folder, request = self.folder, self.request
+        if folder.has_trained() or not (request.settings.corpus and request.settings.budget):
+            return False
+        try:
+            require_same_inputs(folder, settings := resumed_settings(folder, request), INPUTS)
+            _same_data(self.folder, settings)
+        except InputError:
+            return True
+        return False
+
+    def _follow(self, settings: Settings | None) -> Opened | None:
+        if not self.folder.has_begun():
+            raise InputError(
+                f"Process {self.team.rank} does not see the run in {self.folder.path}. Put --out "
+                "on storage that every machine shares."
+            )
+        if settings is None:
+            return None
+        return Opened(
+            settings, _same_data(self.folder, settings)(), Hardware.choose(settings, self.team)
+        )
+
+    def _begin(self, original: RunFolder | None) -> Opened:
+        """The folder is made only once all input has passed. `original` is a run to replay."""
+        folder, request = self.folder, self.request
+        request.require_corpus_and_budget()
+        if not folder.is_run():
+            require_vacant(folder.path, NEW_FOLDER)
+        hardware, replaces = Hardware.choose(request.settings, self.team), folder.has_begun()
+        sizing = self.deadline.for_sizing(request) if self.deadline else request
+        plan = (
+            plan_finetuning(sizing, hardware)
+            if sizing.settings.task.name
+            else plan_run(sizing, hardware)[1]
+        )
+        _, description, material, identity, shape = plan
+        if original:
+            require_same_corpus(original, identity)
+            require_same_inputs(original, plan.settings, INPUTS)
+        processes = request.given.get("parallel.processes") or self.team.size
+        texts, cache = plan.settings.corpus + plan.settings.valid, plan.settings.data.cache
+        inputs = inputs_of(plan.settings) | revisions(texts, cache)
+        settings = updated(
+            plan.settings, {"budget": str(request.settings.budget), "parallel.processes": processes}
+        )
+        self.stack.enter_context(folder.locked())
+        if folder.has_begun() and (folder.has_trained() or not replaces):
+            raise InputError(f"Another process has just begun a run in {folder.path}. {NEW_FOLDER}")
+        folder.clear()
+        log.info(description)
+        automatic = [key for key in ("device", "precision") if key not in request.given]
+        folder.update_record(
+            corpus=identity,
+            inputs=inputs,
+            settings=defining_settings(settings),
+            automatic=automatic,
+            starts=[],
+            architecture=asdict(shape),
+        )
+        folder.write_tokenizer(material.tokenizer)
+        if settings.prices:  # a copy, so that the run does not depend on the file
+            write_json(folder.prices, Prices.read(settings.prices).model_dump())
+        if original:
+            sync(Path(shutil.copyfile(original.metrics, folder.replayed)))
+        folder.write_settings(settings)
+        self._note_start(hardware, {})
+        return Opened(settings, material, hardware)
+
+    def _resume(self, more: Amount | None) -> Opened | None:
+        folder, request = self.folder, self.request
+        settings = resumed_settings(folder, request)
+        if folder.has_ended() and more is None:
+            require_same_inputs(folder, settings, request.given)
+            if request.settings.corpus or request.settings.valid:
+                _same_data(self.folder, settings)
+            return None
+        hardware = Hardware.choose(settings, self.team)
+        require_same_inputs(folder, settings, request.given)
+        finish_reading = _same_data(self.folder, settings)
+        self.stack.enter_context(folder.locked())
+        material = finish_reading()
+        if more is not None:
+            extend(folder, more)
+        elif folder.has_ended():
+            return None  # another process got there while we read the corpus
+        complete_extension(folder)
+        stored = as_flat(folder.read_settings())
+        in_use = {"device": str(hardware.device), "precision": hardware.precision}
+        folder.write_settings(updated(resumed_settings(folder, request), in_use))
+        settings = folder.read_settings()
+        now = as_flat(settings)
+        self._note_start(hardware, {k: [stored[k], now[k]] for k in now if now[k] != stored[k]})
+        folder.summary.unlink(missing_ok=True)
+        if (
+            self.deadline
+            and not self.deadline.allows_compiling()
+            and "compile" not in request.given
+        ):
+            settings = updated(settings, {"compile": False})
+        return Opened(settings, material, hardware)
+
+    def _note_start(self, hardware: Hardware, changes: dict[str, list[object]]) -> None:
+        starts = self.folder.read_record()["starts"]
+        if starts and starts[-1]["hardware"] != str(hardware):
+            log.info(f"The hardware was {starts[-1]['hardware']} and is now {hardware}.")
+        for key, (before, now) in changes.items():
+            log.info(f"Setting {key} was {before} and is now {now}.")
+        self.folder.update_record(starts=[*starts, {"hardware": str(hardware), "changes": changes}])
+
+
+def _same_data(folder: RunFolder, settings: Settings) -> Callable[[], Material]:
+    """Checks at once, and leaves the tokenizing for when it is needed."""
+    tokenizer = folder.read_tokenizer()
+    if settings.task.name:
+        data = load_task(settings, tokenizer)
+        require_same_corpus(folder, identity_of(data))
+        return lambda: TaskMaterial(data, tokenizer, folder.read_shape(), settings)
+    # Release 0.1.0, which recorded no inputs, read at most 64 shards of a Hub dataset.
+    corpus = open_corpus(settings, tokenizer, sample_only="inputs" not in folder.read_record())
+    require_same_corpus(folder, corpus.read(settings.data.max_bytes)[0])
+    return lambda: TextMaterial(corpus.tokenize(settings.data.vocab_size))
+
+
+def require_unchanged(run: RunFolder) -> None:
+    """Of all that the run read, apart from another run of the same comparison."""
+    settings = run.read_settings()
+    require_same_inputs(run, settings, () if settings.task.name else INPUTS)
+    _same_data(run, settings)
+
+
+def replay_source(path: Path, request: Request) -> tuple[RunFolder, Request]:
+    """The run to replay, and a request for exactly its settings."""
+    original = RunFolder(path)
+    if not original.has_begun() or not original.has_ended():
+        raise InputError(f"--replay takes a run that has ended, and {path} is not one.")
+    settings = as_flat(resumed_settings(original, request))
+    settings["precision"] = request.given.get("precision", original.read_settings().precision)
+    return original, Request.gather({}, overrides=settings)

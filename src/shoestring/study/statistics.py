@@ -1,0 +1,148 @@
+"""From a comparison's scores to its verdicts and its table."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+from shoestring.study.compare import VERSION, Comparison, score_of
+from shoestring.tasks.glue import GLUE
+from shoestring.utils.files import to_csv
+from shoestring.utils.units import parse_budget
+
+# Of any false claim in a whole comparison: under 5%, since scores are not quite normal.
+_RISK = 0.04
+Scores = Sequence[float | None]  # one for each seed; None where a run gave no score
+
+_TASK_METRICS = {
+    "classify": "macro_f1",
+    "regress": "spearman",
+    "seq2seq": "rouge_l",
+    "sni": "rouge_l",
+}
+
+
+def judge(
+    baseline: Scores, scores: Scores, claims: int, higher_is_better: bool = False
+) -> dict[str, Any]:
+    """Student's interval of the paired differences, with Bonferroni's share of the risk."""
+    from scipy import stats
+
+    pairs = [
+        (a, b) for a, b in zip(baseline, scores, strict=True) if a is not None and b is not None
+    ]
+    if len(pairs) < len(scores) or len(pairs) < 2:
+        always_fails = (
+            len(scores) > 1
+            and mean_of(baseline) is not None
+            and not any(s is not None for s in scores)
+        )
+        return {"interval": None, "verdict": "worse" if always_fails else "undecided"}
+    differences = [own - base for base, own in pairs]
+    quantile = float(stats.t.ppf(1 - _RISK / claims / 2, len(pairs) - 1))
+    middle, reach = fmean(differences), quantile * stdev(differences) / math.sqrt(len(pairs))
+    verdict = "better" if (middle > 0) == higher_is_better else "worse"
+    return {
+        "interval": [middle - reach, middle + reach],
+        "verdict": verdict if abs(middle) > reach else "undecided",
+    }
+
+
+def mean_of(scores: Scores) -> float | None:
+    return None if None in scores else fmean(score or 0 for score in scores)
+
+
+def catch_up(
+    budgets: Sequence[float], baseline: Scores, budget: float, score: float | None
+) -> dict[str, Any] | None:
+    """How many times `budget` the baseline needs for that score, on a line through log budgets.
+
+    For scores where lower is better. None unless the baseline gains from every rise in budget.
+    """
+    curve = np.array([-math.inf if each is None else -each for each in baseline])
+    if score is None or len(budgets) < 2 or None in baseline or (np.diff(curve) <= 0).any():
+        return None
+    upper = int(np.clip(curve.searchsorted(-score), 1, len(curve) - 1))
+    share = (-score - curve[upper - 1]) / (curve[upper] - curve[upper - 1])
+    needed = budgets[upper - 1] * (budgets[upper] / budgets[upper - 1]) ** min(share, 50)
+    return {"factor": float(needed / budget), "extrapolated": not 0 <= share <= 1}
+
+
+def results(comparison: Comparison) -> dict[str, Any]:
+    """`variants` is the table of the largest budget."""
+    question, metric = comparison.question, comparison.metric
+    task = (question.tuning or {}).get("task.name")
+    metric = metric if task is None else GLUE[task].metric if task in GLUE else _TASK_METRICS[task]
+    names, sign, ending = [*question.variants], -1 if task else 1, "-tuned" if task else ""
+
+    def scores(budget: str, name: str) -> Scores:
+        return [
+            score_of(comparison.run_folder(budget, name, f"seed-{n}{ending}"), metric)
+            for n in question.seeds
+        ]
+
+    def as_loss(score: float | None) -> float | None:
+        return score and sign * score
+
+    sizes = [parse_budget(budget).size for budget in question.budgets]
+    curve = [as_loss(mean_of(scores(budget, names[0]))) for budget in question.budgets]
+
+    def row(budget: str, size: float, name: str) -> dict[str, Any]:
+        own, factor = scores(budget, name), comparison.best_factor(budget, name)
+        found = judge(
+            scores(budget, names[0]), own, (len(names) - 1) * len(sizes), task is not None
+        )
+        is_first = name == names[0]
+        return {
+            "name": name,
+            "mean": mean_of(own),
+            **({"interval": [0.0, 0.0], "verdict": "baseline"} if is_first else found),
+            "scores": own,
+            "lr": comparison.cells[budget][name]["settings"]["optimizer.lr"] * factor,
+            "lr_at_edge": question.search > 2
+            and factor in comparison.rate_factors()[:: question.search - 1],
+            "catch_up": None if is_first else catch_up(sizes, curve, size, as_loss(mean_of(own))),
+        }
+
+    tables = {
+        b: [row(b, size, name) for name in names]
+        for b, size in zip(question.budgets, sizes, strict=True)
+    }
+    return {
+        "version": VERSION,
+        "status": "finished",
+        "metric": metric,
+        "tuning": "tuned" if question.search else "untuned",
+        "seeds": question.seeds,
+        "variants": tables[question.budgets[-1]],
+        "budgets": tables,
+    }
+
+
+def flat_rows(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {
+            "budget": budget,
+            "variant": row["name"],
+            "verdict": row["verdict"],
+            summary["metric"]: row["mean"],
+            **dict(
+                zip(
+                    ("difference from", "difference to"),
+                    row["interval"] or (None, None),
+                    strict=True,
+                )
+            ),
+            "tuning": summary["tuning"],
+            "lr": row["lr"],
+            "baseline's budget to catch up": (row["catch_up"] or {}).get("factor"),
+        }
+        for budget, rows in summary["budgets"].items()
+        for row in rows
+    ]
+
+
+def as_csv(rows: list[dict[str, Any]]) -> str:
+    return "\ufeff" + to_csv([*dict.fromkeys(name for row in rows for name in row)], rows)

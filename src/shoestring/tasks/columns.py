@@ -1,0 +1,183 @@
+"""Which columns hold the text and the target, and what their cells mean."""
+
+import logging
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shoestring.data.reading.fields import LIKELY, is_prose, plain
+from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
+from shoestring.tasks.examples import Example, Fields, Kind, Row
+
+log = logging.getLogger(__name__)
+
+_PAIRS = (
+    *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2")),
+    *(("text", "text_pair"), ("text", "pair"), ("text_a", "text_b"), ("text1", "text2")),
+    *(("question", "sentence"), ("instruction", "input")),
+)
+_INPUTS = ("input", "source", "prompt", "question")
+_TARGETS: dict[Kind, tuple[str, ...]] = {
+    "classify": ("label", "labels", "gold_label", "class", "category", "target", "sentiment", "y"),
+    "regress": ("label", "score", "target", "rating", "value", "y"),
+    "seq2seq": ("target", "output", "summary", "answer", "response", "completion", "label"),
+}
+HEADERS = (*_INPUTS, *(name for names in (*_PAIRS, *_TARGETS.values()) for name in names))
+
+_NO_LABEL = ("", "nan", "n/a", "#n/a", "null")  # but NA may be a region, and - a sentiment
+_MISSING = {"seq2seq": ("",), "classify": _NO_LABEL, "regress": (*_NO_LABEL, "na", "-")}
+
+
+def header_names(settings: Settings) -> tuple[str, ...]:
+    named = (settings.task.pair_field, settings.task.label_field, settings.task.group_field)
+    return (*HEADERS, *(plain(name) for name in named if name))
+
+
+class Columns:
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.file = rows[0][0].rpartition(", ")[0]
+        self.values: dict[str, list[Any]] = {}
+        for _, row in rows[:: len(rows) // 1000 + 1]:
+            for name, value in row.items():
+                self.values.setdefault(name, []).append(value)
+
+    def first_of(self, names: Iterable[str]) -> str | None:
+        spelt = {plain(name): name for name in self.values}
+        return next((spelt[plain(name)] for name in names if plain(name) in spelt), None)
+
+    def named(self, name: str, setting: str) -> str:
+        if (found := self.first_of([name])) is None:
+            raise self.unclear(f"there is no column '{name}'. It has", self.values, setting)
+        return found
+
+    def unclear(self, problem: str, names: Iterable[str], setting: str) -> InputError:
+        listed = ", ".join(name[:40] for name in [*names][:30])
+        return InputError(f"In {self.file} {problem}: {listed}. Name one: --set {setting}=NAME.")
+
+
+def find_fields(rows: Sequence[Row], settings: Settings, kind: Kind | None) -> Fields:
+    """Without a `kind`, no label is looked for."""
+    columns, task = Columns(rows), settings.task
+    named = {
+        "data.text_field": settings.data.text_field,
+        "task.pair_field": None if task.pair_field == "none" else task.pair_field,
+        "task.label_field": task.label_field if kind else None,
+        "task.group_field": task.group_field,
+    }
+    text, pair, label, group = (name and columns.named(name, key) for key, name in named.items())
+    if kind and not label:
+        label = _label(columns, kind, taken=(text, pair, group))
+    if not text:
+        text, found = _texts(columns, kind, taken=(pair, label, group))
+        pair = pair or (None if task.pair_field else found)
+    elif not task.pair_field:
+        pair = columns.first_of(second for first, second in _PAIRS if first == plain(text))
+        pair = None if pair == label else pair
+    if label in (text, pair) and label:
+        raise InputError(
+            f"In {columns.file}, '{label}' cannot be both text and target. Give each a column."
+        )
+    fields = Fields(text, pair, label)
+    if not set(fields) <= {None, "text", "label", *named.values()}:
+        roles = (f"{role} from '{name}'" for role, name in fields._asdict().items() if name)
+        log.info(f"Taking the {', the '.join(roles)}.")
+    return fields
+
+
+def _label(columns: Columns, kind: Kind, taken: Sequence[str | None]) -> str:
+    free = [name for name in columns.values if name not in taken]
+    if len(columns.values) == 1:
+        raise InputError(f"{columns.file} has one column, and so no labels. Add a column `label`.")
+    if (usual := columns.first_of(_TARGETS[kind])) in free:
+        return str(usual)
+    prose = [name for name in free if is_prose(columns.values[name])]
+    if kind == "seq2seq":
+        likely = prose[1:] if len(prose) == 2 and not taken[0] else prose
+    else:
+        likely = [name for name in free if name not in prose and plain(name) not in LIKELY]
+        likely = [name for name in likely if plain(name) not in ("id", "idx", "index")]
+    if kind == "classify":
+        counts = {name: len({*map(str, columns.values[name])}) for name in likely}
+        likely = [name for name in likely if 1 < counts[name] < len(columns.values[name])]
+    if len(likely) != 1:
+        problem = "it is unclear which column holds the labels"
+        raise columns.unclear(problem, likely or columns.values, "task.label_field")
+    return likely[0]
+
+
+def _texts(
+    columns: Columns, kind: Kind | None, taken: Sequence[str | None]
+) -> tuple[str, str | None]:
+    free = [name for name in columns.values if name not in taken]
+    for names in _PAIRS:
+        first, second = (columns.first_of([name]) for name in names)
+        if first in free and second in free:
+            return str(first), second
+    prose = [name for name in free if is_prose(columns.values[name])]
+    usual = columns.first_of(
+        name for name in (*LIKELY, *_INPUTS) if columns.first_of([name]) in free
+    )
+    if usual and (plain(usual) == "text" or len(prose) <= 1):
+        return usual, None
+    likely = prose or free
+    if len(likely) == 1 or (len(prose) == 2 and kind != "seq2seq"):
+        return likely[0], likely[1] if likely[1:] else None
+    problem = "it is unclear which column holds the text"
+    raise columns.unclear(problem, likely or columns.values, "data.text_field")
+
+
+def text_of(cell: Any) -> str:
+    return "" if cell is None or cell != cell else str(cell).strip()
+
+
+def label_of(cell: Any) -> str:
+    """A spreadsheet turns 1 into 1.0."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(text_of(cell).split()))
+
+
+def number_of(cell: Any, place: str) -> float:
+    text = text_of(cell).replace("−", "-")
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise InputError(
+            f"{place}: {text} is ambiguous. "
+            f"Write {text.replace(',', '')} or {text.replace(',', '.')}."
+        )
+    try:
+        if math.isfinite(number := float(text.replace(",", "."))):
+            return number
+    except ValueError:
+        pass
+    raise InputError(f"{place}: '{text[:40]}' is not a number. Repair it, or use --task classify.")
+
+
+def to_examples(rows: Sequence[Row], fields: Fields, kind: Kind | None) -> list[Example | None]:
+    """One for each row: None where the text or, given a `kind`, the target is missing."""
+    columns, keys = Columns(rows), ("data.text_field", "task.pair_field", "task.label_field")
+    names = fields if kind else fields._replace(label=None)
+    text, pair, label = (n and columns.named(n, key) for n, key in zip(names, keys, strict=True))
+
+    def example(place: str, row: dict[str, Any]) -> Example | None:
+        found = Example(text_of(row.get(str(text))), text_of(row.get(pair)) if pair else None)
+        target = text_of(row.get(label)) if label else ""
+        if not found.text or (kind and target.lower() in _MISSING[kind]):
+            return None
+        if kind == "classify" and "\n\n" in target:
+            raise InputError(f"{place} has several labels. Give each row one.")
+        if kind == "regress":
+            return found._replace(target=number_of(target, place))
+        return found._replace(target=[target] if kind == "seq2seq" else label_of(target) or None)
+
+    return [example(*row) for row in rows]
+
+
+def usable(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Example]:
+    places = [place for (place, _), found in zip(rows, examples, strict=True) if found is None]
+    if len(places) == len(rows):
+        raise InputError(f"No row has both a text and a label, from {places[0]} on. Fill them in.")
+    if places:
+        log.warning(
+            f"Skipped {len(places):,} rows without text or label, the first at {places[0]}."
+        )
+    return [*filter(None, examples)]

@@ -1,0 +1,128 @@
+"""Labelled examples: as read, as ids, and in the order of training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from shoestring.data.sampler import scramble, shuffled
+from shoestring.settings.architecture import Architecture
+from shoestring.tokenizer.special_tokens import Lexicon, special_ids, template
+from shoestring.tokenizer.tokenizer import Tokenizer
+
+Kind = Literal["classify", "regress", "seq2seq"]
+Row = tuple[str, dict[str, Any]]  # where it stands, and its cells by column
+
+_POOL = 50  # batches whose examples are sorted together
+
+
+class Example(NamedTuple):
+    text: str
+    pair: str | None = None
+    target: Any = None  # a label, a number, a list of right answers, or None in a test set
+
+
+class Fields(NamedTuple):
+    text: str
+    pair: str | None
+    label: str | None
+
+
+@dataclass
+class TaskData:
+    kind: Kind
+    fields: Fields
+    train: list[Example]
+    valid: dict[str, list[Example]]
+    tests: dict[str, list[Example]] = field(default_factory=dict)  # by prediction file
+    labels: tuple[str, ...] = ()
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    second: int  # where the second segment starts
+    is_cut: bool
+    target: Any  # a label's number, a number, or the right answers
+    answers: Sequence[list[int]] = ()  # their ids
+
+
+def encode_examples(
+    examples: Sequence[Example],
+    tokenizer: Tokenizer,
+    shape: Architecture,
+    length: int,
+    most_answer: int,
+) -> list[Encoded]:
+    specials = special_ids(Lexicon.of(tokenizer), shape)
+    is_prompt = shape.family == "decoder" and not shape.labels
+    if is_prompt:  # the answer shares its row, on a new line
+        most_answer = min(most_answer, length // 2)
+        length -= most_answer
+        examples = [Example(_as_prompt(example), None, example.target) for example in examples]
+    numbers = {label: number for number, label in enumerate(shape.labels)}
+    firsts = tokenizer.encode_all([example.text for example in examples])
+    seconds = tokenizer.encode_all([example.pair or "" for example in examples])
+    encoded = []
+    for example, first, second in zip(examples, firsts, seconds, strict=True):
+        words = template(shape, example.pair is not None)
+        room = max(1, length - sum(word in specials for word in words))
+        is_cut = len(first) + len(second) > room
+        first, second = (first[-room:], []) if is_prompt else _cut_longest(first, second, room)
+        parts = [{"$A": first, "$B": second}.get(word, [specials.get(word, 0)]) for word in words]
+        ids = [token for part in parts for token in part] or [specials["eos"]]
+        boundary = len(ids) if example.pair is None else len(ids) - len(second) - 1
+        target, answers = example.target, []
+        if isinstance(target, list):
+            answers = [[*tokenizer.encode(t)[: most_answer - 1], specials["eos"]] for t in target]
+        target = numbers.get(target) if isinstance(target, str) else target
+        encoded.append(Encoded(ids, boundary, is_cut, target, answers))
+    return encoded
+
+
+def _as_prompt(example: Example) -> str:
+    return "\n".join(filter(None, (example.text, example.pair))).rstrip() + "\n"
+
+
+def _cut_longest(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+    """As stock tokenizers do: the shorter keeps up to half of the room."""
+    if len(first) > len(second):
+        return _cut_longest(second, first, room)[::-1]
+    first = first[: room // 2] if len(first) + len(second) > room else first
+    return first, second[: room - len(first)]
+
+
+class Grouped:
+    """Each epoch has every example once, and any position follows from the seed alone."""
+
+    def __init__(self, examples: Sequence[Encoded], batch_size: int, seed: int) -> None:
+        self._examples, self._batch_size = examples, batch_size
+        self._seed = scramble(np.array([seed], dtype=np.uint64))
+        self._lengths = np.array([len(example.ids) for example in examples])
+        self._epoch, self._order = -1, self._lengths
+
+    def per_epoch(self) -> int:
+        return len(self._examples)
+
+    def read(self, start: int, count: int) -> list[Encoded]:
+        return [self._at(*divmod(at, self.per_epoch())) for at in range(start, start + count)]
+
+    def _at(self, epoch: int, place: int) -> Encoded:
+        if epoch != self._epoch:
+            self._epoch, self._order = epoch, self._arranged(epoch)
+        example = self._examples[self._order[place]]
+        if len(example.answers) > 1:  # one right answer to learn, and another in the next epoch
+            return example._replace(answers=[example.answers[place % len(example.answers)]])
+        return example
+
+    def _arranged(self, epoch: int) -> np.ndarray:
+        total, size, key = self.per_epoch(), self._batch_size, int(scramble(self._seed + epoch)[0])
+        order = shuffled(np.arange(total), total, key)
+        first = -epoch * total % size  # those before it finish the last epoch's batch
+        if (count := (total - first) // size) > 0:
+            whole = order[first : first + count * size]
+            pool = min(_POOL, max(1, count // 4)) * size  # few batches must still be mixed
+            whole = whole[np.lexsort((self._lengths[whole], np.arange(len(whole)) // pool))]
+            batches = whole.reshape(count, size)[shuffled(np.arange(count), count, key ^ 1)]
+            order[first : first + count * size] = batches.ravel()
+        return order

@@ -1,0 +1,123 @@
+"""The GLUE tasks (Wang et al., 2018), in their own layout or through `datasets`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from shoestring.data.reading.hub_datasets import parse_name, using_datasets
+from shoestring.data.reading.sources import HUB, find_files
+from shoestring.errors import InputError
+from shoestring.settings.schema import Settings
+from shoestring.tasks.columns import HEADERS, Columns, label_of, to_examples
+from shoestring.tasks.examples import Example, Fields, Kind, Row, TaskData
+from shoestring.tasks.tabular import DEV, TEST, TRAIN, labelled, read_rows, split_files
+
+
+class Glue(NamedTuple):
+    folder: str
+    metric: str  # that counts towards the average
+    texts: tuple[str, ...]  # each column's names, joined by |
+    labels: tuple[str, ...] = ("0", "1")
+    parts: tuple[tuple[str, str], ...] = (("", ""),)  # endings of held-out splits and their files
+
+
+_PAIR, _ENTAILED = ("sentence1", "sentence2"), ("entailment", "not_entailment")
+_LABEL = "gold_label|label|quality|is_duplicate|score|2"
+GLUE = {
+    "cola": Glue("CoLA", "matthews", ("sentence|4",)),
+    "sst2": Glue("SST-2", "accuracy", ("sentence",)),
+    "mrpc": Glue("MRPC", "f1", ("#1 string|sentence1", "#2 string|sentence2")),
+    "stsb": Glue("STS-B", "pearson", _PAIR, ()),
+    "qqp": Glue("QQP", "f1", ("question1", "question2")),
+    "mnli": Glue(
+        "MNLI",
+        "accuracy",
+        ("sentence1|premise", "sentence2|hypothesis"),
+        ("entailment", "neutral", "contradiction"),
+        (("_matched", "-m"), ("_mismatched", "-mm")),
+    ),
+    "qnli": Glue("QNLI", "accuracy", ("question", "sentence"), _ENTAILED),
+    "rte": Glue("RTE", "accuracy", _PAIR, _ENTAILED),
+}
+
+
+def tasks_in(data: str) -> list[str]:
+    found = [name for name in GLUE if data.startswith(HUB) or _subfolder(data, name)]
+    if not found:
+        folders = ", ".join(task.folder for task in GLUE.values())
+        raise InputError(f"--data {data} should be a folder with some of these in it: {folders}.")
+    return found
+
+
+def load_glue(settings: Settings, name: str, with_training: bool = True) -> TaskData:
+    task = GLUE[name]
+    kind: Kind = "classify" if task.labels else "regress"
+
+    def examples(split: str, ending: str = "") -> list[Example]:
+        rows = _rows(settings, name, split, ending)
+        if not rows and split != TEST:
+            raise InputError(
+                f"--data {settings.corpus[0]} has no {'train' if split == TRAIN else 'dev'}"
+                f"{ending} file for {name}. Name the folder {task.folder}, or the one above it."
+            )
+        if split == TEST:
+            found = to_examples(rows, _fields(rows, task, False), None) if rows else []
+            return [example or Example("") for example in found]
+        fields = _fields(rows, task, True)
+        return labelled([_named_label(row, str(fields.label), task) for row in rows], fields, kind)
+
+    first, *second = (names.split("|")[-(name == "mrpc")] for names in task.texts)
+    train = examples(TRAIN) if with_training else []
+    valid = {ending[1:] or "dev": examples(DEV, ending) for ending, _ in task.parts}
+    tests = {task.folder + file: examples(TEST, ending) for ending, file in task.parts}
+    fields = Fields(first, second[0] if second else None, "label")
+    return TaskData(kind, fields, train, valid, {k: v for k, v in tests.items() if v}, task.labels)
+
+
+def _rows(settings: Settings, name: str, split: str, ending: str) -> list[Row]:
+    data = settings.corpus[0]
+    if data.startswith(HUB) and not (split == DEV and settings.valid):
+        key = {TRAIN: "train", DEV: "validation", TEST: "test"}[split] + ending
+        with using_datasets(data) as datasets:
+            path, config, _ = parse_name(data)
+            rows = datasets.load_dataset(path, config or name).get(key, [])
+            return [(f"{data}, {key} row {n}", row) for n, row in enumerate(rows, 1)]
+    folder = _subfolder(data, name) or Path(data).expanduser()
+    files = split_files(folder, split + ending) if folder.is_dir() else []
+    if split == DEV and settings.valid:
+        files = find_files(settings.valid)
+    elif split == TRAIN and not folder.is_dir():
+        files = find_files([data])
+    columns = (*HEADERS, "quality", "#1 string")
+    return read_rows(files, settings.data, columns, bare_quotes=True)
+
+
+def _subfolder(data: str, name: str) -> Path | None:
+    folder = Path(data).expanduser()
+    inside = sorted(filter(Path.is_dir, folder.iterdir())) if folder.is_dir() else []
+    return next((path for path in inside if path.name.lower().replace("-", "") == name), None)
+
+
+def _fields(rows: list[Row], task: Glue, with_label: bool) -> Fields:
+    columns, found = Columns(rows), []
+    for names in (*task.texts, *[_LABEL] * with_label):
+        if (name := columns.first_of(names.split("|"))) is None:
+            raise InputError(
+                f"{columns.file} has no column '{names.split('|')[0]}', as {task.folder} does. For "
+                "data of your own, use --task classify or regress."
+            )
+        found.append(name)
+    return Fields(found[0], found[1] if task.texts[1:] else None, found[-1] if with_label else None)
+
+
+def _named_label(row: Row, column: str, task: Glue) -> Row:
+    """`datasets` gives numbers where the files have names."""
+    place, cells = row
+    label = label_of(cells.get(column)).lower()
+    if not task.labels:
+        return row
+    if label in ("", "-"):  # MNLI's mark for no agreement
+        return place, cells | {column: None}
+    by_number = {str(number): name for number, name in enumerate(task.labels)}
+    if (label := by_number.get(label, label)) not in task.labels:
+        raise InputError(f"{place}: the label is '{label[:40]}'. Write {' or '.join(task.labels)}.")
+    return place, cells | {column: label}

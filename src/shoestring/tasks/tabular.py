@@ -1,0 +1,150 @@
+"""A user's own task, from a file or from a folder with `train` and `dev` files."""
+
+import hashlib
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from shoestring.data.reading.context import Reading
+from shoestring.data.reading.documents import read_documents
+from shoestring.data.reading.kinds import is_worth_opening
+from shoestring.data.reading.sources import find_files
+from shoestring.errors import InputError
+from shoestring.settings.schema import DataSettings, Settings
+from shoestring.tasks.columns import (
+    Columns,
+    find_fields,
+    header_names,
+    label_of,
+    to_examples,
+    usable,
+)
+from shoestring.tasks.examples import Example, Fields, Kind, Row, TaskData
+
+log = logging.getLogger(__name__)
+
+_MOST_LABELS = 10_000
+
+TRAIN, DEV, TEST = "train(?:ing)?", "(?:dev|val|valid|validation)", "test"
+
+
+def load_own(settings: Settings, kind: Kind) -> TaskData:
+    def read(files: list[Path]) -> list[Row]:
+        return read_rows(files, settings.data, header_names(settings)) if files else []
+
+    train, valid, test = map(read, _files(settings))
+    fields = find_fields(train, settings, kind)
+    if not valid:
+        train, valid = _split(train, fields, settings)
+    elif settings.task.group_field:
+        _warn_of_shared_groups(train, valid, settings.task.group_field)
+    data = TaskData(
+        kind, fields, labelled(train, fields, kind), {"dev": labelled(valid, fields, kind)}
+    )
+    if test:
+        data.tests["test"] = [found or Example("") for found in to_examples(test, fields, None)]
+    if kind == "classify":
+        _settle_labels(data)
+    return data
+
+
+def labelled(rows: list[Row], fields: Fields, kind: Kind) -> list[Example]:
+    return usable(rows, to_examples(rows, fields, kind))
+
+
+def _files(settings: Settings) -> list[list[Path]]:
+    folder, valid = Path(settings.corpus[0]).expanduser(), find_files(settings.valid)
+    if len(settings.corpus) == 1 and folder.is_dir() and (train := split_files(folder, TRAIN)):
+        return [train, valid or split_files(folder, DEV), split_files(folder, TEST)]
+    spared = {file.resolve() for file in valid}
+    train = [file for file in find_files(settings.corpus) if file.resolve() not in spared]
+    if not train:
+        raise InputError("--valid takes in all of --data. Name other files.")
+    return [train, valid, []]
+
+
+def _split(rows: list[Row], fields: Fields, settings: Settings) -> tuple[list[Row], list[Row]]:
+    """By group, or else by text so that copies stay together. No seed or row order changes it."""
+    group = settings.task.group_field
+    columns = [group] if group else filter(None, fields[:2])
+    groups = [*map("\n".join, zip(*(_groups(rows, column) for column in columns), strict=True))]
+    sizes, held, size = Counter(groups), set(), 0
+    if len(sizes) < 2:
+        raise InputError(
+            f"{rows[0][0].rpartition(', ')[0]} has one {'group' if group else 'text'} only, so "
+            "none can be held out. Add rows, or name --valid."
+        )
+    for name in sorted(sizes, key=lambda name: hashlib.sha256(name.encode()).digest())[:-1]:
+        if size < settings.task.holdout * len(rows):
+            held.add(name)
+            size += sizes[name]
+    if size > max(3, 3 * settings.task.holdout * len(rows)):
+        log.warning(f"Holding out {size / len(rows):.0%} of the rows, to keep large groups whole.")
+    sides = [name in held for name in groups]
+    train, valid = ([r for r, s in zip(rows, sides, strict=True) if s == side] for side in (0, 1))
+    return train, valid
+
+
+def _groups(rows: list[Row], column: str) -> list[str]:
+    column = Columns(rows).named(column, "task.group_field")
+    return [label_of(row.get(column)).casefold() for _, row in rows]
+
+
+def _warn_of_shared_groups(train: list[Row], valid: list[Row], column: str) -> None:
+    if shared := set(_groups(train, column)) & set(_groups(valid, column)):
+        log.warning(
+            f"{len(shared):,} values of '{column}' are on both sides, which flatters scores."
+        )
+
+
+def _settle_labels(data: TaskData) -> None:
+    """Labels that differ only in letter case are one, spelt the most common way."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for example in (*data.train, *data.valid["dev"]):
+        spellings[example.target.casefold()][example.target] += 1
+    usual = {key: counts.most_common(1)[0][0] for key, counts in spellings.items()}
+    if merged := [" = ".join(counts) for counts in spellings.values() if len(counts) > 1]:
+        log.warning(f"Taking these as one label: {'; '.join(merged[:5])}.")
+    for split in (data.train, data.valid["dev"]):
+        split[:] = [example._replace(target=usual[example.target.casefold()]) for example in split]
+    taught = {example.target for example in data.train}
+    if len(taught) < 2 or len(usual) > min(_MOST_LABELS, max(20, len(data.train) // 2)):
+        raise InputError(
+            f"The column '{data.fields.label}' has {len(taught):,} different values in "
+            f"{len(data.train):,} training rows. Name another with --set task.label_field=NAME, or "
+            "use --task regress or seq2seq."
+        )
+    if untaught := sorted(set(usual.values()) - taught):
+        log.warning(f"These labels are only in held-out rows: {', '.join(untaught[:10])}.")
+    by_value = sorted(usual.values(), key=lambda x: (len(x) if x.isdigit() else 99, x.casefold()))
+    data.labels = tuple(by_value)
+
+
+def read_rows(
+    files: Iterable[Path], data: DataSettings, columns: tuple[str, ...], bare_quotes: bool = False
+) -> list[Row]:
+    """Each line of plain text is a row."""
+    rows: list[Row] = []
+    reading = Reading(data, rows=rows, columns=columns, bare_quotes=bare_quotes)
+    for file in files:
+        before = len(rows)
+        for document in read_documents(file, reading):
+            lines = enumerate(str(document).removesuffix("\n").split("\n"), 1)
+            rows += [(f"{file}, line {n}", {"text": line}) for n, line in lines if document]
+        if len(rows) == before:
+            raise InputError(f"{file} has no rows. Fill it, or leave it out.")
+    for notice in reading.notices():
+        if not (bare_quotes and "no header row" in notice):  # as CoLA is published
+            log.warning(notice)
+    return rows
+
+
+def split_files(folder: Path, split: str) -> list[Path]:
+    """Those named after a split, such as dev.csv, DEV-00.parquet or dev/part.jsonl."""
+    found = []
+    for path in sorted(folder.iterdir()):
+        if re.fullmatch(rf"{split}([-_]?\d.*|\..*)?", path.name, re.IGNORECASE):
+            found += sorted(path.iterdir()) if path.is_dir() else [path]
+    return [file for file in found if file.is_file() and is_worth_opening(file.name)]

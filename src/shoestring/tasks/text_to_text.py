@@ -1,0 +1,112 @@
+"""A text for a text, from an encoder-decoder or a decoder."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shoestring.budget.flops import head_flops, row_flops
+from shoestring.models.generation import Sampling, answers, continuation
+from shoestring.objectives.base import NO_TARGET
+from shoestring.objectives.loss import token_terms
+from shoestring.protocols import Term
+from shoestring.tasks.base import Finetuning, padded
+from shoestring.tasks.examples import Encoded
+
+_GREEDY = Sampling(0, 0, 1, 0)
+
+
+class AnswerBatch(NamedTuple):
+    prompts: Tensor
+    real: Tensor
+    decoder_inputs: Tensor
+    places: Tensor  # of the targets, in the flattened rows
+    targets: Tensor
+    references: list[list[str] | None]
+
+
+class AnsweringTask(Finetuning):
+    def target_count(self, example: Encoded) -> int:
+        return len(example.answers[0])
+
+    def flops(self, example: Encoded) -> float:
+        shape, prompt, answer = (
+            self.model.active_shape,
+            len(example.ids),
+            self.target_count(example),
+        )
+        length = prompt + answer * (shape.family == "decoder")
+        return row_flops(shape, length, answer) + answer * head_flops(shape, shape.vocab_size)
+
+    def batch(self, examples: Sequence[Encoded]) -> AnswerBatch:
+        pad, is_decoder = self.lexicon.pad, self.model.shape.family == "decoder"
+        leads = [example.ids if is_decoder else [pad] for example in examples]
+        pairs = [
+            (lead, e.answers[0] if e.answers else [pad])
+            for lead, e in zip(leads, examples, strict=True)
+        ]
+        rows = [[NO_TARGET] * (len(lead) - 1) + answer for lead, answer in pairs]
+        targets = padded(rows, NO_TARGET)[0].flatten()
+        places = (targets != NO_TARGET).nonzero()[:, 0]
+        return AnswerBatch(
+            *padded([example.ids for example in examples], pad),
+            padded([lead + answer[:-1] for lead, answer in pairs], pad)[0],
+            places,
+            targets[places],
+            [example.target for example in examples],
+        )
+
+    def forward(self, batch: AnswerBatch, own_labels: bool = False) -> dict[str, Term]:
+        model = self.model
+        if model.decoder is None:
+            hidden = model.hidden(batch.decoder_inputs)
+        else:
+            source = model.hidden(batch.prompts, batch.real)
+            hidden = model.decoded(batch.decoder_inputs, source, batch.real)
+        states, copies = (
+            hidden.flatten(0, 1)[batch.places],
+            model.copies(hidden, batch.decoder_inputs),
+        )
+        copies = copies and copies.at(batch.places)
+        terms = token_terms(model, states, batch.targets, (), own_labels, copies)
+        if self.training:
+            return terms
+        pairs = [*zip(self._answers(batch), batch.references, strict=True)]
+        scores = {
+            "rouge_l": sum(rouge_l(answer, right or []) for answer, right in pairs),
+            "exact_match": sum(answer in (right or []) for answer, right in pairs),
+        }
+        return terms | {
+            name: Term(torch.tensor(total), len(pairs)) for name, total in scores.items()
+        }
+
+    def predictions(self, batch: AnswerBatch) -> list[dict[str, Any]]:
+        return [{"prediction": answer} for answer in self._answers(batch)]
+
+    def _answers(self, batch: AnswerBatch) -> list[str]:
+        model, lexicon, most = self.model, self.lexicon, self.settings.task.max_answer
+        if model.decoder is None:
+            prompts = (row[real].tolist() for row, real in zip(*batch[:2], strict=True))
+            endless = (continuation(model, prompt, _GREEDY) for prompt in prompts)
+            rows = [[*takewhile(lexicon.end.__ne__, islice(ids, most))] for ids in endless]
+        else:
+            bounds = (lexicon.pad, lexicon.end)
+            rows = answers(model, batch.prompts, batch.real, bounds, most, _GREEDY.drawer([]))
+        return [self.tokenizer.decode(row).strip() for row in rows]
+
+
+def rouge_l(answer: str, references: Sequence[str]) -> float:
+    """From 0 to 100, against the best reference."""
+    scores = (_scorer().score(reference, answer)["rougeL"].fmeasure for reference in references)
+    return 100.0 * max(scores, default=0)
+
+
+@cache
+def _scorer() -> Any:
+    from rouge_score import rouge_scorer, tokenizers
+
+    # Naming the tokenizer avoids a line of logging that would set up the root logger.
+    return rouge_scorer.RougeScorer(["rougeL"], tokenizer=tokenizers.DefaultTokenizer(True))

@@ -1,0 +1,79 @@
+"""Opening a tokenizer that someone else made: a file, a folder or a name on the Hub."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from shoestring.errors import InputError
+from shoestring.settings.schema import TOKENIZER_KINDS
+from shoestring.tokenizer.tokenizer import END_OF_TEXT, Tokenizer, read_backend
+from shoestring.utils.download import download
+from shoestring.utils.files import read_json
+
+_VOCABULARIES = ["vocab.*", "merges.txt", "*.model"]
+FILES = ["tokenizer*.json", "special_tokens_map.json", "config.json", *_VOCABULARIES]
+# transformers gives these no token for a space at the end, whatever their files say.
+_SPACE_DROPPING = ("T5", "Albert", "XLMRoberta")
+_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]", "<sep>")
+
+
+def open_tokenizer(name: str) -> Tokenizer:
+    path = Path(name).expanduser()
+    if not path.exists():
+        kinds = ", ".join(TOKENIZER_KINDS)
+        remedy = f"Write {kinds}, or name a tokenizer.json, its folder or a Hub model."
+        path = download(name, FILES, f"Setting data.tokenizer: there is no {name}", remedy)
+    folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
+    backend = (
+        read_backend(file)
+        if file.suffix != ".model" and file.name != "vocab.txt" and file.exists()
+        else _converted(folder)
+    )
+    named = _named_tokens(folder) if file.name == "tokenizer.json" else {}
+    ends = (named.get("end_token"), named.get("eos_token"), named.get("sep_token"), *_USUAL_ENDS)
+    end = next(
+        (token for token in ends if token and backend.token_to_id(token) is not None), END_OF_TEXT
+    )
+    if end not in {
+        token.content for token in backend.get_added_tokens_decoder().values() if token.special
+    }:
+        backend.add_special_tokens([end])
+    splitters = tokenizers.pre_tokenizers
+    is_bare = isinstance(backend.pre_tokenizer, splitters.Metaspace)
+    if is_bare and str(named.get("tokenizer_class")).startswith(_SPACE_DROPPING):
+        steps = [splitters.WhitespaceSplit(), backend.pre_tokenizer]
+        backend.pre_tokenizer = splitters.Sequence(steps)
+    backend.post_processor = None  # each kind of model frames its rows in its own way
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+    return Tokenizer(backend, end)
+
+
+def _named_tokens(folder: Path) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json", "run.json", "corpus.json"):
+        if (folder / name).is_file():
+            named |= read_json(folder / name)
+    return {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in named.items()
+        if key in ("end_token", "eos_token", "sep_token", "tokenizer_class")
+    }
+
+
+def _converted(folder: Path) -> tokenizers.Tokenizer:
+    """Older folders hold only a vocabulary, or a SentencePiece model."""
+    try:
+        from transformers import AutoTokenizer
+
+        if not any(file for pattern in _VOCABULARIES for file in folder.glob(pattern)):
+            raise FileNotFoundError("it has no vocabulary either")
+        loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return loaded.backend_tokenizer
+    except Exception as error:  # a missing package or file, or any fault in converting
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise InputError(
+            f"{folder} has no tokenizer.json, and transformers cannot make one: {reason}. Save the "
+            "tokenizer with save_pretrained."
+        ) from error

@@ -1,0 +1,119 @@
+"""What objectives need to know of a vocabulary: its special ids, and how its pieces join."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from itertools import count, takewhile
+
+import numpy as np
+from tokenizers import decoders, models
+
+from shoestring.errors import InputError
+from shoestring.settings.architecture import Architecture
+from shoestring.tokenizer.tokenizer import END_OF_TEXT, Tokenizer
+
+_NAMES = {
+    "pad": ("<pad>", "[PAD]"),
+    "mask": ("[MASK]", "<mask>"),
+    "start": ("[CLS]", "<s>", "<cls>"),
+    "separator": ("[SEP]", "</s>", "<sep>"),
+}
+# A letter of a script that puts spaces between words, or part of a character.
+_JOINING = r"(?:[^\W_\u0e00-\u0eff\u3040-\u9fff]|\ufffd)"
+_SENTENCE_END = r"(?:[.!?。！？…][\"'”’)\]»」]*\s*|\n\n)$"
+
+
+class Lexicon:
+    def __init__(
+        self, specials: Mapping[str, int], end: int, size: int, spell: Callable[[], Iterable[str]]
+    ) -> None:
+        def find(role: str) -> int:
+            return next((specials[name] for name in _NAMES[role] if name in specials), end)
+
+        self.end, self.size, self._spell = end, size, spell
+        self.pad, self.start, self.separator = find("pad"), find("start"), find("separator")
+        self._mask = find("mask")
+        names = takewhile(specials.__contains__, (f"<extra_id_{n}>" for n in count()))
+        self.sentinels = np.array([specials[name] for name in names], dtype=np.int64)
+        self.is_text = np.ones(size, dtype=bool)
+        self.is_text[[*specials.values()]] = False
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "Lexicon":
+        specials = {str(tokenizer.backend.id_to_token(i)): i for i in tokenizer.special_ids}
+        return cls(specials, tokenizer.end_id, tokenizer.size, partial(_spell, tokenizer))
+
+    @classmethod
+    def stand_in(cls, size: int) -> "Lexicon":
+        """For timing a model before there is a tokenizer."""
+        specials = {END_OF_TEXT: 0, "[MASK]": 1} | {f"<extra_id_{n}>": 2 for n in range(4096)}
+        return cls(specials, 0, size, lambda: [" a" if n % 16 else "." for n in range(size)])
+
+    @property
+    def mask(self) -> int:
+        if self._mask == self.end:
+            raise InputError(
+                "The tokenizer has no [MASK] or <mask> token, which an encoder needs. Choose "
+                "another data.tokenizer."
+            )
+        return self._mask
+
+    @cached_property
+    def text_ids(self) -> np.ndarray:
+        return np.flatnonzero(self.is_text)
+
+    @cached_property
+    def ends_sentence(self) -> np.ndarray:
+        return self._matching(_SENTENCE_END) & self.is_text
+
+    def starts_word(self, ids: np.ndarray) -> np.ndarray:
+        """Along the last axis."""
+        joins_left, joins_right = self._joins
+        starts = ~joins_left[ids]
+        starts[..., 1:] |= ~joins_right[ids[..., :-1]]
+        starts[..., 0] = True
+        return starts
+
+    @cached_property
+    def _joins(self) -> tuple[np.ndarray, np.ndarray]:
+        left, right = self._matching(f"^{_JOINING}"), self._matching(f"(?:{_JOINING}|^ )$")
+        return left & self.is_text, right & self.is_text
+
+    @cached_property
+    def spellings(self) -> list[str]:
+        return list(self._spell())
+
+    def _matching(self, pattern: str) -> np.ndarray:
+        return np.fromiter(map(bool, map(re.compile(pattern).search, self.spellings)), bool)
+
+
+def _spell(tokenizer: Tokenizer) -> Iterator[str]:
+    """Each token's text, with a space before it if it begins a word."""
+    backend, decoder = tokenizer.backend, tokenizer.backend.decoder
+    is_wordpiece = isinstance(backend.model, models.WordPiece)
+    for token in (backend.id_to_token(index) or "" for index in range(tokenizer.size)):
+        if isinstance(decoder, decoders.ByteLevel):
+            yield decoder.decode([token])
+        elif is_wordpiece:
+            yield token[2:] if token.startswith("##") else f" {token}"
+        else:
+            yield token.replace("▁", " ")
+
+
+def special_ids(lexicon: Lexicon, shape: Architecture) -> dict[str, int]:
+    ids = {"bos": lexicon.end, "eos": lexicon.end, "pad": lexicon.pad}
+    if shape.family == "encoder":
+        framing = {"cls": lexicon.start, "sep": lexicon.separator, "mask": lexicon.mask}
+        return ids | framing | {"bos": lexicon.start, "eos": lexicon.separator}
+    return ids | ({} if shape.start_id is None else {"bos": shape.start_id})
+
+
+def template(shape: Architecture, is_pair: bool) -> list[str]:
+    """Roles of special tokens, and $A and $B for the texts."""
+    start = [] if shape.start_id is None else ["bos"]
+    first, between, last = {
+        "encoder": (["cls"], ["sep"] * (2 if shape.first_position else 1), ["sep"]),
+        "seq2seq": ([], ["eos"], ["eos"]),
+        "decoder": (start, ["eos"] if shape.labels else start, []),
+    }[shape.family]
+    return [*first, "$A", *([*between, "$B"] if is_pair else []), *last]

@@ -1,0 +1,58 @@
+"""A user's own code, named in a setting: package.module:Name or package.module:Name(key=value)."""
+
+import ast
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module, invalidate_caches
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from shoestring.errors import InputError
+
+_PATH = re.compile(r"([\w.]+):(\w+)(\(.*\))?", re.DOTALL)
+
+_PACKAGES = {"sklearn": "scikit-learn", "rouge_score": "rouge-score"}
+
+
+def parse_path(path: str) -> tuple[str, str, dict[str, Any]]:
+    """Nothing is imported yet, and the arguments are plain literals."""
+    try:
+        module, name, arguments = _PATH.fullmatch(path).groups()  # type: ignore[union-attr]
+        call: Any = ast.parse(f"f{arguments or '()'}", mode="eval").body
+        if not call.args:
+            return module, name, {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+    except (AttributeError, SyntaxError, ValueError):
+        pass
+    raise InputError(f"'{path}' is not an import path. Write it like my_file:MyClass(share=0.5).")
+
+
+def load(path: str, setting: str) -> Callable[..., Any]:
+    """What the path names, with its arguments bound. The working directory is searched too."""
+    module, name, arguments = parse_path(path)
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    invalidate_caches()  # the file may be new
+    try:
+        found = getattr(import_module(module), name)
+        inspect.signature(found).bind_partial(**arguments)
+    except Exception as error:  # importing runs the user's code
+        raise InputError(f"Setting {setting}: cannot load {path}: {error!r}. Repair it.") from error
+    return partial(found, **arguments)
+
+
+def instance(path: str, setting: str) -> Any:
+    """A class is made with the arguments. A function gets them at every call."""
+    bound: Any = load(path, setting)
+    try:
+        return bound() if inspect.isclass(bound.func) else bound
+    except TypeError as error:
+        raise InputError(f"Setting {setting}: cannot make {path}: {error}. Repair it.") from error
+
+
+def require(purpose: str, *modules: str) -> None:
+    if missing := [_PACKAGES.get(name, name) for name in modules if find_spec(name) is None]:
+        raise InputError(f"{purpose} needs more packages: pip install {' '.join(missing)}.")
