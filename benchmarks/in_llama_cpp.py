@@ -21,7 +21,7 @@ def llama(program: str, *words: object) -> str:
 if __name__ == "__main__":
     name, text = sys.argv[1], Path(sys.argv[2])
     model, tokenizer = open_model(name)
-    count = min(40, model.shape.length // 2)
+    count = min(40, model.config.length // 2)
     with tempfile.TemporaryDirectory() as folder:
         file = shoestring.export(name, folder, format="gguf") / "model.gguf"
         plain = ["-m", file, "--no-escape"]

@@ -5,7 +5,7 @@ import time
 
 import shoestring
 from shoestring.engine.diagnostics import Watched
-from shoestring.observers.console import Progress
+from shoestring.observers.console import ProgressDisplay
 from shoestring.observers.files import MetricsFile
 
 spent = []
@@ -24,7 +24,7 @@ def timed(function):
 if __name__ == "__main__":
     for kind, name in (
         (MetricsFile, "__call__"),
-        (Progress, "__call__"),
+        (ProgressDisplay, "__call__"),
         (Watched, "_inspect"),
         (Watched, "_close_epoch"),
     ):

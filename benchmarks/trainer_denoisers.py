@@ -17,7 +17,7 @@ from shoestring.data.token_store import TokenStore
 from shoestring.hub.tokenizer import write_tokenizer
 from shoestring.objectives.span_corruption import corrupt, fitted_spans
 from shoestring.settings.keys import build
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 
 SUITED = {
     "encoder": {
@@ -33,9 +33,9 @@ SUITED = {
 }
 
 
-def encoder(args: argparse.Namespace, ids: dict, tokens: np.ndarray, lexicon: Lexicon):
+def encoder(args: argparse.Namespace, ids: dict, tokens: np.ndarray, vocab: Vocabulary):
     sizes = {
-        "vocab_size": len(lexicon.is_text),
+        "vocab_size": len(vocab.is_text),
         "hidden_size": args.width,
         "num_hidden_layers": args.layers,
         "num_attention_heads": args.width // 32,
@@ -47,22 +47,22 @@ def encoder(args: argparse.Namespace, ids: dict, tokens: np.ndarray, lexicon: Le
     else:
         config = hf.ModernBertConfig(
             **sizes,
-            **{"cls_token_id": lexicon.start, "sep_token_id": lexicon.separator} | ids,
+            **{"cls_token_id": vocab.start, "sep_token_id": vocab.separator} | ids,
             intermediate_size=2 * args.width,
             global_attn_every_n_layers=1,
             sparse_prediction=True,  # the head runs only at the masks
         )
     text = rows_of(tokens, args.length - 2)
-    rows = np.pad(text, [(0, 0), (1, 1)], constant_values=(lexicon.start, lexicon.separator))
+    rows = np.pad(text, [(0, 0), (1, 1)], constant_values=(vocab.start, vocab.separator))
     tokenizer = hf.AutoTokenizer.from_pretrained(args.out)
     collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm_probability=args.rate)
     return hf.AutoModelForMaskedLM.from_config(config), torch.from_numpy(rows), collator.torch_call
 
 
-def seq2seq(args: argparse.Namespace, ids: dict, tokens: np.ndarray, lexicon: Lexicon):
+def seq2seq(args: argparse.Namespace, ids: dict, tokens: np.ndarray, vocab: Vocabulary):
     """transformers has no collator for spans, so this borrows ours."""
     config = hf.T5Config(
-        vocab_size=len(lexicon.is_text),
+        vocab_size=len(vocab.is_text),
         d_model=args.width,
         d_kv=32,
         d_ff=2 * args.width,
@@ -72,14 +72,14 @@ def seq2seq(args: argparse.Namespace, ids: dict, tokens: np.ndarray, lexicon: Le
         feed_forward_proj="gated-gelu",
         n_positions=args.length,
         use_cache=False,
-        decoder_start_token_id=lexicon.pad,
+        decoder_start_token_id=vocab.pad,
         **ids,
     )
     spans, random = fitted_spans(args.length, args.rate, 3.0), np.random.default_rng(args.seed)
 
     def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
         keys = random.integers(2**62, size=len(rows))
-        inputs, labels = corrupt(torch.stack(rows).numpy(), keys, spans, lexicon)
+        inputs, labels = corrupt(torch.stack(rows).numpy(), keys, spans, vocab)
         return {"input_ids": torch.tensor(inputs), "labels": torch.tensor(labels)}
 
     rows = torch.from_numpy(rows_of(tokens, spans.raw))
@@ -101,4 +101,4 @@ if __name__ == "__main__":
     ids = write_tokenizer(Path(args.out), store.tokenizer, shape)
     hf.set_seed(args.seed)
     assemble = encoder if args.family == "encoder" else seq2seq
-    train(*assemble(args, ids, store.train.tokens, Lexicon.of(store.tokenizer)), args)
+    train(*assemble(args, ids, store.train.tokens, Vocabulary.of(store.tokenizer)), args)

@@ -21,15 +21,15 @@ from shoestring.budget.plans import plan_update
 from shoestring.data import raw_corpus
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.dtensor import local, whole
-from shoestring.distributed.group import join_team
+from shoestring.distributed.group import init_process_group
 from shoestring.engine.loop import Stopwatch
 from shoestring.engine.step import Updater, build_updater
-from shoestring.models.init import fresh_model
+from shoestring.models.init import init_model
 from shoestring.objectives.base import TASKS
-from shoestring.objectives.causal_lm import CausalTask
-from shoestring.objectives.masked_lm import MaskedTask
+from shoestring.objectives.causal_lm import CausalLM
+from shoestring.objectives.masked_lm import MaskedLM
 from shoestring.settings.keys import build
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 
 RANK = int(os.environ.get("RANK", "0"))
 
@@ -45,14 +45,14 @@ def finetune(*arguments, **more):
 def updates(out, settings, steps=1):
     """Of random weights on random rows. Saves the last gradients and the weights."""
     settings = build(settings)
-    team = join_team(settings.parallel)
+    group = init_process_group(settings.parallel)
     torch.manual_seed(0)
-    model = fresh_model(settings.architecture(), "fan_in")
+    model = init_model(settings.architecture(), "fan_in")
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight)
-    task = TASKS[model.shape.family](model, settings, Lexicon.stand_in(512), np.ones(512))
-    updater = build_updater(settings, model, task, Hardware.choose(settings, team))
+    task = TASKS[model.config.family](model, settings, Vocabulary.stand_in(512), np.ones(512))
+    updater = build_updater(settings, model, task, Hardware.choose(settings, group))
     for step in range(steps):
         rows = np.random.default_rng(step).integers(512, size=(settings.batch.size, 33))
         updater.find_gradients(rows, plan_update(settings, step, 0.0))
@@ -60,7 +60,7 @@ def updates(out, settings, steps=1):
     named = dict(model.named_parameters())
     tensors = {f"weight {name}": whole(weight) for name, weight in named.items()}
     tensors |= {f"gradient {name}": whole(weight.grad).clone() for name, weight in named.items()}
-    if team.leads:
+    if group.is_main:
         save_file(tensors, out)
     states = [v for each in updater.optimizers for s in each.state.values() for v in s.values()]
     return sum(local(v).numel() for v in [*named.values(), *states] if torch.is_tensor(v))
@@ -68,7 +68,7 @@ def updates(out, settings, steps=1):
 
 def on_second_process(fault, step, **arguments):
     """Returns the summary, and a digest of this process's own weights."""
-    find, forward, read, seen = Updater.find_gradients, CausalTask.forward, Stopwatch.read, {}
+    find, forward, read, seen = Updater.find_gradients, CausalLM.forward, Stopwatch.read, {}
 
     def finding(self, examples, plan):
         seen.update(updater=self, due=RANK == 1 and step in (plan.step, "always"))
@@ -89,7 +89,7 @@ def on_second_process(fault, step, **arguments):
     signal.signal(signal.SIGTERM, lambda *_: None)
     with (
         patch.object(Updater, "find_gradients", finding),
-        patch.object(CausalTask, "forward", spoilt),
+        patch.object(CausalLM, "forward", spoilt),
         patch.object(Stopwatch, "read", skewed),
     ):
         summary = train(**arguments)
@@ -98,18 +98,18 @@ def on_second_process(fault, step, **arguments):
 
 
 def rows_seen(**arguments):
-    forward, rows = MaskedTask.forward, []
+    forward, rows = MaskedLM.forward, []
 
     def watching(self, batch, *more):
         if self.training and len(batch.places):
             text = (
                 batch.inputs.flatten().scatter(0, batch.places, batch.targets).view_as(batch.inputs)
             )
-            masks = batch.inputs == self.lexicon.mask
+            masks = batch.inputs == self.vocab.mask
             rows.extend(zip(map(str, text.tolist()), map(str, masks.tolist()), strict=True))
         return forward(self, batch, *more)
 
-    with patch.object(MaskedTask, "forward", watching):
+    with patch.object(MaskedLM, "forward", watching):
         train(**arguments)
     return rows
 

@@ -17,7 +17,7 @@ import shoestring
 from shoestring.data.corpus import open_corpus
 from shoestring.data.reading.sources import find_files
 from shoestring.data.token_store import TokenStore
-from shoestring.models.init import fresh_model
+from shoestring.models.init import init_model
 from shoestring.settings.keys import build
 
 ROOT = Path(__file__).parent.parent
@@ -87,7 +87,7 @@ def randomise(model):
 
 def random_decoder(vocab_size=512, length=32):
     settings = tiny_settings(**{"data.length": length, "model.feed_forward": 48})
-    return randomise(fresh_model(settings.architecture(vocab_size))).eval()
+    return randomise(init_model(settings.architecture(vocab_size))).eval()
 
 
 def metrics(run, event="update"):
@@ -161,13 +161,13 @@ def stock_model(folder, family):
 def assert_same_logits(ours, theirs, tolerance=1e-4, length=24):
     """On a padded batch."""
     ids = torch.randint(20, 500, (2, length), generator=torch.Generator().manual_seed(0))
-    real = torch.arange(length) < torch.tensor([[length], [11]])
-    ids = ids.where(real, theirs.config.pad_token_id or 0)
+    attention_mask = torch.arange(length) < torch.tensor([[length], [11]])
+    ids = ids.where(attention_mask, theirs.config.pad_token_id or 0)
     segments, targets, more = None, None, {}
-    if ours.shape.segments > 1:
+    if ours.config.segments > 1:
         segments = more["token_type_ids"] = (torch.arange(length) > 6).long().expand(2, -1)
-    if ours.shape.family == "seq2seq":
+    if ours.config.family == "seq2seq":
         targets = more["decoder_input_ids"] = ids.flip(1)
-    expected = theirs(ids, attention_mask=real.long(), **more).logits[real]
-    actual = ours(ids, real, segments, targets)[real]
+    expected = theirs(ids, attention_mask=attention_mask.long(), **more).logits[attention_mask]
+    actual = ours(ids, attention_mask, segments, targets)[attention_mask]
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

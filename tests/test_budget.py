@@ -10,7 +10,7 @@ from shoestring.budget.clock import Clock
 from shoestring.budget.flops import block_weights, head_flops, stack_flops
 from shoestring.budget.plans import plan_update
 from shoestring.events import Usage
-from shoestring.planning.sizing import Means, mean_flops_per_token, size_run, tokens_bought
+from shoestring.planning.sizing import Resources, mean_flops_per_token, size_run, tokens_bought
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import build
 from shoestring.settings.request import Request
@@ -37,7 +37,7 @@ def test_the_batch_ramp():
 def test_the_latest_row_of_an_accumulation_table_applies():
     settings = build({"batch.size": 6, "batch.accumulation": [[0, 1], [5, 4], [9, 2]]})
     assert [plan_update(settings, step, 0).rows for step in (0, 4, 5, 8, 9)] == [3, 3, 12, 12, 6]
-    minigpt = sized("1h", Means(1e9, flops_per_second=1e12), recipe="minigpt", **PUBLISHED)
+    minigpt = sized("1h", Resources(1e9, flops_per_second=1e12), recipe="minigpt", **PUBLISHED)
     rows = [plan_update(minigpt, 0, t / 21312).rows for t in (8749, 8750, 13125)]
     assert rows == [512, 1024, 2048]
 
@@ -78,14 +78,14 @@ def sized(budget, means, **overrides):
 
 
 def test_twenty_seconds_on_a_laptop():
-    means = Means(corpus_tokens=2e7, flops_per_second=5e10)
+    means = Resources(corpus_tokens=2e7, flops_per_second=5e10)
     settings = sized("20s", means)
     assert 48 <= settings.model.width <= 128
     assert tokens_bought(settings, means) / (settings.batch.size * settings.data.length) > 100
 
 
 def test_a_day_on_eight_gpus():
-    means = Means(corpus_tokens=1e11, accelerators=8, flops_per_second=8 * 4e14)
+    means = Resources(corpus_tokens=1e11, accelerators=8, flops_per_second=8 * 4e14)
     settings = sized("24h", means)
     weights = weights_of(settings)
     assert 0.8e9 < weights < 2.5e9
@@ -95,14 +95,14 @@ def test_a_day_on_eight_gpus():
 
 
 def test_more_compute_never_buys_a_smaller_model():
-    runs = [sized(f"1e{power}flops", Means(1e12)) for power in range(9, 23)]
+    runs = [sized(f"1e{power}flops", Resources(1e12)) for power in range(9, 23)]
     weights = [weights_of(settings) for settings in runs]
     assert weights == sorted(weights)
     assert all(math.isfinite(mean_flops_per_token(settings)) for settings in runs)
 
 
 def test_a_small_corpus_gets_a_small_and_restrained_model():
-    small, large = (sized("1e16flops", Means(tokens)) for tokens in (1e5, 1e10))
+    small, large = (sized("1e16flops", Resources(tokens)) for tokens in (1e5, 1e10))
     assert weights_of(small) < weights_of(large) / 20
     assert small.model.dropout > large.model.dropout == 0
     assert small.optimizer.head_decay > 10 * large.optimizer.head_decay
@@ -112,7 +112,7 @@ def test_a_small_corpus_gets_a_small_and_restrained_model():
     "fixed", [{"model.width": 100}, {"model.heads": 6}, {"model.layers": 7}, {"batch.size": 7}]
 )
 def test_sizing_works_around_what_is_fixed(fixed):
-    settings = sized("1e14flops", Means(1e9), **fixed)
+    settings = sized("1e14flops", Resources(1e9), **fixed)
     [(key, value)] = fixed.items()
     section, name = key.split(".")
     assert getattr(getattr(settings, section), name) == value

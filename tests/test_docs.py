@@ -9,7 +9,7 @@ from support import ROOT
 
 import shoestring
 from shoestring.cli.app import app
-from shoestring.planning.sizing import Means, size_run
+from shoestring.planning.sizing import Resources, size_run
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TASKS
 
@@ -55,7 +55,7 @@ def test_the_guide_lists_each_flag_that_python_names_otherwise():
 
 def test_the_guide_has_the_sizes_that_a_cpu_and_a_gpu_get():
     request = Request.gather({"budget": "1e18flops"})
-    cpu, gpu = (size_run(request, Means(1e12, count)).model for count in (0, 1))
+    cpu, gpu = (size_run(request, Resources(1e12, count)).model for count in (0, 1))
     assert (
         f"width {cpu.width} and {cpu.layers} layers on a CPU, and {gpu.width} and {gpu.layers} on"
         in prose("guide.md")
@@ -64,7 +64,7 @@ def test_the_guide_has_the_sizes_that_a_cpu_and_a_gpu_get():
 
 def test_a_sampled_softmax_lasts_as_long_as_the_guide_says():
     requests = [Request.gather({"budget": f"1e{power}flops"}) for power in range(10, 24, 2)]
-    ends = {size_run(request, Means(1e12)).softmax.sampled_until for request in requests}
+    ends = {size_run(request, Resources(1e12)).softmax.sampled_until for request in requests}
     assert ends - {0} == {1}
     assert "it lasts for the whole run" in prose("guide.md")
 

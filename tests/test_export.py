@@ -14,8 +14,8 @@ from support import ALICE, random_decoder, train_tiny
 from torch.profiler import profile
 
 import shoestring
-from shoestring.hub.folder import load_model, save_model, unspeakable_ids
-from shoestring.models.generation import Sampling, continuation
+from shoestring.hub.folder import load_model, save_model, suppressed_ids
+from shoestring.models.generation import SamplingConfig, continuation
 from shoestring.tokenizer.train import train_tokenizer
 
 
@@ -121,7 +121,7 @@ def test_greedy_text_matches_stock_generate(trained):
 
 def test_the_cache_gives_what_a_whole_pass_gives():
     model, ids = random_decoder(), [5, 6, 7]
-    drawn = list(itertools.islice(continuation(model, ids, Sampling(0, 0, 1, 0)), 100))
+    drawn = list(itertools.islice(continuation(model, ids, SamplingConfig(0, 0, 1, 0)), 100))
     assert model(torch.tensor([ids + drawn[:29]]))[0, 2:].argmax(dim=1).tolist() == drawn[:30]
     assert int(model(torch.tensor([drawn[14:30]]))[0, -1].argmax()) == drawn[30]  # past the context
 
@@ -144,7 +144,7 @@ def test_a_seed_repeats_the_text(trained):
 )
 def test_sampling_worked_examples(temperature, top_k, top_p, expected):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
-    chances = Sampling(temperature, top_k, top_p, seed=0).probabilities(logits)
+    chances = SamplingConfig(temperature, top_k, top_p, seed=0).probabilities(logits)
     assert chances.tolist() == pytest.approx(expected, abs=1e-6)
 
 
@@ -152,8 +152,10 @@ def test_t3_the_model_follows_the_real_vocabulary():
     Path("small.txt").write_text(ALICE[:1000], encoding="utf-8")
     run = train_tiny("small.txt", "1steps", settings={"data.vocab_size": 5000})
     model, tokenizer = load_model(run.model)
-    assert model.shape.vocab_size == tokenizer.size < 1000
-    tokens = continuation(model, [0], Sampling(100, 0, 1, 0), unspeakable_ids(model, tokenizer))
+    assert model.config.vocab_size == tokenizer.size < 1000
+    tokens = continuation(
+        model, [0], SamplingConfig(100, 0, 1, 0), suppressed_ids(model, tokenizer)
+    )
     drawn = set(itertools.islice(tokens, 300))
     assert len(drawn) > 100
     assert drawn & set(tokenizer.special_ids) <= {tokenizer.end_id}

@@ -17,9 +17,9 @@ from support import ALICE, randomise, tiny_settings, write_rows
 import shoestring
 from shoestring import InputError
 from shoestring.hub.folder import save_model
-from shoestring.models.init import fresh_model
+from shoestring.models.init import init_model
 from shoestring.tasks.classification import class_metrics
-from shoestring.tasks.examples import Encoded, Grouped
+from shoestring.tasks.examples import Encoded, LengthGroupedSampler
 from shoestring.tasks.glue import GLUE
 from shoestring.tasks.sni import prompt
 from shoestring.tasks.tabular import load_own
@@ -33,7 +33,7 @@ WORDS = ["she", "was", "the", "and", "little", "down", "very", "said", "to", "it
 def base(design="modernbert", folder="base"):
     torch.manual_seed(0)
     settings = tiny_settings(**{"model.design": design, "model.feed_forward": 64})
-    save_model(Path(folder), fresh_model(settings.architecture(512), "fan_in"), TOKENIZER)
+    save_model(Path(folder), init_model(settings.architecture(512), "fan_in"), TOKENIZER)
     return folder
 
 
@@ -135,12 +135,12 @@ def test_text_to_text(design):
 def test_batches_hold_like_lengths_and_an_epoch_holds_each_example_once():
     rng = random.Random(0)
     examples = [Encoded([0] * rng.randint(1, 99), 0, False, number) for number in range(1003)]
-    stream = Grouped(examples, 8, seed=0).read(0, 3 * 1003)
+    stream = LengthGroupedSampler(examples, 8, seed=0).read(0, 3 * 1003)
     for epoch in range(3):
         assert sorted(e.target for e in stream[epoch * 1003 :][:1003]) == list(range(1003))
     lengths = np.array([len(example.ids) for example in stream[:3008]]).reshape(-1, 8)
     assert lengths.max(axis=1).mean() < 1.06 * lengths.mean()
-    assert Grouped(examples, 8, seed=0).read(1500, 8) == stream[1500:1508]
+    assert LengthGroupedSampler(examples, 8, seed=0).read(1500, 8) == stream[1500:1508]
 
 
 def own(path, kind="classify", **settings):
@@ -329,7 +329,7 @@ def test_instructions_score_as_stock_generate_and_rouge_do():
 @pytest.mark.parametrize("design", ["qwen3", "modernbert", "t5"])
 def test_the_loss_of_each_token(design):
     settings = tiny_settings(**{"model.design": design})
-    save_model(Path("m"), randomise(fresh_model(settings.architecture(512))), TOKENIZER)
+    save_model(Path("m"), randomise(init_model(settings.architecture(512))), TOKENIZER)
     scores = shoestring.evaluate("m", ["said the Queen"], per_token=True)
     assert "".join(each["token"] for each in scores["tokens"]) == "said the Queen"
     ids, tokenizer = (

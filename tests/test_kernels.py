@@ -16,7 +16,7 @@ import shoestring
 from shoestring.kernels import build as library
 from shoestring.kernels.attention import Heads, fused_attention
 from shoestring.kernels.elementwise import GATES, Gate, Norm, softmax_errors, softmax_sums
-from shoestring.models.init import fresh_model
+from shoestring.models.init import init_model
 from shoestring.models.layers import ACTIVATIONS
 
 needs_compiler = pytest.mark.skipif(
@@ -151,7 +151,7 @@ def test_a_nan_gets_through(dtype):
 @needs_compiler
 @pytest.mark.parametrize("design", ["qwen3", "stablelm", "modernbert", "bert", "t5"])
 def test_a_model_has_the_same_gradients_without_them(design, threads, monkeypatch):
-    model = randomise(fresh_model(tiny_settings(**{"model.design": design}).architecture()))
+    model = randomise(init_model(tiny_settings(**{"model.design": design}).architecture()))
     ids, real = torch.randint(512, (3, 21)), torch.arange(21) < torch.tensor([[21], [9], [14]])
     results = []
     for each, setting in [(model, "1"), (copy.deepcopy(model), "0")]:

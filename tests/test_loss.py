@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shoestring.models.loss import summed_cross_entropy, token_scores
-from shoestring.models.pointer import Copies
+from shoestring.models.pointer import PointerWeights
 from shoestring.objectives.loss import SampledSoftmax
 
 
@@ -31,7 +31,7 @@ def test_loss_and_gradients_match_torch(bf16, tolerance):
 
 def copies_for(targets):
     ids = torch.cat([targets[:, None].repeat(1, 2), torch.randint(5000, (len(targets), 3))], dim=1)
-    return Copies((torch.rand(ids.shape) ** 20).requires_grad_(), ids)
+    return PointerWeights((torch.rand(ids.shape) ** 20).requires_grad_(), ids)
 
 
 def test_the_loss_with_copies_matches_autograd():

@@ -14,7 +14,7 @@ from test_parallel import run_of, together
 import shoestring
 from shoestring import InputError
 from shoestring.budget.prices import Bill, BilledClock, Prices
-from shoestring.data.sampler import Blocks
+from shoestring.data.sampler import InterleavedSplit
 from shoestring.engine.step import Updater
 from shoestring.events import UpdatePlan, Usage
 from shoestring.methods.depth import Dropping, Stacking
@@ -60,7 +60,7 @@ def test_worked_examples():
 
 
 def test_the_proxy_and_the_model_share_no_text():
-    proxy, model = (Blocks(np.arange(4000), 10, fifth) for fifth in (True, False))
+    proxy, model = (InterleavedSplit(np.arange(4000), 10, fifth) for fifth in (True, False))
     own = [blocks[np.arange(len(blocks))] for blocks in (proxy, model)]
     assert len(own[0]) == 800 and sorted(np.concatenate(own)) == list(range(4000))
 

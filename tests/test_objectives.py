@@ -8,16 +8,16 @@ from support import ALICE, tiny_settings, train_tiny, write_rows
 import shoestring
 from shoestring import InputError
 from shoestring.events import UpdatePlan
-from shoestring.models.init import fresh_model
+from shoestring.models.init import init_model
 from shoestring.models.positions import bucket_of
 from shoestring.objectives.base import TASKS
-from shoestring.objectives.masked_lm import MaskedTask, choose, framed_pairs, hide
+from shoestring.objectives.masked_lm import MaskedLM, choose, framed_pairs, hide
 from shoestring.objectives.span_corruption import Spans, corrupt, fitted_spans
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.train import train_tokenizer
 
 TOKENIZER = train_tokenizer([ALICE], 2048)
-LEXICON = Lexicon.of(TOKENIZER)
+LEXICON = Vocabulary.of(TOKENIZER)
 TEXT = np.array(TOKENIZER.encode(ALICE))
 
 
@@ -34,8 +34,8 @@ def test_t5_buckets():
 def test_a_quarter_of_128_tokens_splits_26_3_3():
     changes = {"model.design": "crammed-bert", "data.length": 128, "objective.rate": 0.25}
     settings = tiny_settings(**changes)
-    task = MaskedTask(fresh_model(settings.architecture(2048)), settings, LEXICON, np.ones(2048))
-    [batch] = task.work(rows(8, 127)[0], UpdatePlan(0, 0, 1, 8, 8, 128)).batches
+    task = MaskedLM(init_model(settings.architecture(2048)), settings, LEXICON, np.ones(2048))
+    [batch] = task.collate(rows(8, 127)[0], UpdatePlan(0, 0, 1, 8, 8, 128)).batches
     shown = batch.inputs.flatten()[batch.places].view(8, 32)
     assert (shown == LEXICON.mask).sum(dim=1).tolist() == [26] * 8
     assert (shown == batch.targets.view(8, 32)).sum(dim=1).tolist() == [3] * 8
@@ -94,10 +94,10 @@ def test_span_sizes():
 @pytest.mark.parametrize("length", [3, 8, 33, 2048])
 def test_d8_input_and_target_rebuild_the_row(length):
     names = {f"<extra_id_{n}>": 9000 - n for n in range(200)}
-    lexicon = Lexicon(names | {"</s>": 9001}, 9001, 9002, list)
+    vocab = Vocabulary(names | {"</s>": 9001}, 9001, 9002, list)
     spans = fitted_spans(length, 0.15, 3.0)
     text, keys = rows(6, spans.raw)
-    for row, source, target in zip(text, *corrupt(text, keys, spans, lexicon), strict=True):
+    for row, source, target in zip(text, *corrupt(text, keys, spans, vocab), strict=True):
         assert len(source) == length and source[-1] == target[-1] == 9001
         assert source[source > 8000][:-1].tolist() == [*names.values()][: spans.number]
         fillings = {
@@ -125,16 +125,16 @@ def test_n2_rows_with_nothing_to_predict_stay_finite(recipe):
 @pytest.mark.parametrize("design", ["qwen3", "t5"])
 def test_n3_a_real_end_token_is_a_target(design):
     settings = tiny_settings(**{"model.design": design})
-    model = fresh_model(settings.architecture(2048))
-    task, text = TASKS[model.shape.family](model, settings, LEXICON, np.ones(2048)), rows(1, 33)[0]
+    model = init_model(settings.architecture(2048))
+    task, text = TASKS[model.config.family](model, settings, LEXICON, np.ones(2048)), rows(1, 33)[0]
     text[0, -2:] = LEXICON.end
-    work = task.work(text, UpdatePlan(0, 0, 1, 1, 1, 32))
+    work = task.collate(text, UpdatePlan(0, 0, 1, 1, 1, 32))
     assert work.batches[0].targets[0, -1] == LEXICON.end != LEXICON.pad
     assert task(work.batches[0])["loss"].items == work.batches[0].targets.numel()
 
 
 def test_n6_validation_masks_are_the_same_for_any_recipe_seed_and_length(corpus, monkeypatch):
-    seen, forward = [], MaskedTask.forward
+    seen, forward = [], MaskedLM.forward
 
     def watching(self, batch, *more):
         if not self.training:
@@ -147,7 +147,7 @@ def test_n6_validation_masks_are_the_same_for_any_recipe_seed_and_length(corpus,
             )
         return forward(self, batch, *more)
 
-    monkeypatch.setattr(MaskedTask, "forward", watching)
+    monkeypatch.setattr(MaskedLM, "forward", watching)
     for seed, (recipe, length) in enumerate({"encoder": 32, "albert": 48}.items()):
         seen.append(Counter())
         settings = {"data.length": length, "eval.every": None}

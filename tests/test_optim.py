@@ -11,7 +11,7 @@ from shoestring.engine.step import clip_gradients
 from shoestring.optim.build import OPTIMIZERS, build_optimizers
 from shoestring.optim.lookahead import Lookahead
 from shoestring.optim.muon import Muon, orthogonalise
-from shoestring.optim.sparse_adam import RowAdam
+from shoestring.optim.sparse_adam import SparseAdam
 from shoestring.settings.optimizers import USUAL
 
 
@@ -177,7 +177,7 @@ def test_row_adam_is_adam_without_momentum_on_a_table_of_one_column(sparse):
     ours, theirs = nn.Embedding(50, 1, sparse=sparse), nn.Embedding(50, 1)
     theirs.load_state_dict(ours.state_dict())
     optimizers = [
-        RowAdam(ours.parameters(), 0.1, 0.9, 1e-8),
+        SparseAdam(ours.parameters(), 0.1, 0.9, 1e-8),
         torch.optim.Adam(theirs.parameters(), 0.1, (0.0, 0.9), 1e-8),
     ]
     for ids in torch.randint(50, (20, 12)):
@@ -190,7 +190,7 @@ def test_row_adam_is_adam_without_momentum_on_a_table_of_one_column(sparse):
 
 def test_row_adam_shares_one_scale_in_a_row_and_loses_no_decay():
     table = nn.Parameter(torch.tensor([[0.0, 0.0], [1.0, 2.0]]))
-    optimizer = RowAdam([{"params": [table], "weight_decay": 0.01}], 0.1, 0.9, 1e-12)
+    optimizer = SparseAdam([{"params": [table], "weight_decay": 0.01}], 0.1, 0.9, 1e-12)
     table.grad = torch.tensor([[1.0, 7.0], [0.0, 0.0]])  # the first row's RMS is 5
     optimizer.step()
     assert table[0].tolist() == pytest.approx([-0.02, -0.14])

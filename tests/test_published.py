@@ -87,12 +87,12 @@ def test_a_stock_class_comes_in_and_goes_out_unchanged(name, caplog):
     assert sum(weight.numel() for weight in ours.parameters()) == theirs.num_parameters()
     save_model(Path("rewritten"), ours, tokenizer)  # as after training
     for folder in (Path("rewritten"), shoestring.export("theirs", "copied")):
-        again = stock_model(folder, ours.shape.family)
+        again = stock_model(folder, ours.config.family)
         assert type(again) is type(theirs)
         assert_same_logits(ours, again)
         # Readers before transformers 5 do not know this key.
         configure(folder, rope_parameters=None)
-        assert_same_logits(ours, stock_model(folder, ours.shape.family))
+        assert_same_logits(ours, stock_model(folder, ours.config.family))
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_a_field_that_overrides_another_is_obeyed(name, changes):
     ours, tokenizer = open_model("theirs")
     save_model(Path("rewritten"), ours, tokenizer)
     for folder in ("theirs", "rewritten"):
-        assert_same_logits(ours, stock_model(folder, ours.shape.family))
+        assert_same_logits(ours, stock_model(folder, ours.config.family))
 
 
 @pytest.mark.parametrize("name", ["BertForTokenClassification", "BertForQuestionAnswering"])
@@ -291,12 +291,14 @@ def test_a_hub_model_comes_out_as_it_went_in(name, auto):
 )
 def test_published_weights(name, prompt, answer):
     ours, _ = open_model(name)
-    auto = {"decoder": "CausalLM", "encoder": "MaskedLM", "seq2seq": "Seq2SeqLM"}[ours.shape.family]
+    auto = {"decoder": "CausalLM", "encoder": "MaskedLM", "seq2seq": "Seq2SeqLM"}[
+        ours.config.family
+    ]
     theirs = getattr(hf, f"AutoModelFor{auto}").from_pretrained(name, dtype="float32")
     assert_same_logits(ours, theirs, tolerance=1e-3)
     assert shoestring.generate(name, prompt, temperature=0, max_tokens=6).startswith(answer)
     save_model(folder := Path("again"), *open_model(name))  # as after training
-    assert_same_logits(ours, stock_model(folder, ours.shape.family), tolerance=1e-3)
+    assert_same_logits(ours, stock_model(folder, ours.config.family), tolerance=1e-3)
     texts = ("Héllo 2024 猫", "And a second.")
     again, original = (hf.AutoTokenizer.from_pretrained(where) for where in (folder, name))
     assert again(*texts).input_ids == original(*texts).input_ids

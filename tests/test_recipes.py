@@ -12,8 +12,8 @@ import shoestring
 from shoestring import InputError
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.hub.folder import load_model, save_model
-from shoestring.models.embedding import Spelling
-from shoestring.models.init import fresh_model
+from shoestring.models.embedding import SubwordEmbedding
+from shoestring.models.init import init_model
 
 RECIPES = list(shoestring.recipes())
 
@@ -38,11 +38,11 @@ def test_it_learns_and_resumes_bit_for_bit(run, corpus):
 
 def test_e1_e2_random_weights_load_whole_and_give_the_same_logits(run):
     folder = RunFolder(run.folder)
-    ours = randomise(fresh_model(folder.read_shape())).eval()
+    ours = randomise(init_model(folder.read_architecture())).eval()
     save_model(Path("model"), ours, folder.read_tokenizer())
-    theirs = stock_model("model", ours.shape.family)
+    theirs = stock_model("model", ours.config.family)
     is_tied = theirs.get_input_embeddings().weight is theirs.get_output_embeddings().weight
-    assert is_tied == (ours.shape.tied and run.settings.recipe != "minigpt")
+    assert is_tied == (ours.config.tied and run.settings.recipe != "minigpt")
     assert theirs.config.max_position_embeddings == 32
     assert_same_logits(ours, theirs)
     assert_same_logits(load_model(Path("model"))[0], theirs)
@@ -136,7 +136,9 @@ def test_what_does_not_fit_a_model_is_refused(trained, corpus):
 
 def test_gpt_max_writes_the_same_after_padding_on_the_left(corpus):
     folder = RunFolder(train_tiny(corpus, "1steps", recipe="gpt-max").folder)
-    save_model(Path("model"), randomise(fresh_model(folder.read_shape())), folder.read_tokenizer())
+    save_model(
+        Path("model"), randomise(init_model(folder.read_architecture())), folder.read_tokenizer()
+    )
     model, ids = stock_model("model", "decoder"), torch.tensor([[1, 1, 40, 41, 42]])
     padded = model.generate(ids, attention_mask=(ids > 1).long(), max_new_tokens=6)
     assert torch.equal(padded[:, 2:], model.generate(ids[:, 2:], max_new_tokens=6))
@@ -144,7 +146,13 @@ def test_gpt_max_writes_the_same_after_padding_on_the_left(corpus):
 
 
 def test_generating_sums_the_shared_spellings_once(corpus, monkeypatch):
-    run, calls, summed = train_tiny(corpus, pause_after="2steps"), [], Spelling.of_every_token
-    monkeypatch.setattr(Spelling, "of_every_token", lambda self: calls.append(1) or summed(self))
+    run, calls, summed = (
+        train_tiny(corpus, pause_after="2steps"),
+        [],
+        SubwordEmbedding.of_every_token,
+    )
+    monkeypatch.setattr(
+        SubwordEmbedding, "of_every_token", lambda self: calls.append(1) or summed(self)
+    )
     shoestring.generate(run, "said the", max_tokens=20)
     assert len(calls) == 1

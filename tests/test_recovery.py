@@ -13,7 +13,7 @@ import shoestring
 from shoestring import ShoestringError
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.engine.step import Updater
-from shoestring.objectives.causal_lm import CausalTask
+from shoestring.objectives.causal_lm import CausalLM
 from shoestring.optim.muon import Muon
 from shoestring.protocols import Term
 
@@ -25,7 +25,7 @@ def inject(monkeypatch):
     """Spoil one thing in the updates with the given numbers, counted from 1."""
 
     def arrange(place, updates, value=math.nan):
-        find_gradients, forward, step = Updater.find_gradients, CausalTask.forward, Updater.step
+        find_gradients, forward, step = Updater.find_gradients, CausalLM.forward, Updater.step
         due = [False]
 
         def watching(self, examples, plan):
@@ -54,7 +54,7 @@ def inject(monkeypatch):
                 targets[place].detach().fill_(value)
 
         monkeypatch.setattr(Updater, "find_gradients", watching)
-        monkeypatch.setattr(CausalTask, "forward", spoilt_forward)
+        monkeypatch.setattr(CausalLM, "forward", spoilt_forward)
         monkeypatch.setattr(Updater, "step", spoilt_step)
 
     return arrange
@@ -204,28 +204,28 @@ def test_n4_half_precision_keeps_positions_apart(dtype):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_n4_weights_and_loss_stay_fp32(corpus, monkeypatch, precision):
-    seen, forward = set(), CausalTask.forward
+    seen, forward = set(), CausalLM.forward
 
     def watching(self, batch, *more):
         terms = forward(self, batch)
         seen.update([terms["loss"].total.dtype, *(weight.dtype for weight in self.parameters())])
         return terms
 
-    monkeypatch.setattr(CausalTask, "forward", watching)
+    monkeypatch.setattr(CausalLM, "forward", watching)
     monkeypatch.setattr(Muon, "step", lambda self: seen.add(self._dtype == torch.float16))
     train_tiny(corpus, "2steps", settings={"precision": precision})
     assert seen == {torch.float32, False}
 
 
 def limit_memory(monkeypatch, tokens, after_calls):
-    forward, calls = CausalTask.forward, itertools.count()
+    forward, calls = CausalLM.forward, itertools.count()
 
     def limited(self, batch, *more):
         if self.training and next(calls) >= after_calls:
             torch.empty(2**55 if batch.inputs.numel() > tokens else 0)  # a real failure to allocate
         return forward(self, batch)
 
-    monkeypatch.setattr(CausalTask, "forward", limited)
+    monkeypatch.setattr(CausalLM, "forward", limited)
 
 
 @pytest.mark.parametrize("after_calls", [0, 5])  # during the warm-up, and in training

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.tokenize import WordMemory
+from shoestring.data.tokenize import WordCache
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.train import train_tokenizer
 
@@ -155,7 +155,7 @@ def test_remembered_words_give_the_tokenizers_own_ids(kind, monkeypatch):
     tokenizer = train_tokenizer(texts, 2000, "bpe" if kind == "gpt2" else kind)
     if kind == "gpt2":
         tokenizer.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    memory = WordMemory(tokenizer)
+    memory = WordCache(tokenizer)
     assert tokenizer.splits_at_spaces
     for batch in (texts[:1000], texts, texts[:9]):
         assert [*map(list, memory.encode_all(batch))] == tokenizer.encode_all(batch)

@@ -12,9 +12,9 @@ import shoestring
 from shoestring.budget.plans import plan_update
 from shoestring.distributed.device import Hardware
 from shoestring.engine.step import build_updater
-from shoestring.models.init import fresh_model
-from shoestring.objectives.causal_lm import CausalTask
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.models.init import init_model
+from shoestring.objectives.causal_lm import CausalLM
+from shoestring.tokenizer.special_tokens import Vocabulary
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -48,8 +48,8 @@ def test_tokens_count_every_micro_batch(corpus):
 
 def update_parts(**changes):
     settings = tiny_settings(**changes)
-    model, lexicon = fresh_model(settings.architecture()), Lexicon.stand_in(512)
-    task = CausalTask(model, settings, lexicon, np.ones(512))
+    model, vocab = init_model(settings.architecture()), Vocabulary.stand_in(512)
+    task = CausalLM(model, settings, vocab, np.ones(512))
     updater = build_updater(settings, model, task, Hardware.choose(settings))
     rows = np.random.default_rng(0).integers(512, size=(8, 33))
     return randomise(model), updater, (rows, plan_update(settings, 0, 0.0))

@@ -20,7 +20,7 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Work:
+class MicroBatches:
     """The batches of one update."""
 
     batches: Sequence[Any]
@@ -47,10 +47,10 @@ class Examples(Protocol):
 class Task(Protocol):
     """A torch module around the model, whose forward pass ends in named terms."""
 
-    def work(self, examples: Any, plan: UpdatePlan) -> Work: ...
+    def collate(self, examples: Any, plan: UpdatePlan) -> MicroBatches: ...
 
-    def __call__(self, batch: Any, own_labels: bool = False) -> dict[str, Term]:
-        """With `own_labels`, the targets are drawn from the model's own predictions."""
+    def __call__(self, batch: Any, sample_labels: bool = False) -> dict[str, Term]:
+        """With `sample_labels`, the targets are drawn from the model's own predictions."""
 
 
 @runtime_checkable

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data.reading.spooling import Corpus, Texts, names_or_texts, spooled
-from shoestring.distributed.env import process_count
+from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
 from shoestring.settings.keys import flatten
 from shoestring.settings.request import Request
@@ -30,7 +30,7 @@ def to_request(
     }
     names = {key: value for key, value in texts.items() if not isinstance(value, Texts)}
     asked = Request.gather(flags | names, config, overrides).settings
-    if process_count() > 1 and "-" in (*asked.corpus, *asked.valid):
+    if world_size() > 1 and "-" in (*asked.corpus, *asked.valid):
         raise InputError("Several processes cannot share standard input. Use `prepare -` first.")
     # Only now that the settings have passed is anything consumed that cannot be read again.
     settled: dict[str, Any] = {

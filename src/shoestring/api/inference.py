@@ -48,10 +48,10 @@ def evaluate(
 
     with request.warning_of_unread("evaluate"):
         network, tokenizer = open_model(name := os.fspath(model))
-        is_task = request.settings.task.name or network.shape.labels or network.shape.task
+        is_task = request.settings.task.name or network.config.labels or network.config.task
         if is_task and not per_token:
             return score_task(network, tokenizer, name, request).as_json()
-        if not network.shape.token_head:
+        if not network.config.token_head:
             raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
         tokens = (
             {"tokens": corpus_losses(network, tokenizer, request.settings)} if per_token else {}
@@ -97,18 +97,18 @@ def generate(
             raise InputError(f"{flag} must be {limits}.")
     from shoestring.checkpoint.load_model import open_language_model
     from shoestring.distributed.device import Hardware
-    from shoestring.inference.generate import write
-    from shoestring.models.generation import Sampling
+    from shoestring.inference.generate import generate_text
+    from shoestring.models.generation import SamplingConfig
 
-    sampling = Sampling(temperature or 0.0, top_k, top_p, seed)
+    sampling = SamplingConfig(temperature or 0.0, top_k, top_p, seed)
     network, tokenizer = open_language_model(os.fspath(model))
-    if network.shape.family == "seq2seq" and max_tokens > _LONGEST_ANSWER:
+    if network.config.family == "seq2seq" and max_tokens > _LONGEST_ANSWER:
         raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
-    if temperature is None and network.shape.family == "decoder":
+    if temperature is None and network.config.family == "decoder":
         sampling = replace(sampling, temperature=0.8)
     with request.warning_of_unread("generate"):
         network.to(Hardware.choose(request.settings).device)
-    return write(network, tokenizer, prompt, max_tokens, sampling)
+    return generate_text(network, tokenizer, prompt, max_tokens, sampling)
 
 
 @float32_by_default()

@@ -10,7 +10,7 @@ from typing import Any
 from shoestring.api.arguments import Overrides, to_amount, to_path, to_prices, to_request
 from shoestring.data.reading.sources import absolute
 from shoestring.data.reading.spooling import Corpus
-from shoestring.distributed.env import process_count
+from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
 from shoestring.study.variants import Variants, parse_variants
 from shoestring.utils.files import PathLike, write_json
@@ -47,7 +47,7 @@ def compare(
     `variants` maps names to settings. `status` is `incomplete` while any run is still to do.
     """
     require("compare", "scipy", "matplotlib")
-    if process_count() > 1:
+    if world_size() > 1:
         raise InputError("compare does not run under torchrun. Start one job for each --part.")
     parsed = parse_variants(variants, None if variants_file is None else to_path(variants_file))
     budgets = _budgets([budget] if isinstance(budget, str) else [*budget])

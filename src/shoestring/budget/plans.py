@@ -47,7 +47,7 @@ def count_updates(settings: Settings, tokens: float, most: float = math.inf) -> 
     return step, read if by_update else min(read, tokens)
 
 
-def shared_out(plan: UpdatePlan, processes: int) -> UpdatePlan:
+def split_evenly(plan: UpdatePlan, processes: int) -> UpdatePlan:
     """With micro-batches that give each process about as much as the next."""
     passes = processes * math.ceil(plan.rows / (processes * plan.micro))
     return plan if processes == 1 else replace(plan, micro=math.ceil(plan.rows / passes))

@@ -13,7 +13,7 @@ from shoestring.errors import InputError, ShoestringError
 from shoestring.hub import contents
 from shoestring.hub.folder import load_model, read_config
 from shoestring.hub.formats.base import Weights
-from shoestring.models.init import model_with
+from shoestring.models.init import model_from_weights
 from shoestring.models.transformer import Transformer
 from shoestring.tokenizer import load as tokenizer_files
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ def open_model(name: str, quiet: bool = False) -> tuple[Transformer, Tokenizer]:
 
 def open_language_model(name: str) -> tuple[Transformer, Tokenizer]:
     model, tokenizer = open_model(name)
-    if not model.shape.token_head:
+    if not model.config.token_head:
         raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
     return model, tokenizer
 
@@ -99,7 +99,7 @@ def latest_model(run: RunFolder, quiet: bool = False) -> tuple[Transformer, Toke
     step, weights = _latest_weights(run)
     if not quiet:
         log.info(f"Using the checkpoint of step {step:,}.")
-    return model_with(run.read_shape(), weights), run.read_tokenizer()
+    return model_from_weights(run.read_architecture(), weights), run.read_tokenizer()
 
 
 def _download(name: str, patterns: list[str]) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 from shoestring.budget.clock import Clock
 from shoestring.budget.schedules import decay_start
 from shoestring.checkpoint.store import Checkpoints, State
-from shoestring.distributed.group import Team
+from shoestring.distributed.group import ProcessGroup
 from shoestring.errors import ShoestringError
 from shoestring.events import Usage
 from shoestring.settings.schema import Settings
@@ -18,11 +18,11 @@ _WORK_PER_SAVE, _LEAST_SECONDS = 100, 5.0  # so saving takes a hundredth of the 
 BEFORE_DECAY, BEST = "before_decay", "best"
 
 
-class Saver:
+class CheckpointManager:
     def __init__(
-        self, checkpoints: Checkpoints, settings: Settings, clock: Clock, team: Team
+        self, checkpoints: Checkpoints, settings: Settings, clock: Clock, group: ProcessGroup
     ) -> None:
-        self.checkpoints, self._team = checkpoints, team
+        self.checkpoints, self._group = checkpoints, group
         self.last_step: int | None = None
         self.kept: dict[str, int] = {}  # steps that pruning spares, by the reason why
         self.save_seconds = 0.0  # that a save is expected to take
@@ -68,7 +68,7 @@ class Saver:
             self.checkpoints.prune(None if keep == "all" else keep, spared)
             return time.perf_counter() - start
 
-        seconds = self._team.by_leader(write)
+        seconds = self._group.on_main(write)
         self.save_seconds = seconds * (1 if step else 3)  # at first there is no optimizer state
         self.last_step, self._saved_at = step, self._clock.usage
         return seconds
@@ -76,7 +76,7 @@ class Saver:
     def load_latest(self) -> tuple[int, State] | None:
         start, found = time.perf_counter(), self._load_first(lambda steps: steps[::-1])
         # A fair guess, until there is a save.
-        self.save_seconds = self._team.leaders(time.perf_counter() - start)
+        self.save_seconds = self._group.broadcast(time.perf_counter() - start)
         return found
 
     def load_good(self, proven_step: int) -> tuple[int, State] | None:
@@ -97,13 +97,13 @@ class Saver:
             found.extend(() if found else self.checkpoints.load_first([step], False) or ())
             if not found:
                 raise ShoestringError(
-                    f"Process {self._team.rank} cannot read {self.checkpoints.path(step)}. "
+                    f"Process {self._group.rank} cannot read {self.checkpoints.path(step)}. "
                     "Check the shared storage."
                 )
 
-        if (step := self._team.by_leader(search)) is None:
+        if (step := self._group.on_main(search)) is None:
             return None
-        self._team.by_each(partial(follow, step))
+        self._group.on_all(partial(follow, step))
         return step, found[1]
 
     def state_dict(self) -> State:

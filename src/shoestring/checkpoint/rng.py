@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 
-def random_states(device: torch.device) -> dict[str, Any]:
+def rng_states(device: torch.device) -> dict[str, Any]:
     version, words, spare = random.getstate()
     numpy: Any = np.random.get_state(legacy=True)
     states = {
@@ -20,7 +20,7 @@ def random_states(device: torch.device) -> dict[str, Any]:
     return states
 
 
-def restore_random_states(states: dict[str, Any], device: torch.device) -> None:
+def set_rng_states(states: dict[str, Any], device: torch.device) -> None:
     version, words, spare = states["python"]
     random.setstate((version, tuple(words.tolist()), spare))
     name, words, place, has_spare, spare = states["numpy"]

@@ -79,7 +79,7 @@ class RunFolder:
         self.update_record(end_token=tokenizer.end_token)
         write_text(self.tokenizer, tokenizer.backend.to_str())
 
-    def read_shape(self) -> Architecture:
+    def read_architecture(self) -> Architecture:
         stored = self.read_record()["architecture"]
         return Architecture(**stored | {"labels": tuple(stored["labels"])})
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from shoestring.errors import ShoestringError
-from shoestring.utils.files import PARTIAL, building, file_sha256, read_json, remove
+from shoestring.utils.files import PARTIAL, atomic_directory, file_sha256, read_json, remove
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Checkpoints:
         tensors: dict[str, Tensor] = {}
         outline = {"version": VERSION, **split(state, tensors)}
         try:
-            with building(self.path(step)) as fresh:
+            with atomic_directory(self.path(step)) as fresh:
                 (fresh / _STATE).write_bytes(json.dumps(outline).encode())
                 save_file(unshared(tensors), fresh / _TENSORS)
                 shutil.copymode(fresh / _STATE, fresh / _TENSORS)  # safetensors ignores the umask

@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from shoestring.distributed.env import process_count
+from shoestring.distributed.env import world_size
 from shoestring.errors import InputError, ShoestringError
 
 _SAVE_SECONDS = 600  # that torchrun waits, after it has passed on a signal
@@ -15,7 +15,7 @@ _SAVE_SECONDS = 600  # that torchrun waits, after it has passed on a signal
 def wants_launch(devices: int | None) -> bool:
     if devices is not None and not 1 <= devices <= 1024:
         raise InputError("--devices must be from 1 to 1,024.")
-    if devices and process_count() > 1:
+    if devices and world_size() > 1:
         raise InputError("torchrun has started the processes already. Leave out --devices.")
     return (devices or 1) > 1
 

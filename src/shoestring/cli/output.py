@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import shoestring
-from shoestring.distributed.env import is_follower
+from shoestring.distributed.env import is_worker
 from shoestring.utils.console import printable, say
 from shoestring.utils.files import to_json
 from shoestring.utils.units import counted, format_count, format_duration
@@ -91,7 +91,7 @@ def _confusion(labels: Sequence[str] = (), counts: Sequence[list[int]] = ()) -> 
 def conclude(
     run: "shoestring.Run", control: shoestring.Control, dry_run: bool, as_json: bool
 ) -> int:
-    if is_follower():
+    if is_worker():
         return 0  # or torchrun would end the leader before it has spoken
     status = run.summary["status"]
     if status != "finished" and not dry_run:

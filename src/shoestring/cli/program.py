@@ -11,7 +11,7 @@ import typer
 import shoestring
 from shoestring.cli import inference, study, train
 from shoestring.cli.output import Notices
-from shoestring.distributed.env import is_follower
+from shoestring.distributed.env import is_worker
 from shoestring.errors import ShoestringError, is_out_of_memory
 from shoestring.utils.console import printable, say
 from shoestring.utils.files import to_json
@@ -49,10 +49,10 @@ def run(words: list[str], control: Control | None = None) -> int:
     if words == ["--version"]:
         print(f"shoestring {shoestring.__version__}")
         return 0
-    if is_follower() and words[:1] not in (["train"], ["finetune"]):
+    if is_worker() and words[:1] not in (["train"], ["finetune"]):
         return 0  # the other commands are the first process's alone
     log, notices = logging.getLogger("shoestring"), Notices()
-    log.setLevel(logging.ERROR if is_follower() else logging.INFO)
+    log.setLevel(logging.ERROR if is_worker() else logging.INFO)
     log.addHandler(notices)
     try:
         words, control = words or ["--help"], control or Control()
@@ -100,12 +100,12 @@ def _interrupted(number: int, words: list[str]) -> int:
 
 
 def _fail(message: str, exit_status: int, words: list[str], **more: str) -> int:
-    if is_follower():
+    if is_worker():
         # The leader has most likely failed alike. If so, torchrun ends us before we repeat it.
         for number in stop_signals():
             signal.signal(number, signal.SIG_DFL)
         time.sleep(_LEADERS_TURN)
     say(f"Error: {printable(message)}", sys.stderr)
-    if "--json" in words and not is_follower():
+    if "--json" in words and not is_worker():
         say(to_json({"error": message, **more}), sys.stdout)
     return exit_status

@@ -13,7 +13,14 @@ from filelock import FileLock
 
 from shoestring.errors import InputError
 from shoestring.settings.schema import DataSettings
-from shoestring.utils.files import building, cache_root, fingerprint, read_json, write_json, writing
+from shoestring.utils.files import (
+    atomic_directory,
+    cache_root,
+    fingerprint,
+    read_json,
+    write_json,
+    writing,
+)
 
 log = logging.getLogger(__name__)
 PIPELINE = 2  # part of every key: raise it when the same input gives other text or ids
@@ -57,7 +64,7 @@ def cached(folder: Path, load: Callable[[Path], Entry], write: Callable[[Path], 
                 return load(folder)  # another process has just written it
             except _DAMAGE:
                 log.warning(f"Rebuilding the damaged cache entry {folder}.")
-        with building(folder, resumable=True) as fresh:
+        with atomic_directory(folder, resumable=True) as fresh:
             write(fresh)
         return load(folder)
 

@@ -111,7 +111,7 @@ class Mixture:
         return np.concatenate(rows)[np.concatenate(positions).argsort()]
 
 
-class Blocks:
+class InterleavedSplit:
     """Every fifth block of a stream or, if not `fifth`, all the others."""
 
     def __init__(self, tokens: np.ndarray, length: int, fifth: bool) -> None:
@@ -138,7 +138,7 @@ def training_rows(store: TokenStore, settings: Settings, reader: str = "model") 
     for number, stream in enumerate(store.train.sources.values() or [store.train]):
         tokens: Any = stream.own_tokens()
         if settings.selection.policy == "rho":
-            tokens = Blocks(tokens, length, fifth=reader == "proxy")
+            tokens = InterleavedSplit(tokens, length, fifth=reader == "proxy")
         ranking = None if costs is None else ranked_rows(tokens, length, costs)
         sources.append(Rows(tokens, length, settings.seed + number * 2**48, ranking))
     return Mixture(sources, data.weights) if len(sources) > 1 else sources[0]

@@ -138,7 +138,7 @@ class Piece(NamedTuple):
 
 def encoded_pieces(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[Piece]]:
     """Batch by batch. The tokenizer works on the next ones while Python deals with this."""
-    memory = WordMemory(tokenizer)
+    memory = WordCache(tokenizer)
 
     def encode(batch: list[Piece]) -> list[Piece]:
         fresh = iter(memory.encode_all([p.text for p in batch if not p.ids]))
@@ -170,7 +170,7 @@ def _batches(texts: Iterable[str], longest: int) -> Iterator[list[Piece]]:
         yield batch
 
 
-class WordMemory:
+class WordCache:
     """Gives the tokenizer's own ids. Text that it cannot be sure of goes to the tokenizer whole."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

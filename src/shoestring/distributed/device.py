@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shoestring.distributed.group import ALONE, Team
+from shoestring.distributed.group import SINGLE_PROCESS, ProcessGroup
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.utils.units import counted
@@ -23,27 +23,27 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Hardware:
     device: torch.device
     precision: str
-    team: Team = ALONE
+    group: ProcessGroup = SINGLE_PROCESS
 
     @classmethod
-    def choose(cls, settings: Settings, team: Team = ALONE) -> "Hardware":
-        device = _choose_device(settings.device, team)
+    def choose(cls, settings: Settings, group: ProcessGroup = SINGLE_PROCESS) -> "Hardware":
+        device = _choose_device(settings.device, group)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.backends.cuda.matmul.allow_tf32 = True
         _keep_freed_memory()
         if settings.precision != "auto":
-            return cls(device, settings.precision, team)
+            return cls(device, settings.precision, group)
         if has_native_bf16(device):
-            return cls(device, "bf16", team)
-        return cls(device, "fp16" if device.type == "cuda" else "fp32", team)
+            return cls(device, "bf16", group)
+        return cls(device, "fp16" if device.type == "cuda" else "fp32", group)
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
 
     def __str__(self) -> str:
-        count = f"{self.team.size} × " if self.team.size > 1 else ""
+        count = f"{self.group.world_size} × " if self.group.world_size > 1 else ""
         if self.device.type == "cuda":
             return f"{count}{torch.cuda.get_device_name(self.device)}, {self.precision}"
         threads = (
@@ -79,7 +79,7 @@ class Hardware:
         return time.perf_counter()
 
     @contextmanager
-    def borrowed_randomness(self) -> Iterator[None]:
+    def fork_rng(self) -> Iterator[None]:
         """Whatever is drawn inside leaves training's generators as they were."""
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices, device_type=self.device.type):
@@ -107,13 +107,13 @@ def has_native_bf16(device: torch.device) -> bool:
     return False
 
 
-def _choose_device(name: str, team: Team) -> torch.device:
+def _choose_device(name: str, group: ProcessGroup) -> torch.device:
     found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     found += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     wanted = {"auto": found[0], "cuda": "cuda:0"}.get(name, name)
-    if team.size > 1:  # each takes its own GPU, and Apple's cannot be shared out
+    if group.world_size > 1:  # each takes its own GPU, and Apple's cannot be shared out
         wanted = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if "cuda" in wanted else "cpu"
-        name = f"{name}, for process {team.rank}"
+        name = f"{name}, for process {group.rank}"
     if wanted not in found:
         raise InputError(f"Setting device={name}: torch finds only {', '.join(found)} here.")
     return torch.device(wanted)

@@ -3,9 +3,9 @@
 import os
 
 
-def process_count() -> int:
+def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
-def is_follower() -> bool:
-    return process_count() > 1 and os.environ["RANK"] != "0"
+def is_worker() -> bool:
+    return world_size() > 1 and os.environ["RANK"] != "0"

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from shoestring.distributed.env import process_count
+from shoestring.distributed.env import world_size
 from shoestring.errors import ShoestringError
 from shoestring.settings.schema import ParallelSettings
 
@@ -28,47 +28,47 @@ _LEAST_WAIT = 120.0  # seconds: processes start at their own pace
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def turns(self, count: int) -> range:
         """This process's share of that many jobs. All get as many, so some run past the end."""
-        return range(self.rank, count + -count % self.size, self.size)
+        return range(self.rank, count + -count % self.world_size, self.world_size)
 
-    def gather(self, value: Result) -> list[Result]:
-        values = [value] * self.size
-        if self.size > 1:
+    def all_gather(self, value: Result) -> list[Result]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def add_up(self, values: torch.Tensor) -> list[float]:
-        if self.size > 1:
+    def all_reduce_sum(self, values: torch.Tensor) -> list[float]:
+        if self.world_size > 1:
             dist.all_reduce(values)
         return values.tolist()
 
-    def highest(self, *values: float) -> list[float]:
-        if self.size == 1:
+    def all_reduce_max(self, *values: float) -> list[float]:
+        if self.world_size == 1:
             return [*values]
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def leaders(self, value: float) -> float:
+    def broadcast(self, value: float) -> float:
         """The leader's, for a number that is never negative."""
-        return self.highest(value if self.leads else 0.0)[0]
+        return self.all_reduce_max(value if self.is_main else 0.0)[0]
 
-    def by_leader(self, work: Callable[[], Result]) -> Result:
+    def on_main(self, work: Callable[[], Result]) -> Result:
         nothing: Any = None
-        return self.by_each(work if self.leads else lambda: nothing)[0]
+        return self.on_all(work if self.is_main else lambda: nothing)[0]
 
-    def by_each(self, work: Callable[[], Result]) -> list[Result]:
+    def on_all(self, work: Callable[[], Result]) -> list[Result]:
         """It may take any time, but must not talk to the others. Its failure is everyone's."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [work()]
         own, all_done = Future[tuple[Any, Exception | None]](), Future[list[Any]]()
         threading.Thread(target=self._beat, args=(own, all_done), daemon=True).start()
@@ -85,7 +85,7 @@ class Team:
         """Signs of life, so that the timeout tells a lost process from a busy one."""
         try:
             while not all(
-                outcomes := self.gather(own.result() if wait([own], _BEAT).done else None)
+                outcomes := self.all_gather(own.result() if wait([own], _BEAT).done else None)
             ):
                 pass
             all_done.set_result(outcomes)
@@ -93,7 +93,7 @@ class Team:
             all_done.set_exception(error)
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
 @contextmanager
@@ -115,9 +115,9 @@ def reporting_lost_contact() -> Iterator[None]:
         ) from error
 
 
-def join_team(settings: ParallelSettings) -> Team:
-    if process_count() == 1:
-        return ALONE
+def init_process_group(settings: ParallelSettings) -> ProcessGroup:
+    if world_size() == 1:
+        return SINGLE_PROCESS
     timeout = settings.timeout
     if not dist.is_initialized():
         patience = max(timeout, _LEAST_WAIT)
@@ -130,7 +130,7 @@ def join_team(settings: ParallelSettings) -> Team:
             timeout=timedelta(seconds=timeout),
         )
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return Team(dist.get_rank(), dist.get_world_size())
+    return ProcessGroup(dist.get_rank(), dist.get_world_size())
 
 
 def _name_of_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:

@@ -19,7 +19,7 @@ from shoestring.optim.muon import Muon
 from shoestring.settings.schema import ParallelSettings, Settings
 
 
-class Spread:
+class Parallel:
     """In one process, not at all."""
 
     is_sharded = False
@@ -27,7 +27,7 @@ class Spread:
     def __init__(self, task: nn.Module) -> None:
         self.task = self.runner = task
 
-    def exchanging(self, now: bool) -> AbstractContextManager[object]:
+    def gradient_sync(self, now: bool) -> AbstractContextManager[object]:
         """Around a forward and a backward pass: are gradients averaged after it?"""
         return nullcontext()
 
@@ -35,12 +35,12 @@ class Spread:
         """Should each of its weights be stepped by one process, for all?"""
         return False
 
-    def whole_task(self) -> AbstractContextManager[nn.Module]:
+    def unsharded(self) -> AbstractContextManager[nn.Module]:
         """One that each process can use on its own. All of them have to ask."""
         return nullcontext(self.task)
 
 
-class Replicated(Spread):
+class DDP(Parallel):
     def __init__(self, task: nn.Module, settings: ParallelSettings, skips_blocks: bool) -> None:
         super().__init__(task)
         # torch 2.13 has a new name for broadcast_buffers, which 2.11 does not know.
@@ -54,14 +54,14 @@ class Replicated(Spread):
         if settings.compress != "none":
             self._wrapped.register_comm_hook(DTYPES[settings.compress], _compressed_mean)
 
-    def exchanging(self, now: bool) -> AbstractContextManager[object]:
+    def gradient_sync(self, now: bool) -> AbstractContextManager[object]:
         return nullcontext() if now else self._wrapped.no_sync()
 
     def divides(self, optimizer: Optimizer) -> bool:
         return isinstance(optimizer, Muon)  # the others cost less than sending their result
 
 
-class Sharded(Spread):
+class FSDP(Parallel):
     is_sharded = True
 
     def __init__(
@@ -77,12 +77,12 @@ class Sharded(Spread):
         shared = {id(value): value for name, value in vars(task).items() if name[0] != "_"}
         hollow = {id(weight): nn.Parameter(weight.new_empty(0)) for weight in task.parameters()}
         self._twin = copy.deepcopy(task, shared | hollow)
-        mesh = dist.init_device_mesh(hardware.device.type, (hardware.team.size,))
+        mesh = dist.init_device_mesh(hardware.device.type, (hardware.group.world_size,))
         policy = MixedPrecisionPolicy(reduce_dtype=DTYPES.get(settings.compress))
         for module in (*blocks, task):
             self._root: Any = fully_shard(module, mesh=mesh, mp_policy=policy)
 
-    def exchanging(self, now: bool) -> AbstractContextManager[object]:
+    def gradient_sync(self, now: bool) -> AbstractContextManager[object]:
         self._root.set_requires_gradient_sync(now)
         return nullcontext()
 
@@ -90,7 +90,7 @@ class Sharded(Spread):
         return not isinstance(optimizer, torch.optim.AdamW)  # which needs no more than a shard
 
     @contextmanager
-    def whole_task(self) -> Iterator[nn.Module]:
+    def unsharded(self) -> Iterator[nn.Module]:
         """Scoring and writing make different numbers of passes in each process."""
         for hollow, sharded in zip(self._twin.parameters(), self.task.parameters(), strict=True):
             hollow.data = whole(sharded)
@@ -103,14 +103,14 @@ class Sharded(Spread):
 
 def spread(
     task: nn.Module, blocks: Sequence[nn.Module], whole_run: Settings, hardware: Hardware
-) -> Spread:
+) -> Parallel:
     settings = whole_run.parallel
-    if hardware.team.size == 1:
-        result = Spread(task)
+    if hardware.group.world_size == 1:
+        result = Parallel(task)
     elif settings.strategy == "ddp":
-        result = Replicated(task, settings, whole_run.depth.policy != "fixed")
+        result = DDP(task, settings, whole_run.depth.policy != "fixed")
     else:
-        result = Sharded(task, blocks, settings, hardware)
+        result = FSDP(task, blocks, settings, hardware)
     for block in blocks if settings.recompute else ():
         block.forward = partial(_recomputed, block.forward)
     return result

@@ -13,24 +13,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoestring.distributed.dtensor import is_sharded, local
-from shoestring.distributed.group import Team
+from shoestring.distributed.group import ProcessGroup
 
 
-class Division:
+class ShardedOptimizer:
     """It takes all but this process's weights out of the optimizer."""
 
-    def __init__(self, optimizer: Optimizer, team: Team) -> None:
-        self._team = team
-        self._owned: list[list[Any]] = [[] for _ in range(team.size)]
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    def __init__(self, optimizer: Optimizer, group: ProcessGroup) -> None:
+        self._group = group
+        self._owned: list[list[Any]] = [[] for _ in range(group.world_size)]
+        weights = [weight for each in optimizer.param_groups for weight in each["params"]]
         for weight in sorted(weights, key=Tensor.numel, reverse=True):
             min(self._owned, key=lambda owned: sum(map(Tensor.numel, owned))).append(weight)
         self.stand_ins: dict[Tensor, Tensor] = {
             weight: nn.Parameter(local(weight).new_empty(0)) if is_sharded(weight) else weight
-            for weight in self._owned[team.rank]
+            for weight in self._owned[group.rank]
         }
-        for group in optimizer.param_groups:
-            group["params"] = [self.stand_ins[w] for w in group["params"] if w in self.stand_ins]
+        for each in optimizer.param_groups:
+            each["params"] = [self.stand_ins[w] for w in each["params"] if w in self.stand_ins]
 
     @contextmanager
     def stepping(self, every_weight: bool = False) -> Iterator[None]:
@@ -40,7 +40,7 @@ class Division:
             yield
             self._broadcast(owned)
             return
-        mine = [self.stand_ins[weight] for weight in owned[self._team.rank]]
+        mine = [self.stand_ins[weight] for weight in owned[self._group.rank]]
         for stand_in, weight in zip(mine, self._collect(owned), strict=True):
             stand_in.data = weight
         if not every_weight:
@@ -60,7 +60,7 @@ class Division:
 
     def _collect(self, owned: list[list[Tensor]]) -> list[Tensor]:
         """This process's tensors, whole, from everyone's shards of them."""
-        wholes = [local(each).new_empty(each.shape) for each in owned[self._team.rank]]
+        wholes = [local(each).new_empty(each.shape) for each in owned[self._group.rank]]
         _exchange([[*map(local, each)] for each in owned], self._as_shards(wholes))
         return wholes
 
@@ -69,10 +69,10 @@ class Division:
 
     def _as_shards(self, wholes: list[Tensor]) -> list[list[Tensor]]:
         """For each process, views of the rows that FSDP gives it."""
-        rows = [-(-len(each) // self._team.size) for each in wholes]
+        rows = [-(-len(each) // self._group.world_size) for each in wholes]
         return [
             [each[rank * n : (rank + 1) * n] for each, n in zip(wholes, rows, strict=True)]
-            for rank in range(self._team.size)
+            for rank in range(self._group.world_size)
         ]
 
 

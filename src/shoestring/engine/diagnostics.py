@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.distributed.dtensor import whole
-from shoestring.engine.evaluate import at_rest
+from shoestring.engine.evaluate import eval_mode
 from shoestring.engine.loop import Loop
 from shoestring.events import EpochEnded, Event, Histogram, Inspected, Sampled, Updated
 
@@ -53,8 +53,8 @@ class Watched:
             if clock.crossed(self._inspect_every, before):
                 yield self._inspect(event)
             if self._sample and clock.crossed(self._sample_every, before) and not event.skipped:
-                with self._loop.updater.scored_task() as task, at_rest(task):
-                    text = self._loop.team.by_leader(partial(self._sample, task))
+                with self._loop.updater.scored_task() as task, eval_mode(task):
+                    text = self._loop.group.on_main(partial(self._sample, task))
                 yield Sampled(event.progress, event.usage, text)
             before = event.usage
 

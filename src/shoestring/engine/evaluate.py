@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.group import Team
+from shoestring.distributed.group import ProcessGroup
 from shoestring.events import Scores
 from shoestring.protocols import FromSource, Summarises, Term
 
@@ -29,7 +29,7 @@ def evaluate(
 
     The processes take turns at the batches, so `model` must not need them to work together.
     """
-    team, examples = hardware.team, Counter[str | None]()  # None stands for all sources
+    group, examples = hardware.group, Counter[str | None]()  # None stands for all sources
     per_example |= isinstance(model, Summarises)
 
     def score_own_share() -> list[tuple[str | None, dict[str, Term]]]:
@@ -37,28 +37,28 @@ def evaluate(
         for number, (batch, size) in enumerate(batches):
             source, batch = batch if isinstance(batch, FromSource) else (None, batch)
             examples.update(dict.fromkeys({None, source}, size))
-            if number % team.size == team.rank:
+            if number % group.world_size == group.rank:
                 terms = terms_of(hardware.move(batch)).items()
                 scored.append((source, {name: _kept(term, per_example) for name, term in terms}))
         return scored
 
-    with at_rest(model), hardware.borrowed_randomness():
-        shares = team.by_each(score_own_share)
-    tallies: dict[str | None, Tally] = defaultdict(Tally)
+    with eval_mode(model), hardware.fork_rng():
+        shares = group.on_all(score_own_share)
+    sums_by_source: dict[str | None, MetricSums] = defaultdict(MetricSums)
     kept: dict[str | None, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for source, terms in filter(None, chain.from_iterable(zip_longest(*shares))):
         for key in {None, source}:
-            tallies[key].add(terms)
+            sums_by_source[key].add(terms)
             for name, term in terms.items():
                 if term.per_example is not None:
                     kept[key][name].append(term.per_example)
 
     def scores(key: str | None) -> Scores:
         each = {name: torch.cat(values) for name, values in kept[key].items()}
-        means = Scores(examples[key], tallies[key].means(), each)
+        means = Scores(examples[key], sums_by_source[key].means(), each)
         return model.summarise(means) if isinstance(model, Summarises) else means
 
-    return replace(scores(None), sources={key: scores(key) for key in tallies if key})
+    return replace(scores(None), sources={key: scores(key) for key in sums_by_source if key})
 
 
 def _kept(term: Term, per_example: bool) -> Term:
@@ -67,7 +67,7 @@ def _kept(term: Term, per_example: bool) -> Term:
 
 
 @contextmanager
-def at_rest(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     """In evaluation mode, and afterwards each module as it was."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -78,7 +78,7 @@ def at_rest(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-class Tally:
+class MetricSums:
     def __init__(self) -> None:
         self._totals: dict[str, Any] = defaultdict(int)
         self._items: dict[str, Any] = defaultdict(int)
@@ -90,12 +90,12 @@ class Tally:
             self._totals[name] += term.total.detach().to(dtype) * weight
             self._items[name] += term.items * weight
 
-    def add_up(self, team: Team, norm: torch.Tensor) -> float:
+    def add_up(self, group: ProcessGroup, norm: torch.Tensor) -> float:
         """Over all processes, in one transfer. Returns the norm of all their norms."""
         first = next(iter(self._totals.values()))
         values = [*self._totals.values(), *self._items.values(), norm.to(first).square()]
         tensors = [v.to(first) if torch.is_tensor(v) else first.new_full((), v) for v in values]
-        sums = iter(team.add_up(torch.stack(tensors)))
+        sums = iter(group.all_reduce_sum(torch.stack(tensors)))
         for each in (self._totals, self._items):
             each.update({name: next(sums) for name in each})
         return math.sqrt(next(sums))

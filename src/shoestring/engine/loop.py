@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from shoestring.budget.clock import Clock
-from shoestring.checkpoint.manager import Saver
-from shoestring.checkpoint.rng import random_states, restore_random_states
+from shoestring.checkpoint.manager import CheckpointManager
+from shoestring.checkpoint.rng import rng_states, set_rng_states
 from shoestring.checkpoint.store import Checkpoints, State
-from shoestring.distributed.group import Team
+from shoestring.distributed.group import ProcessGroup
 from shoestring.engine.evaluate import evaluate
-from shoestring.engine.recovery import Guard, Record, Response
+from shoestring.engine.recovery import DivergenceGuard, GuardState, Response
 from shoestring.engine.step import Updater
 from shoestring.events import (
     Evaluated,
@@ -49,12 +49,16 @@ class Loop:
         self.settings, self.updater, self.examples = settings, updater, examples
         self.validation = validation if settings.eval.enabled else None
         self.clock, self.hardware = clock, updater.hardware
-        self.team, self.orders = (
-            updater.hardware.team,
-            Orders(control, clock, updater.hardware.team),
+        self.group, self.orders = (
+            updater.hardware.group,
+            SyncedControl(control, clock, updater.hardware.group),
         )
-        self.saver = Saver(checkpoints, settings, clock, self.team) if checkpoints else None
-        self.guard = Guard(settings.recovery, bool(checkpoints) and settings.checkpoint.enabled)
+        self.saver = (
+            CheckpointManager(checkpoints, settings, clock, self.group) if checkpoints else None
+        )
+        self.guard = DivergenceGuard(
+            settings.recovery, bool(checkpoints) and settings.checkpoint.enabled
+        )
         self._max_steps, self._eval_every = settings.max_steps, None
         if self.validation:
             self._eval_every, self._most_scored = settings.eval.every, settings.eval.max_examples
@@ -101,7 +105,7 @@ class Loop:
         updater.adjust_loss_scale()
         self.cursor += plan.rows
         epochs = plan.rows / size if (size := self.examples.per_epoch()) else 0.0
-        seconds = self.team.leaders(self._stopwatch.read() - start)
+        seconds = self.group.broadcast(self._stopwatch.read() - start)
         cost = clock.charge(Usage(seconds, 1, work.tokens, work.flops, epochs), plan.rows)
         lr, skipped = updater.peak_rates[0] * plan.rate, None if response == "apply" else problem
         yield Updated(
@@ -143,7 +147,7 @@ class Loop:
             return
         step, state = found
         self.updater.load_state_dict(state["updater"])
-        self.guard.note_roll_back(clock.usage.steps, Record(**state["guard"]))
+        self.guard.note_roll_back(clock.usage.steps, GuardState(**state["guard"]))
         yield RolledBack(clock.progress, clock.usage, step)
 
     def _save_if_due(self, before: Usage) -> Iterator[Event]:
@@ -201,7 +205,7 @@ class Loop:
             "cursor": self.cursor,
             "guard": asdict(self.guard.record),
             "saver": self.saver.state_dict() if self.saver else None,
-            "random": self.team.gather(random_states(self.hardware.device)),
+            "random": self.group.all_gather(rng_states(self.hardware.device)),
         }
 
     def resume(self) -> int | None:
@@ -211,18 +215,18 @@ class Loop:
         step, state = found
         self.updater.load_state_dict(state["updater"])
         self.clock.load_state_dict(state["clock"])
-        self.cursor, self.guard.record = state["cursor"], Record(**state["guard"])
+        self.cursor, self.guard.record = state["cursor"], GuardState(**state["guard"])
         self.saver.load_state_dict(
             state["saver"], state["clock"]["budget"] != self.clock.budget.size
         )
-        if self.team.rank < len(state["random"]):  # one that is new keeps its own seed
-            restore_random_states(state["random"][self.team.rank], self.hardware.device)
+        if self.group.rank < len(state["random"]):  # one that is new keeps its own seed
+            set_rng_states(state["random"][self.group.rank], self.hardware.device)
         return step
 
 
-class Orders:
-    def __init__(self, control: Control, clock: Clock, team: Team) -> None:
-        self.control, self._clock, self._team = control, clock, team
+class SyncedControl:
+    def __init__(self, control: Control, clock: Clock, group: ProcessGroup) -> None:
+        self.control, self._clock, self._group = control, clock, group
         self.stop = self.save = False
         self.wanted_total: float | None = None  # of the budget, where a deadline cuts it
 
@@ -230,7 +234,7 @@ class Orders:
         control, wanted = self.control, self.wanted_total
         if asked := control.save_requested:
             control.save_requested = False
-        stop, save, signal, total = self._team.highest(
+        stop, save, signal, total = self._group.all_reduce_max(
             control.stop_requested, asked, control.signal or 0, -1 if wanted is None else wanted
         )
         self.stop, self.save = bool(stop), self.save or bool(save)

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from shoestring.budget.plans import plan_update, shared_out
+from shoestring.budget.plans import plan_update, split_evenly
 from shoestring.budget.prices import Bill
 from shoestring.distributed.device import Hardware
-from shoestring.engine.evaluate import at_rest
+from shoestring.engine.evaluate import eval_mode
 from shoestring.engine.step import Outcome, Updater
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
-from shoestring.protocols import DepthPolicy, Examples, Scored, Selector, Work
+from shoestring.protocols import DepthPolicy, Examples, MicroBatches, Scored, Selector
 from shoestring.settings.schema import Settings
 
 
@@ -48,13 +48,15 @@ class MethodUpdater(Updater):
     def active_layers(self) -> int:
         return self.bill.layers
 
-    def find_gradients(self, examples: Any, plan: UpdatePlan) -> tuple[UpdatePlan, Work, Outcome]:
+    def find_gradients(
+        self, examples: Any, plan: UpdatePlan
+    ) -> tuple[UpdatePlan, MicroBatches, Outcome]:
         """The plan comes back with the rows that were read, which may be more than were used."""
         model: Any = self.task.model
         if self.policy:
             self._set_depth(model, plan)
         layers, scoring = (
-            len(model.depth.active(model.shape.layers, mode)) for mode in (True, False)
+            len(model.depth.active(model.config.layers, mode)) for mode in (True, False)
         )
         self.bill = Bill(plan, layers, scoring, plan.progress < self.settings.softmax.sampled_until)
         if self.selector is None:
@@ -73,9 +75,9 @@ class MethodUpdater(Updater):
 
     def _on_selected(
         self, source: Examples, start: int, plan: UpdatePlan
-    ) -> tuple[UpdatePlan, Work, Outcome]:
+    ) -> tuple[UpdatePlan, MicroBatches, Outcome]:
         assert self.selector is not None
-        drawn, scored, is_free = list[int](), list[Work](), self.is_scoring_free
+        drawn, scored, is_free = list[int](), list[MicroBatches](), self.is_scoring_free
 
         def draw(count: int) -> Scored:
             rows, began = source.read(start + sum(drawn), count), time.perf_counter()
@@ -100,7 +102,7 @@ class MethodUpdater(Updater):
 
     def _set_depth(self, model: Any, plan: UpdatePlan) -> None:
         assert self.policy is not None
-        layers = model.shape.layers
+        layers = model.config.layers
         model.depth.in_training = active = self.policy(layers, plan)
         if not isinstance(active, Collection) or any(
             index not in range(layers) for index in active
@@ -156,17 +158,19 @@ class MethodUpdater(Updater):
 @torch.no_grad()
 def row_losses(
     task: Any, rows: np.ndarray, plan: UpdatePlan, hardware: Hardware
-) -> tuple[np.ndarray, Work]:
+) -> tuple[np.ndarray, MicroBatches]:
     """With the full softmax and the masks that training would use. Every process gets them all."""
-    team, own = hardware.team, {}
-    with at_rest(task), hardware.autocast():
-        work = task.work(rows, shared_out(replace(plan, rows=len(rows), progress=1.0), team.size))
-        for place in team.turns(len(work.batches)):
+    group, own = hardware.group, {}
+    with eval_mode(task), hardware.autocast():
+        work = task.collate(
+            rows, split_evenly(replace(plan, rows=len(rows), progress=1.0), group.world_size)
+        )
+        for place in group.turns(len(work.batches)):
             batch = work.batches[place % len(work.batches)]
             losses = task(hardware.move(batch))["loss"].per_example.float().cpu()
             both = torch.stack([losses, torch.ones_like(losses)], dim=1)
             own[place] = torch.zeros(len(batch.inputs), 2).index_add(0, task.owners(batch), both)
-    found = {place: sums for share in team.gather(own) for place, sums in share.items()}
+    found = {place: sums for share in group.all_gather(own) for place, sums in share.items()}
     pieces = torch.cat([found[place] for place in range(len(work.batches))])
     totals, counts = pieces.view(len(rows), -1, 2).sum(dim=1).T
     return np.nan_to_num((totals / counts.clamp(min=1)).double().numpy()), work

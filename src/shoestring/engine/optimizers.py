@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from shoestring.checkpoint.optimizer_state import OptimizerState
 from shoestring.distributed.dtensor import like, local, whole
-from shoestring.distributed.group import Team
-from shoestring.distributed.parallelize import Spread
-from shoestring.distributed.sharded_optimizer import Division
+from shoestring.distributed.group import ProcessGroup
+from shoestring.distributed.parallelize import Parallel
+from shoestring.distributed.sharded_optimizer import ShardedOptimizer
 from shoestring.errors import InputError
 from shoestring.optim.lookahead import Lookahead
 
@@ -22,18 +22,18 @@ class Stepper:
 
     def __init__(
         self,
-        spread: Spread,
+        spread: Parallel,
         optimizers: Sequence[Optimizer],
-        team: Team,
+        group: ProcessGroup,
         lookahead: Lookahead | None = None,
     ) -> None:
         self._lookahead = lookahead
-        self.optimizers, self._task, self._team = optimizers, spread.task, team
+        self.optimizers, self._task, self._group = optimizers, spread.task, group
         self.weights = [*self._task.parameters()]
         self.peak_rates = [float(group["lr"]) for group in self._groups()]
         self._names: dict[Tensor, str] = {w: name for name, w in self._task.named_parameters()}
         self._divisions = {
-            each: Division(each, team) for each in optimizers if spread.divides(each)
+            each: ShardedOptimizer(each, group) for each in optimizers if spread.divides(each)
         }
         for division in self._divisions.values():
             self._names |= {own: self._names[weight] for weight, own in division.stand_ins.items()}
@@ -102,14 +102,14 @@ class Stepper:
         values = [*self.weights, *(value for state in by_weight for value in state.values())]
         finite = all(local(v).isfinite().all() for v in values if isinstance(v, Tensor))
         is_bad = not finite or any(buffer.isnan().any() for buffer in self._task.buffers())
-        return not self._team.highest(is_bad)[0]
+        return not self._group.all_reduce_max(is_bad)[0]
 
     def state_dict(self) -> dict[str, Any]:
         states: dict[str, Any] = {}
         groups = []  # of each optimizer, in each process that has its own
         for optimizer, held in self._states.items():
             own = held.per_weight(), held.shared()
-            parts = self._team.gather(own) if optimizer in self._divisions else [own]
+            parts = self._group.all_gather(own) if optimizer in self._divisions else [own]
             for per_weight, _ in parts:
                 states |= per_weight
             groups.append([shared for _, shared in parts])
@@ -128,7 +128,7 @@ class Stepper:
         for held in self._states.values():
             held.load_per_weight(state["optimizer"], _beside)
         for held, parts in zip(self._states.values(), state["optimizer_groups"], strict=False):
-            own = parts[self._team.rank if len(parts) == self._team.size else 0]
+            own = parts[self._group.rank if len(parts) == self._group.world_size else 0]
             held.load_shared(own, self.weights[0].device)
         if self._lookahead:
             self._lookahead.state = {

@@ -16,7 +16,7 @@ _FORGIVING = 1000  # good updates that earn one roll-back again
 
 
 @dataclass
-class Record:
+class GuardState:
     """What the guard remembers. Checkpoints store it."""
 
     mean: float = 0.0
@@ -30,9 +30,9 @@ class Record:
     proven_step: int = 0  # the latest whose weights went on to give a sound loss
 
 
-class Guard:
+class DivergenceGuard:
     def __init__(self, settings: RecoverySettings, can_roll_back: bool) -> None:
-        self.record = Record()
+        self.record = GuardState()
         self._stops, self._spike = settings.policy == "stop", settings.spike
         self._max_skips = settings.max_skips if not self._stops else 0
         self._skips = "skip" in settings.policy
@@ -77,10 +77,10 @@ class Guard:
         if record.good % _FORGIVING == 0:
             record.roll_backs = max(0, record.roll_backs - 1)
 
-    def note_roll_back(self, step: int, then: Record) -> None:
+    def note_roll_back(self, step: int, then: GuardState) -> None:
         """At `step`, the weights went back to a checkpoint whose record was `then`."""
         losses = (then.mean, then.variance, then.samples, then.length)
-        self.record = Record(*losses, roll_backs=self.record.roll_backs + 1, proven_step=step)
+        self.record = GuardState(*losses, roll_backs=self.record.roll_backs + 1, proven_step=step)
 
     def is_hopeless(self, progress: float) -> bool:
         is_judged = progress >= self._stop_after and self.record.samples > 0

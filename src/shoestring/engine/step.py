@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoestring.budget.plans import shared_out
+from shoestring.budget.plans import split_evenly
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.parallelize import Spread, spread
-from shoestring.engine.evaluate import Tally
+from shoestring.distributed.parallelize import Parallel, spread
+from shoestring.engine.evaluate import MetricSums
 from shoestring.engine.methods import MethodUpdater
 from shoestring.engine.optimizers import Stepper
 from shoestring.errors import ShoestringError, is_out_of_memory
@@ -23,7 +23,7 @@ from shoestring.events import UpdatePlan
 from shoestring.models.transformer import Transformer
 from shoestring.optim.build import build_lookahead, build_optimizers
 from shoestring.optim.lookahead import Lookahead
-from shoestring.protocols import Task, UsesCurvature, Work
+from shoestring.protocols import MicroBatches, Task, UsesCurvature
 from shoestring.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -38,13 +38,13 @@ class Outcome(NamedTuple):
 class Updater(Stepper):
     def __init__(
         self,
-        spread: Spread,
+        spread: Parallel,
         optimizers: Sequence[Optimizer],
         hardware: Hardware,
         clip: float | None,
         lookahead: Lookahead | None = None,
     ) -> None:
-        super().__init__(spread, optimizers, hardware.team, lookahead)
+        super().__init__(spread, optimizers, hardware.group, lookahead)
         self.spread, self.task, self.hardware, self.clip = spread, spread.task, hardware, clip
         self.limit, self.had_extra_pass = MicroBatchLimit(), False
         self._scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
@@ -54,44 +54,51 @@ class Updater(Stepper):
     @contextmanager
     def scored_task(self) -> Iterator[nn.Module]:
         """Whole, and with the weights to score or export. Every process has to ask."""
-        with self.scored_weights(), self.spread.whole_task() as task:
+        with self.scored_weights(), self.spread.unsharded() as task:
             yield task
 
     @property
     def active_layers(self) -> int | None:
         return None
 
-    def find_gradients(self, examples: Any, plan: UpdatePlan) -> tuple[UpdatePlan, Work, Outcome]:
+    def find_gradients(
+        self, examples: Any, plan: UpdatePlan
+    ) -> tuple[UpdatePlan, MicroBatches, Outcome]:
         """Leave clipped gradients on the weights. The plan comes back as memory allowed it."""
         has_extra_pass = self.had_extra_pass = self._measure_curvature(examples, plan)
-        plan, (work, tally) = self.accumulate(examples, plan)
+        plan, (work, sums) = self.accumulate(examples, plan)
         self._scaler.unscale_(self._every_weight)
-        norm = self._settle(work, tally, self.clip)
-        metrics = tally.means() if tally.items("loss") else {"loss": 0.0}  # no targets is no fault
+        norm = self._settle(work, sums, self.clip)
+        metrics = sums.means() if sums.items("loss") else {"loss": 0.0}  # no targets is no fault
         if has_extra_pass:
             work = replace(work, tokens=2 * work.tokens, flops=2 * work.flops)
         return plan, work, Outcome(metrics, norm)
 
     def accumulate(
-        self, examples: Any, plan: UpdatePlan, own_labels: bool = False, rehearsal: bool = False
-    ) -> tuple[UpdatePlan, tuple[Work, Tally]]:
+        self, examples: Any, plan: UpdatePlan, sample_labels: bool = False, rehearsal: bool = False
+    ) -> tuple[UpdatePlan, tuple[MicroBatches, MetricSums]]:
         """Add up gradients. Dividing by the whole update's counts makes the split irrelevant."""
-        team = self.hardware.team
-        is_alone = team.size == 1 or (rehearsal and not self.spread.is_sharded)
+        group = self.hardware.group
+        is_alone = group.world_size == 1 or (rehearsal and not self.spread.is_sharded)
 
-        def attempt(plan: UpdatePlan) -> tuple[Work, Tally]:
+        def attempt(plan: UpdatePlan) -> tuple[MicroBatches, MetricSums]:
             self.discard_gradients()
-            work, tally = cast(Task, self.task).work(examples, shared_out(plan, team.size)), Tally()
-            places = team.turns(len(work.batches))
+            work, sums = (
+                cast(Task, self.task).collate(examples, split_evenly(plan, group.world_size)),
+                MetricSums(),
+            )
+            places = group.turns(len(work.batches))
             for place in places:  # a process with nothing to do must still take part
                 batch, weight = work.batches[place % len(work.batches)], place < len(work.batches)
-                with self.spread.exchanging(place == places[-1] and not is_alone):
+                with self.spread.gradient_sync(place == places[-1] and not is_alone):
                     with self.hardware.autocast():
-                        terms = self.spread.runner(self.hardware.move(batch), own_labels)
+                        terms = self.spread.runner(self.hardware.move(batch), sample_labels)
                     shares = [terms[name].total / max(1, n) for name, n in work.counts.items()]
-                    self._scaler.scale(torch.stack(shares).sum() * (weight * team.size)).backward()
-                tally.add(terms, weight)
-            return work, tally
+                    self._scaler.scale(
+                        torch.stack(shares).sum() * (weight * group.world_size)
+                    ).backward()
+                sums.add(terms, weight)
+            return work, sums
 
         return self.limit.fit(plan, attempt, may_retry=is_alone)
 
@@ -111,13 +118,15 @@ class Updater(Stepper):
             self._scaler.load_state_dict(state["loss_scale"])
         self.loss_scale = self._scaler.get_scale()
 
-    def _settle(self, work: Work, tally: Tally, limit: float | None, factor: float = 1.0) -> float:
+    def _settle(
+        self, work: MicroBatches, sums: MetricSums, limit: float | None, factor: float = 1.0
+    ) -> float:
         """Sum the terms and the norm over all processes, and clip. Only this waits for a GPU."""
-        gradients, team = self.gradients(), self.hardware.team
-        own_part = gradients if team.leads or self.spread.is_sharded else []
-        norm = tally.add_up(team, nn.utils.get_total_norm(own_part))
+        gradients, group = self.gradients(), self.hardware.group
+        own_part = gradients if group.is_main or self.spread.is_sharded else []
+        norm = sums.add_up(group, nn.utils.get_total_norm(own_part))
         # 1 for our own tasks. A user's loss tells its count only once it has run.
-        factor *= work.counts["loss"] / max(1, tally.items("loss"))
+        factor *= work.counts["loss"] / max(1, sums.items("loss"))
         return clip_gradients(gradients, norm, limit, factor)
 
     def _measure_curvature(self, examples: Any, plan: UpdatePlan) -> bool:
@@ -129,10 +138,10 @@ class Updater(Stepper):
         ]
         if not asking:
             return False
-        _, (work, tally) = self.accumulate(examples, plan, own_labels=True)
-        if math.isfinite(self._settle(work, tally, None, 1 / self.loss_scale)):
+        _, (work, sums) = self.accumulate(examples, plan, sample_labels=True)
+        if math.isfinite(self._settle(work, sums, None, 1 / self.loss_scale)):
             for optimizer in asking:
-                self.call(optimizer, partial(optimizer.note_curvature, tally.items("loss")))
+                self.call(optimizer, partial(optimizer.note_curvature, sums.items("loss")))
         return True
 
 
@@ -186,8 +195,12 @@ def build_updater(
     """It has no methods yet."""
     parallel, optimizer = settings.parallel, settings.optimizer
     spread_out = spread(task.to(hardware.device).train(), model.blocks(), settings, hardware)
-    if optimizer.tables == "rows" and hardware.device.type == "cpu" and hardware.team.size == 1:
-        model.give_sparse_gradients()  # elsewhere a dense one costs less than finding its rows
+    if (
+        optimizer.tables == "rows"
+        and hardware.device.type == "cpu"
+        and hardware.group.world_size == 1
+    ):
+        model.use_sparse_gradients()  # elsewhere a dense one costs less than finding its rows
     power = {"none": 0, "sqrt": 0.5, "linear": 1}[parallel.rate_scaling]
     factor = (parallel.processes or 1) ** power if power else 1
     if factor != 1:

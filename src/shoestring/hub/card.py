@@ -29,9 +29,9 @@ _HEAD_TAGS = {
 }
 
 
-def copy_card(config: dict[str, Any]) -> str:
+def copy_card(hf_config: dict[str, Any]) -> str:
     """For a model that we did not train, of which only its class is known."""
-    stock = re.sub(r"\W", "", str((config.get("architectures") or ["AutoModel"])[0]))
+    stock = re.sub(r"\W", "", str((hf_config.get("architectures") or ["AutoModel"])[0]))
     tags = [f"pipeline_tag: {tag}\n" for head, tag in _HEAD_TAGS.items() if stock.endswith(head)]
     return (
         f"---\nlibrary_name: transformers\n{''.join(tags)}---\n\n# {stock}\n\n## Loading\n\n"
@@ -42,13 +42,13 @@ def copy_card(config: dict[str, Any]) -> str:
     )
 
 
-def model_card(shape: Architecture, tokenizer: Tokenizer, history: str) -> str:
+def model_card(config: Architecture, tokenizer: Tokenizer, history: str) -> str:
     mask = "<mask>" if tokenizer.backend.token_to_id("[MASK]") is None else "[MASK]"
     pipeline, prompt = (
-        ("text-classification", "Your text") if shape.labels else _PIPELINES[shape.family]
+        ("text-classification", "Your text") if config.labels else _PIPELINES[config.family]
     )
-    prompt, stock = prompt.replace("[MASK]", mask), FORMATS[shape.design].class_name(shape)
-    trust = ", trust_remote_code=True" * bool(FORMATS[shape.design].modelling_file)
+    prompt, stock = prompt.replace("[MASK]", mask), FORMATS[config.design].class_name(config)
+    trust = ", trust_remote_code=True" * bool(FORMATS[config.design].modelling_file)
     limit = ", max_new_tokens=40" * (pipeline == "text-generation")
     usage = (
         "from transformers import pipeline\n\n"
@@ -64,12 +64,12 @@ def model_card(shape: Architecture, tokenizer: Tokenizer, history: str) -> str:
         )
     tag = f"pipeline_tag: {pipeline}\n" if pipeline else ""
     labels = (
-        f" Its outputs are {', '.join(map(_as_code, shape.labels[:50]))}." if shape.labels else ""
+        f" Its outputs are {', '.join(map(_as_code, config.labels[:50]))}." if config.labels else ""
     )
     return (
         f"---\nlibrary_name: transformers\n{tag}tags:\n- shoestring\n---\n\n# {stock}\n\n"
-        f"Width {shape.width}, layers {shape.layers}, vocabulary {shape.vocab_size:,}, context "
-        f"{shape.length:,}.{labels}\n\n## Loading\n\n"
+        f"Width {config.width}, layers {config.layers}, vocabulary {config.vocab_size:,}, context "
+        f"{config.length:,}.{labels}\n\n## Loading\n\n"
         f'```python\nNAME = "."  # this folder, or its name on the Hub\n\n{usage}\n```\n\n{history}'
     ).rstrip() + "\n"
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from shoestring.hub.formats.base import Config, Format, Weights, older_keys
+from shoestring.hub.formats.base import Format, HFConfig, Weights, older_keys
 from shoestring.hub.formats.registry import FORMATS
-from shoestring.models.init import blank_model, model_with
+from shoestring.models.init import meta_model, model_from_weights
 from shoestring.models.transformer import Transformer
 from shoestring.settings.architecture import Architecture
 
@@ -22,15 +22,15 @@ _UNUSED = re.compile(
 
 
 @torch.no_grad()
-def to_stock(model: Transformer) -> tuple[Config, Weights, Weights]:
+def to_hf(model: Transformer) -> tuple[HFConfig, Weights, Weights]:
     """The configuration, the class's tensors, and those that it has no place for."""
-    format = FORMATS[model.shape.design]
+    format = FORMATS[model.config.design]
     state = {name: w for name, w in model.state_dict().items() if "spelling." not in name}
     if _HEAD in state:
         state[_HEAD] = model.head_weight.detach()
     state[_TABLE] = model.embedding.look_up(torch.arange(len(state[_TABLE]), device=model.device))
-    state, shape = format.exported(state, model.shape)
-    names, own, beside = format.names(shape), Weights(), Weights()
+    state, config = format.exported(state, model.config)
+    names, own, beside = format.names(config), Weights(), Weights()
     for ours, tensor in state.items():
         theirs = format.their_names(ours, names)
         parts = (
@@ -38,44 +38,44 @@ def to_stock(model: Transformer) -> tuple[Config, Weights, Weights]:
             if theirs[1:]
             else None
         )
-        is_beside = ours.startswith(_ORDER_PARTS) and not shape.labels
+        is_beside = ours.startswith(_ORDER_PARTS) and not config.labels
         for name, part in zip(theirs, tensor.split(parts or len(tensor)), strict=True):
             (beside if is_beside else own)[name] = part.cpu().contiguous().clone()
     if (
         "head_bias" in state
-        and not shape.tied
+        and not config.tied
         and "decoder." in (head := format.their_names(_HEAD, names)[0])
     ):
         own.setdefault(head.replace(".weight", ".bias"), state["head_bias"].cpu().clone())
-    config = format.to_config(shape)
-    return config | older_keys(config) | _task_config(shape), own, beside
+    hf_config = format.to_config(config)
+    return hf_config | older_keys(hf_config) | _task_config(config), own, beside
 
 
-def _task_config(shape: Architecture) -> Config:
-    config: Config = {_TASK: shape.task} if shape.task else {}
-    if shape.labels:
-        config["id2label"] = dict(enumerate(shape.labels))
-        config["label2id"] = {label: number for number, label in enumerate(shape.labels)}
-        config["problem_type"] = _problem_type(shape.labels)
-    return config
+def _task_config(config: Architecture) -> HFConfig:
+    hf_config: HFConfig = {_TASK: config.task} if config.task else {}
+    if config.labels:
+        hf_config["id2label"] = dict(enumerate(config.labels))
+        hf_config["label2id"] = {label: number for number, label in enumerate(config.labels)}
+        hf_config["problem_type"] = _problem_type(config.labels)
+    return hf_config
 
 
 def _problem_type(labels: tuple[str, ...]) -> str:
     return "single_label_classification" if labels[1:] else "regression"
 
 
-def from_stock(config: Config, tensors: Weights) -> tuple[Transformer, list[str]]:
+def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[str]]:
     """With whichever of our heads the tensors hold, and the names of those it has no place for."""
-    format = FORMATS[config["model_type"]]
-    config = format.defaults | config
-    dropout = next((config[key] for key in format.dropouts if key in config), 0.0)
-    shape = Architecture(**format.to_switches(config), dropout=dropout)
-    format.require_supported(config, shape)
+    format = FORMATS[hf_config["model_type"]]
+    hf_config = format.defaults | hf_config
+    dropout = next((hf_config[key] for key in format.dropouts if key in hf_config), 0.0)
+    config = Architecture(**format.to_switches(hf_config), dropout=dropout)
+    format.require_supported(hf_config, config)
     tensors = {_plain(name, format): tensor for name, tensor in tensors.items()}
     for twin in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
         if twin in tensors:
             tensors.setdefault("shared.weight", tensors[twin])
-    names = format.names(shape)
+    names = format.names(config)
 
     def find(ours: str) -> torch.Tensor | None:
         try:
@@ -88,29 +88,29 @@ def from_stock(config: Config, tensors: Weights) -> tuple[Transformer, list[str]
         return torch.cat(parts) if parts[1:] else parts[0]
 
     head = find(_HEAD)
-    is_tied = config.get("tie_word_embeddings", shape.tied or shape.family != "decoder")
+    is_tied = hf_config.get("tie_word_embeddings", config.tied or config.family != "decoder")
     is_tied = is_tied and (head is None or torch.equal(head, gather(_TABLE)))
-    has_transform = shape.head_transform and find("transform.dense.weight") is not None
+    has_transform = config.head_transform and find("transform.dense.weight") is not None
     labels: tuple[str, ...] = ()
-    if "ForSequenceClassification" in str(config.get("architectures")):
-        named = config.get("id2label", {})
+    if "ForSequenceClassification" in str(hf_config.get("architectures")):
+        named = hf_config.get("id2label", {})
         count = len(gather("classifier.weight"))
         labels = tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
-        if (problem := config.get("problem_type")) not in (None, _problem_type(labels)):
+        if (problem := hf_config.get("problem_type")) not in (None, _problem_type(labels)):
             raise ValueError(f"problem_type={problem} with {count} labels is not supported")
-    shape = replace(
-        shape,
+    config = replace(
+        config,
         labels=labels,
-        task=config.get(_TASK),
+        task=hf_config.get(_TASK),
         tied=is_tied,
         token_head=not labels
         and (is_tied or head is not None)
-        and has_transform == shape.head_transform,
+        and has_transform == config.head_transform,
         head_transform=has_transform,
         pooler=find("pooler.weight") is not None,
         order_head=find("order.weight") is not None and find("pooler.weight") is not None,
     )
-    state = {ours: gather(ours) for ours in blank_model(shape).state_dict()}
+    state = {ours: gather(ours) for ours in meta_model(config).state_dict()}
     used = {_plain(name, format) for ours in state for name in format.their_names(ours, names)}
     shared = [state[ours] for ours in (_TABLE, "head_bias") if ours in state]
     dropped = [
@@ -119,7 +119,7 @@ def from_stock(config: Config, tensors: Weights) -> tuple[Transformer, list[str]
         if name not in used and not _UNUSED.fullmatch(name)
         if not any(torch.equal(tensor, twin) for twin in shared)
     ]
-    return model_with(shape, format.imported(state, shape)), sorted(dropped)
+    return model_from_weights(config, format.imported(state, config)), sorted(dropped)
 
 
 def _plain(name: str, format: Format) -> str:

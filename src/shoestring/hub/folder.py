@@ -14,14 +14,14 @@ from shoestring.errors import InputError, ShoestringError
 from shoestring.hub.card import CARD, model_card
 from shoestring.hub.contents import CHAT_TEMPLATES, ORDER_WEIGHTS, matching, weight_files
 from shoestring.hub.contents import WEIGHTS as WEIGHTS
-from shoestring.hub.convert import from_stock, to_stock
-from shoestring.hub.formats.base import Config, Weights
+from shoestring.hub.convert import from_hf, to_hf
+from shoestring.hub.formats.base import HFConfig, Weights
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.hub.tokenizer import write_tokenizer
 from shoestring.models.transformer import Transformer
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer, read_backend
-from shoestring.utils.files import building, read_json, write_json, write_text
+from shoestring.utils.files import atomic_directory, read_json, write_json, write_text
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +31,18 @@ _NOT_CHOICES = ("_token_id", "_version", "_from_model_config", "use_cache", "sup
 
 def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, history: str = "") -> None:
     """`history` is the part of the model card that tells of its training."""
-    config, weights, beside = to_stock(model)
+    hf_config, weights, beside = to_hf(model)
     with writing(folder) as fresh:
-        token_ids = write_tokenizer(fresh, tokenizer, model.shape)
-        if model.shape.family == "seq2seq":
+        token_ids = write_tokenizer(fresh, tokenizer, model.config)
+        if model.config.family == "seq2seq":
             token_ids["decoder_start_token_id"] = token_ids["pad_token_id"]
-        write_json(fresh / "config.json", config | token_ids)
-        if model.shape.family != "encoder" and model.shape.token_head:
-            banned = {"suppress_tokens": unspeakable_ids(model, tokenizer)}
+        write_json(fresh / "config.json", hf_config | token_ids)
+        if model.config.family != "encoder" and model.config.token_head:
+            banned = {"suppress_tokens": suppressed_ids(model, tokenizer)}
             write_json(fresh / "generation_config.json", token_ids | banned)
-        if name := FORMATS[model.shape.design].modelling_file:
+        if name := FORMATS[model.config.design].modelling_file:
             shutil.copyfile(_STANDALONE / f"{name}.py", fresh / f"{name}.py")
-        write_text(fresh / CARD, model_card(model.shape, tokenizer, history))
+        write_text(fresh / CARD, model_card(model.config, tokenizer, history))
         write_weights(fresh / WEIGHTS, weights, {"format": "pt"})
         if beside:
             write_weights(fresh / ORDER_WEIGHTS, beside, {"format": "pt"})
@@ -51,11 +51,11 @@ def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, history: 
 def load_model(folder: Path, name: str = "", quiet: bool = False) -> tuple[Transformer, Tokenizer]:
     """Unless `quiet`, it says what the model loses in our layers. `name` is the user's for it."""
     name = name or str(folder)
-    config = read_config(folder, name)
+    hf_config = read_config(folder, name)
     files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]
     try:
         tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
-        model, dropped = from_stock(config, tensors)
+        model, dropped = from_hf(hf_config, tensors)
     except ValueError as error:
         raise InputError(f"Cannot load {name}: {error}. Choose another model.") from error
     except (KeyError, TypeError, RuntimeError, SafetensorError) as error:
@@ -65,27 +65,27 @@ def load_model(folder: Path, name: str = "", quiet: bool = False) -> tuple[Trans
             "delete it and repeat the train command."
         ) from error
     tokenizer = open_tokenizer(str(folder))
-    if tokenizer.size > model.shape.vocab_size:
+    if tokenizer.size > model.config.vocab_size:
         raise InputError(
             f"{folder} has a tokenizer of {tokenizer.size} entries for a model of "
-            f"{model.shape.vocab_size}. Put the model's own tokenizer back."
+            f"{model.config.vocab_size}. Put the model's own tokenizer back."
         )
-    if model.shape.family == "decoder" and (folder / "tokenizer.json").exists():
+    if model.config.family == "decoder" and (folder / "tokenizer.json").exists():
         added = read_backend(folder / "tokenizer.json").encode("").ids
-        model.shape = replace(model.shape, start_id=added[0] if added else None)
+        model.config = replace(model.config, start_id=added[0] if added else None)
     if not quiet:
         _say_losses(folder, name, model, dropped)
     return model, tokenizer
 
 
 def _say_losses(folder: Path, name: str, model: Transformer, dropped: list[str]) -> None:
-    config = read_json(folder / "config.json")
+    hf_config = read_json(folder / "config.json")
     if dropped:
         more = f" and {len(dropped) - 6} more" if dropped[6:] else ""
         log.warning(f"These tensors of {name} are left out: {', '.join(dropped[:6])}{more}.")
-    if unknown := FORMATS[model.shape.design].unknown_keys(config, model.shape):
+    if unknown := FORMATS[model.config.design].unknown_keys(hf_config, model.config):
         log.warning(f"These keys in the config.json of {name} are ignored: {', '.join(unknown)}.")
-    if unused := [*losses(folder, model.shape.family)]:
+    if unused := [*losses(folder, model.config.family)]:
         log.warning(
             f"{name} is used without these, and a model trained from it will lack them: "
             f"{'; '.join(unused)}."
@@ -120,35 +120,35 @@ def _several(ids: object) -> bool:
     return isinstance(ids, list) and len(ids) > 1
 
 
-def read_config(folder: Path, name: str) -> Config:
-    config = read_json(folder / "config.json")
-    if str(config.get("model_type")) not in FORMATS:
+def read_config(folder: Path, name: str) -> HFConfig:
+    hf_config = read_json(folder / "config.json")
+    if str(hf_config.get("model_type")) not in FORMATS:
         raise InputError(
-            f"{name} holds a '{config.get('model_type')}' model. Name a run, or a model of one of "
+            f"{name} holds a '{hf_config.get('model_type')}' model. Name a run, or a model of one of "
             f"these types: {', '.join(FORMATS)}."
         )
-    if config.get("quantization_config"):
+    if hf_config.get("quantization_config"):
         raise InputError(f"{name} is quantized. Name a model with plain weights.")
-    return config
+    return hf_config
 
 
-def unspeakable_ids(model: Transformer, tokenizer: Tokenizer) -> list[int]:
+def suppressed_ids(model: Transformer, tokenizer: Tokenizer) -> list[int]:
     """Reserved ids, and rows that only pad the table: generation must not draw them."""
-    family, name_of = model.shape.family, tokenizer.backend.id_to_token
+    family, name_of = model.config.family, tokenizer.backend.id_to_token
     reserved = [
         index
         for index in tokenizer.special_ids
         if index != tokenizer.end_id or family == "encoder"
         if family != "seq2seq" or not str(name_of(index)).startswith(("<extra_id_", "<unk>"))
     ]
-    return [*reserved, *range(tokenizer.size, model.shape.vocab_size)]
+    return [*reserved, *range(tokenizer.size, model.config.vocab_size)]
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[Path]:
-    """`building`, for an export of any format."""
+    """`atomic_directory`, for an export of any format."""
     try:
-        with building(folder) as fresh:
+        with atomic_directory(folder) as fresh:
             yield fresh
     except (OSError, SafetensorError) as error:
         raise ShoestringError(

@@ -9,10 +9,10 @@ import numpy as np
 
 from shoestring.errors import InputError
 from shoestring.hub.card import CARD
-from shoestring.hub.convert import to_stock
+from shoestring.hub.convert import to_hf
 from shoestring.hub.folder import writing
 from shoestring.models.transformer import Transformer
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import WORDS, Tokenizer
 from shoestring.utils.files import write_text
 
@@ -45,8 +45,8 @@ class _Array(np.ndarray):
 def save_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, history: str) -> None:
     import gguf
 
-    shape, parts = model.shape, json.loads(tokenizer.backend.to_str())
-    if shape.design != "qwen3" or not shape.token_head or shape.out_bias or shape.rope_stretch:
+    config, parts = model.config, json.loads(tokenizer.backend.to_str())
+    if config.design != "qwen3" or not config.token_head or config.out_bias or config.rope_stretch:
         raise InputError(
             "Only a language model from the gpt recipe goes into GGUF. Use --format transformers."
         )
@@ -57,38 +57,38 @@ def save_gguf(folder: Path, model: Transformer, tokenizer: Tokenizer, history: s
             "llama.cpp would split text differently from this model's tokenizer. Train with "
             "data.tokenizer=bpe and without clean.normalise."
         )
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, shape.layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.layers)
     with writing(folder) as fresh, closing(gguf.GGUFWriter(fresh / _FILE, "qwen3")) as writer:
         _describe_model(writer, model)
-        _describe_tokenizer(writer, tokenizer, shape.vocab_size, parts["model"]["merges"])
-        for name, tensor in to_stock(model)[1].items():
+        _describe_tokenizer(writer, tokenizer, config.vocab_size, parts["model"]["merges"])
+        for name, tensor in to_hf(model)[1].items():
             theirs = str(names.get_name(name, try_suffixes=[".weight"]))
             writer.add_tensor(theirs, tensor.numpy().view(_Array))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-        ending = "\n" if shape.task else ""  # as fine-tuning had it
+        ending = "\n" if config.task else ""  # as fine-tuning had it
         template = 'TEMPLATE """{{ .Prompt }}' + ending + '"""'
         write_text(
-            fresh / "Modelfile", f"FROM ./{_FILE}\n{template}\nPARAMETER num_ctx {shape.length}\n"
+            fresh / "Modelfile", f"FROM ./{_FILE}\n{template}\nPARAMETER num_ctx {config.length}\n"
         )
         write_text(fresh / CARD, _CARD + history)
 
 
 def _describe_model(writer: Any, model: Transformer) -> None:
-    shape = model.shape
+    config = model.config
     writer.add_name("shoestring")
     writer.add_file_type(0)  # all float32
-    writer.add_context_length(shape.length)
-    writer.add_embedding_length(shape.width)
-    writer.add_block_count(shape.layers)
-    writer.add_feed_forward_length(shape.feed_forward)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.key_heads or shape.heads)
-    writer.add_key_length(shape.head_width)
-    writer.add_value_length(shape.head_width)
-    writer.add_rope_freq_base(shape.rope_base)
-    writer.add_layer_norm_rms_eps(shape.norm_eps)
+    writer.add_context_length(config.length)
+    writer.add_embedding_length(config.width)
+    writer.add_block_count(config.layers)
+    writer.add_feed_forward_length(config.feed_forward)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.key_heads or config.heads)
+    writer.add_key_length(config.head_width)
+    writer.add_value_length(config.head_width)
+    writer.add_rope_freq_base(config.rope_base)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
 
 
 def _describe_tokenizer(
@@ -96,14 +96,14 @@ def _describe_tokenizer(
 ) -> None:
     from gguf import TokenType
 
-    lexicon, tokens = Lexicon.of(tokenizer), [*map(tokenizer.backend.id_to_token, range(size))]
-    kinds = [TokenType.NORMAL if is_text else TokenType.CONTROL for is_text in lexicon.is_text]
+    vocab, tokens = Vocabulary.of(tokenizer), [*map(tokenizer.backend.id_to_token, range(size))]
+    kinds = [TokenType.NORMAL if is_text else TokenType.CONTROL for is_text in vocab.is_text]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list([token or f"[PAD{index}]" for index, token in enumerate(tokens)])
     writer.add_token_types(kinds + [TokenType.UNUSED] * (size - len(kinds)))
     writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_bos_token_id(lexicon.end)
-    writer.add_eos_token_id(lexicon.end)
-    writer.add_pad_token_id(lexicon.pad)
+    writer.add_bos_token_id(vocab.end)
+    writer.add_eos_token_id(vocab.end)
+    writer.add_pad_token_id(vocab.pad)
     writer.add_add_bos_token(False)

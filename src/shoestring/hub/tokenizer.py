@@ -8,16 +8,16 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from shoestring.settings.architecture import Architecture
-from shoestring.tokenizer.special_tokens import Lexicon, special_ids, template
+from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import write_json, write_text
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Architecture) -> dict[str, int]:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) -> dict[str, int]:
     """Returns the special ids that belong in the model's configuration."""
-    ids = special_ids(Lexicon.of(tokenizer), shape)
+    ids = special_ids(Vocabulary.of(tokenizer), config)
     names = {role: str(tokenizer.backend.id_to_token(index)) for role, index in ids.items()}
-    has_segments = shape.segments > 1
+    has_segments = config.segments > 1
     write_json(
         folder / "tokenizer_config.json",
         {
@@ -26,9 +26,9 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Architecture) -> 
             **{f"{role}_token": name for role, name in names.items()},
             "end_token": tokenizer.end_token,
             # As in training, text never becomes a control id. But masks have to be typed.
-            "split_special_tokens": shape.family == "decoder",
+            "split_special_tokens": config.family == "decoder",
             "clean_up_tokenization_spaces": False,
-            "model_max_length": shape.length,
+            "model_max_length": config.length,
             "model_input_names": [
                 "input_ids",
                 *["token_type_ids"] * has_segments,
@@ -36,9 +36,9 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Architecture) -> 
             ],
         },
     )
-    framed = with_typed_gaps(tokenizer) if shape.family != "decoder" else _copy(tokenizer)
+    framed = with_typed_gaps(tokenizer) if config.family != "decoder" else _copy(tokenizer)
     single, pair = (
-        [names.get(word, word) for word in template(shape, two)] for two in (False, True)
+        [names.get(word, word) for word in template(config, two)] for two in (False, True)
     )
     if pair != ["$A", "$B"]:
         second = pair.index("$B") if has_segments else len(pair)

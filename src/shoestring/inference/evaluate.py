@@ -18,7 +18,7 @@ from shoestring.objectives.base import TASKS
 from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _LONGEST_WINDOW = 2048  # unless data.length asks for more
@@ -27,14 +27,16 @@ _MOST_TOKENS, _LONGEST, _ROWS = 100_000, 512, 16
 
 
 def score_text(model: Transformer, tokenizer: Tokenizer, request: Request) -> Scores:
-    settings, shape, hardware = request.settings, model.shape, Hardware.choose(request.settings)
-    length = request.given.get("data.length", min(shape.length, _LONGEST_WINDOW))
-    if length > shape.length:
-        raise InputError(f"Setting data.length={length}: the model takes {shape.length} at most.")
+    settings, config, hardware = request.settings, model.config, Hardware.choose(request.settings)
+    length = request.given.get("data.length", min(config.length, _LONGEST_WINDOW))
+    if length > config.length:
+        raise InputError(f"Setting data.length={length}: the model takes {config.length} at most.")
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
-    ordering = {"objective.sentence_order": shape.order_head, "model.embedding_width": None}
-    settings = updated(settings, {"data.length": length, "model.design": shape.design} | ordering)
-    task = TASKS[shape.family](model, settings, Lexicon.of(tokenizer), np.ones(shape.vocab_size))
+    ordering = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
+    settings = updated(settings, {"data.length": length, "model.design": config.design} | ordering)
+    task = TASKS[config.family](
+        model, settings, Vocabulary.of(tokenizer), np.ones(config.vocab_size)
+    )
     batches = task.validation(stream, tokenizer)(settings.eval.max_examples)
     return evaluate(task.to(hardware.device), task, batches, hardware)
 
@@ -48,42 +50,42 @@ def corpus_losses(
             f"--per-token shows up to {_MOST_TOKENS:,} tokens, and this text has "
             f"{stream.text_tokens():,}. Name a shorter one."
         )
-    lexicon = Lexicon.of(tokenizer)
-    return [each for ids in stream.documents() for each in _losses(model, lexicon, ids.tolist())]
+    vocab = Vocabulary.of(tokenizer)
+    return [each for ids in stream.documents() for each in _losses(model, vocab, ids.tolist())]
 
 
 @torch.no_grad()
-def _losses(model: Transformer, lexicon: Lexicon, document: list[int]) -> Iterator[dict[str, Any]]:
+def _losses(model: Transformer, vocab: Vocabulary, document: list[int]) -> Iterator[dict[str, Any]]:
     """A decoder predicts each from those before it. The others restore each, hidden on its own."""
-    ids = [lexicon.end, *document]
-    is_decoder = model.shape.family == "decoder"
-    size = min(model.shape.length, 4 * _LONGEST if is_decoder else _LONGEST) - 2 * (not is_decoder)
+    ids = [vocab.end, *document]
+    is_decoder = model.config.family == "decoder"
+    size = min(model.config.length, 4 * _LONGEST if is_decoder else _LONGEST) - 2 * (not is_decoder)
     for start in range(0, len(ids) - 1, size):
         window = torch.tensor(ids[start : start + size + 1], device=model.device)
         if is_decoder:
             hidden = model.hidden(window[None, :-1])[0]
         else:
             places = torch.arange(len(window) - 1).split(_ROWS)
-            hidden = torch.cat([_at_gaps(model, window[1:], some, lexicon) for some in places])
+            hidden = torch.cat([_at_gaps(model, window[1:], some, vocab) for some in places])
         copies = model.copies(hidden[None], window[None, :-1])
         losses, _ = token_scores(
             model.head_input(hidden), model.head_weight, window[1:], model.head_bias, copies
         )
         for token, loss in zip(window[1:].tolist(), losses.tolist(), strict=True):
-            yield {"token": lexicon.spellings[token], "id": token, "loss": loss}
+            yield {"token": vocab.token_strings[token], "id": token, "loss": loss}
 
 
-def _at_gaps(model: Transformer, text: Tensor, places: Tensor, lexicon: Lexicon) -> Tensor:
+def _at_gaps(model: Transformer, text: Tensor, places: Tensor, vocab: Vocabulary) -> Tensor:
     def rows(before: list[int], gap: int, last: int) -> Tensor:
         framed = text.new_tensor([*before, *text.tolist(), last]).repeat(len(places), 1)
         framed[range(len(places)), places + len(before)] = gap
         return framed
 
     if model.decoder is None:
-        hidden = model.hidden(rows([lexicon.start], lexicon.mask, lexicon.separator))
+        hidden = model.hidden(rows([vocab.start], vocab.mask, vocab.separator))
         return hidden[range(len(places)), places + 1]
-    if not len(lexicon.sentinels):
+    if not len(vocab.sentinels):
         raise InputError("The model's tokenizer has no <extra_id_0>, so it cannot mark a gap.")
-    gap = int(lexicon.sentinels[0])
-    opening = text.new_tensor([lexicon.pad, gap]).repeat(len(places), 1)
-    return model.decoded(opening, model.hidden(rows([], gap, lexicon.end)))[:, 1]
+    gap = int(vocab.sentinels[0])
+    opening = text.new_tensor([vocab.pad, gap]).repeat(len(places), 1)
+    return model.decoded(opening, model.hidden(rows([], gap, vocab.end)))[:, 1]

@@ -43,7 +43,7 @@ def _writer(name: str, format: str) -> Writer:
     history = training_section_in(source)
     if format == "gguf":
         model, tokenizer = load_model(source, name)
-        if lost := [*losses(source, model.shape.family)]:
+        if lost := [*losses(source, model.config.family)]:
             raise InputError(
                 f"In GGUF, {name} would lose {'; '.join(lost)}. Use --format transformers, and "
                 "convert that with llama.cpp."
@@ -52,7 +52,7 @@ def _writer(name: str, format: str) -> Writer:
     files = model_files(source, name)
     if history:
         model, tokenizer = load_model(source, name, quiet=True)
-        card = model_card(model.shape, tokenizer, history)
+        card = model_card(model.config, tokenizer, history)
     elif local is None and (source / CARD).is_file():  # published, with its licence and credit
         card = (source / CARD).read_text("utf-8", "replace")
     else:

@@ -6,54 +6,54 @@ from itertools import islice, takewhile
 import torch
 
 from shoestring.errors import InputError
-from shoestring.hub.folder import unspeakable_ids
+from shoestring.hub.folder import suppressed_ids
 from shoestring.hub.tokenizer import with_typed_gaps
-from shoestring.models.generation import Sampling, answers, continuation, fillings
+from shoestring.models.generation import SamplingConfig, answers, continuation, fillings
 from shoestring.models.transformer import Transformer
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _MASK = re.compile(r"\[MASK\]|<mask>")
 
 
-def write(
-    model: Transformer, tokenizer: Tokenizer, prompt: str, max_tokens: int, sampling: Sampling
+def generate_text(
+    model: Transformer, tokenizer: Tokenizer, prompt: str, max_tokens: int, sampling: SamplingConfig
 ) -> str:
     """A decoder continues the prompt, an encoder fills its masks, an encoder-decoder answers."""
     prompt = prompt.encode(errors="replace").decode()
-    if model.shape.family == "encoder":
+    if model.config.family == "encoder":
         return _filled(model, tokenizer, prompt, sampling)
-    banned, start = unspeakable_ids(model, tokenizer), model.shape.start_id
-    if model.shape.family == "decoder":
+    banned, start = suppressed_ids(model, tokenizer), model.config.start_id
+    if model.config.family == "decoder":
         ids = [*([] if start is None else [start]), *tokenizer.encode(prompt)]
         tokens = continuation(model, ids or [tokenizer.end_id], sampling, banned)
         ended = takewhile(tokenizer.end_id.__ne__, islice(tokens, max_tokens))
         return prompt + _after(tokenizer, ids, [*ended])
-    lexicon = Lexicon.of(tokenizer)
+    vocab = Vocabulary.of(tokenizer)
     typed = with_typed_gaps(tokenizer).encode(_numbered_gaps(prompt)).ids
-    row = torch.tensor([[*typed, lexicon.end]], device=model.device)
-    bounds = (lexicon.pad, lexicon.end)
+    row = torch.tensor([[*typed, vocab.end]], device=model.device)
+    bounds = (vocab.pad, vocab.end)
     [answer] = answers(model, row, None, bounds, max_tokens, sampling.drawer(banned))
     return tokenizer.backend.decode(
         answer, skip_special_tokens="<extra_id_" not in _numbered_gaps(prompt)
     )
 
 
-def _filled(model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: Sampling) -> str:
-    lexicon = Lexicon.of(tokenizer)
-    typed = _MASK.sub(str(tokenizer.backend.id_to_token(lexicon.mask)), prompt)
-    row = [lexicon.start, *with_typed_gaps(tokenizer).encode(typed).ids, lexicon.separator]
-    if lexicon.mask not in row:
+def _filled(model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: SamplingConfig) -> str:
+    vocab = Vocabulary.of(tokenizer)
+    typed = _MASK.sub(str(tokenizer.backend.id_to_token(vocab.mask)), prompt)
+    row = [vocab.start, *with_typed_gaps(tokenizer).encode(typed).ids, vocab.separator]
+    if vocab.mask not in row:
         raise InputError("An encoder fills gaps. Mark one in the prompt: 'It was a [MASK] day.'")
-    if len(row) > model.shape.length:
+    if len(row) > model.config.length:
         raise InputError(
-            f"The prompt has {len(row)} tokens, and the model takes {model.shape.length}. "
+            f"The prompt has {len(row)} tokens, and the model takes {model.config.length}. "
             "Shorten it."
         )
-    tokens = fillings(model, row, lexicon.mask, sampling.drawer(unspeakable_ids(model, tokenizer)))
+    tokens = fillings(model, row, vocab.mask, sampling.drawer(suppressed_ids(model, tokenizer)))
 
     def fill(gap: re.Match[str]) -> str:
-        piece = lexicon.spellings[next(tokens)]
+        piece = vocab.token_strings[next(tokens)]
         return piece if gap[0].startswith(" ") else piece.lstrip(" ")
 
     return re.sub(f" ?(?:{_MASK.pattern})", fill, prompt)

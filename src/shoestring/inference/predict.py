@@ -16,7 +16,7 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tasks.columns import Columns, find_fields, header_names, to_examples
-from shoestring.tasks.data_module import TaskMaterial, load_task, predict
+from shoestring.tasks.data_module import FinetuneDataModule, load_task, predict
 from shoestring.tasks.examples import Fields, Kind, Row, TaskData
 from shoestring.tasks.glue import GLUE
 from shoestring.tasks.tabular import labelled, read_rows
@@ -27,16 +27,18 @@ def predict_rows(
     model: Transformer, tokenizer: Tokenizer, name: str, request: Request
 ) -> list[dict[str, Any]]:
     """Each row with its own cells, and a `prediction` that is None if it has no text."""
-    shape = model.shape
-    if not shape.labels and not shape.task:
+    config = model.config
+    if not config.labels and not config.task:
         raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `generate`.")
-    settings = _settings(request, shape, name, _kind(shape))
-    rows, fields = _read(settings, shape, None)
+    settings = _settings(request, config, name, _kind(config))
+    rows, fields = _read(settings, config, None)
     examples = to_examples(rows, fields, None)
-    material = TaskMaterial(TaskData(_kind(shape), fields, [], {}), tokenizer, shape, settings)
-    hardware, task = Hardware.choose(settings), material.task(model, settings)
+    data_module = FinetuneDataModule(
+        TaskData(_kind(config), fields, [], {}), tokenizer, config, settings
+    )
+    hardware, task = Hardware.choose(settings), data_module.task(model, settings)
     found = iter(
-        predict(task.to(hardware.device), material.encode([*filter(None, examples)]), hardware)
+        predict(task.to(hardware.device), data_module.encode([*filter(None, examples)]), hardware)
     )
     return [
         {f"old_{name}" if name in ("prediction", "confidence") else name: row[name] for name in row}
@@ -46,34 +48,37 @@ def predict_rows(
 
 
 def score_task(model: Transformer, tokenizer: Tokenizer, name: str, request: Request) -> Scores:
-    shape = model.shape
-    task: Any = request.settings.task.name or (shape.task or {}).get("name") or _kind(shape)
+    config = model.config
+    task: Any = request.settings.task.name or (config.task or {}).get("name") or _kind(config)
     if task == "glue":
         raise InputError("A model has a head for one task of GLUE. Name that one.")
-    settings = _settings(request, shape, name, task)
+    settings = _settings(request, config, name, task)
     if task == "sni" or task in GLUE:
         data = load_task(_as_held_out(settings), tokenizer, with_training=False)
     else:
-        rows, fields = _read(settings, shape, task)
+        rows, fields = _read(settings, config, task)
         data = TaskData(task, fields, [], {"dev": labelled(rows, fields, task)})
-    if data.kind != _kind(shape):
+    if data.kind != _kind(config):
         raise InputError(f"{name} has no head for the task {task}. Use `finetune` to give it one.")
     if data.kind == "classify":
-        _respell_labels(data, shape.labels)
-    material, hardware = TaskMaterial(data, tokenizer, shape, settings), Hardware.choose(settings)
-    module = material.task(model, settings).to(hardware.device)
+        _respell_labels(data, config.labels)
+    data_module, hardware = (
+        FinetuneDataModule(data, tokenizer, config, settings),
+        Hardware.choose(settings),
+    )
+    module = data_module.task(model, settings).to(hardware.device)
     return evaluate(
-        module, module, material.validation(module)(settings.eval.max_examples), hardware
+        module, module, data_module.validation(module)(settings.eval.max_examples), hardware
     )
 
 
-def _kind(shape: Architecture) -> Kind:
-    return "classify" if shape.labels[1:] else "regress" if shape.labels else "seq2seq"
+def _kind(config: Architecture) -> Kind:
+    return "classify" if config.labels[1:] else "regress" if config.labels else "seq2seq"
 
 
-def _settings(request: Request, shape: Architecture, name: str, task: str) -> Settings:
+def _settings(request: Request, config: Architecture, name: str, task: str) -> Settings:
     request = Request.gather({}, overrides=request.given | {"task.name": task})
-    return fitted_to_task(request, shape, name).settings
+    return fitted_to_task(request, config, name).settings
 
 
 def _as_held_out(settings: Settings) -> Settings:
@@ -82,9 +87,9 @@ def _as_held_out(settings: Settings) -> Settings:
     return settings.model_copy(update={"valid": settings.corpus}) if is_file else settings
 
 
-def _read(settings: Settings, shape: Architecture, kind: Kind | None) -> tuple[list[Row], Fields]:
+def _read(settings: Settings, config: Architecture, kind: Kind | None) -> tuple[list[Row], Fields]:
     """The columns that the model was trained on or, failing those, whichever look right."""
-    card = shape.task or {}
+    card = config.task or {}
     usual = Fields(*(card.get(role) for role in Fields._fields))  # type: ignore[arg-type]
     headers = (*header_names(settings), "#1 string", *(plain(name) for name in usual if name))
     rows = read_rows(find_files(settings.corpus), settings.data, headers, card.get("name") in GLUE)

@@ -14,7 +14,7 @@ from shoestring.settings.architecture import Architecture
 _LONGEST_PLAIN_ROW = 512  # beyond it the score matrices outgrow the processor's cache
 
 
-class View(NamedTuple):
+class AttentionContext(NamedTuple):
     """What the blocks of a stack share in one pass."""
 
     angles: tuple[Tensor, Tensor] | None
@@ -72,59 +72,61 @@ def _by_head(x: Tensor, head_width: int) -> Tensor:
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self._shape, self._sizes = shape, shape.attention_sizes
-        self._dropout = shape.dropout if shape.drops_attention else 0.0
-        self.qkv = Projection(shape.width, *self._sizes, bias=shape.qkv_bias)
+        self._config, self._sizes = config, config.attention_sizes
+        self._dropout = config.dropout if config.drops_attention else 0.0
+        self.qkv = Projection(config.width, *self._sizes, bias=config.qkv_bias)
         self.query_norm, self.key_norm = (
-            RMSNorm(shape.head_width, shape.norm_eps) if shape.qk_norm else nn.Identity()
+            RMSNorm(config.head_width, config.norm_eps) if config.qk_norm else nn.Identity()
             for _ in range(2)
         )
-        self.out = Projection(self._sizes[0], shape.width, bias=shape.out_bias, is_output=True)
+        self.out = Projection(self._sizes[0], config.width, bias=config.out_bias, is_output=True)
 
-    def forward(self, x: Tensor, view: View, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None) -> Tensor:
         x, dropout = self.qkv(x), self._dropout if self.training else 0.0
         is_usual = cache is None and not dropout and len(set(self._sizes)) == 1
-        if is_usual and suits(x, self._shape.head_width):
-            return self.out(self._fused(x, view))
+        if is_usual and suits(x, self._config.head_width):
+            return self.out(self._fused(x, context))
         parts = x.split(self._sizes, dim=-1)
-        queries, keys, values = (_by_head(part, self._shape.head_width) for part in parts)
+        queries, keys, values = (_by_head(part, self._config.head_width) for part in parts)
         queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if view.angles is not None:
-            queries, keys = rotate(queries, *view.angles), rotate(keys, *view.angles)
+        if context.angles is not None:
+            queries, keys = rotate(queries, *context.angles), rotate(keys, *context.angles)
         queries, keys = queries.to(values.dtype), keys.to(values.dtype)
         if cache is not None:
             keys, values = cache.extend(keys, values)
-        return self.out(attend(queries, keys, values, view.bias, view.causal, dropout))
+        return self.out(attend(queries, keys, values, context.bias, context.causal, dropout))
 
-    def _fused(self, x: Tensor, view: View) -> Tensor:
-        shape, weights = self._shape, [*self.query_norm.parameters(), *self.key_norm.parameters()]
-        heads = Heads(shape.heads, shape.head_width, view.causal, view.angles, shape.norm_eps)
+    def _fused(self, x: Tensor, context: AttentionContext) -> Tensor:
+        config, weights = self._config, [*self.query_norm.parameters(), *self.key_norm.parameters()]
+        heads = Heads(
+            config.heads, config.head_width, context.causal, context.angles, config.norm_eps
+        )
         return fused_attention(
-            heads, x, None, view.bias, torch.stack((*weights,)) if weights else None
+            heads, x, None, context.bias, torch.stack((*weights,)) if weights else None
         )
 
 
 class CrossAttention(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
-        queries, keys, values = shape.attention_sizes
-        self._heads, self._head_width = shape.heads, shape.head_width
-        self.query = Projection(shape.width, queries)
-        self.key_value = Projection(shape.width, keys, values)
-        self.out = Projection(queries, shape.width, is_output=True)
+        queries, keys, values = config.attention_sizes
+        self._heads, self._head_width = config.heads, config.head_width
+        self.query = Projection(config.width, queries)
+        self.key_value = Projection(config.width, keys, values)
+        self.out = Projection(queries, config.width, is_output=True)
 
-    def forward(self, x: Tensor, view: View, cache: KeyValueCache | None) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None) -> Tensor:
         x, width = self.query(x), self._head_width
         if cache is None and suits(x, width):
-            heads, source = Heads(self._heads, width), self.key_value(view.source)
-            return self.out(fused_attention(heads, x, source, view.source_bias))
+            heads, source = Heads(self._heads, width), self.key_value(context.source)
+            return self.out(fused_attention(heads, x, source, context.source_bias))
         known = None if cache is None else cache.of_source
         if known is None:
-            parts = self.key_value(view.source).chunk(2, dim=-1)
+            parts = self.key_value(context.source).chunk(2, dim=-1)
             known = tuple(_by_head(part, width).contiguous() for part in parts)
         if cache is not None:
             cache.of_source = known
         queries = _by_head(x, width)
-        return self.out(attend(queries, known[0], known[1], view.source_bias, False, 0.0))
+        return self.out(attend(queries, known[0], known[1], context.source_bias, False, 0.0))

@@ -6,35 +6,37 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.models.attention import (
+    AttentionContext,
     CrossAttention,
     KeyValueCache,
     SelfAttention,
-    View,
     future_bias,
 )
 from shoestring.models.layers import FeedForward, make_norm
-from shoestring.models.positions import Angles, RelativeBias, rotary_channels
+from shoestring.models.positions import RelativeBias, RotaryAngles, rotary_channels
 from shoestring.settings.architecture import Architecture
 
 
 class Block(nn.Module):
     """Each branch f computes x + f(Norm(x)) or, with post-norm, Norm(x + f(x))."""
 
-    def __init__(self, shape: Architecture, is_first: bool, reads_source: bool) -> None:
+    def __init__(self, config: Architecture, is_first: bool, reads_source: bool) -> None:
         super().__init__()
-        has_norm = shape.first_norm or not is_first
-        self.attention_norm = make_norm(shape) if has_norm else nn.Identity()
-        self.attention = SelfAttention(shape)
-        self.cross_norm = make_norm(shape) if reads_source else nn.Identity()
-        self.cross = CrossAttention(shape) if reads_source else None
-        self.feed_forward_norm = make_norm(shape)
-        self.feed_forward = FeedForward(shape)
-        self.dropout, self._post_norm = nn.Dropout(shape.dropout), shape.post_norm
+        has_norm = config.first_norm or not is_first
+        self.attention_norm = make_norm(config) if has_norm else nn.Identity()
+        self.attention = SelfAttention(config)
+        self.cross_norm = make_norm(config) if reads_source else nn.Identity()
+        self.cross = CrossAttention(config) if reads_source else None
+        self.feed_forward_norm = make_norm(config)
+        self.feed_forward = FeedForward(config)
+        self.dropout, self._post_norm = nn.Dropout(config.dropout), config.post_norm
 
-    def forward(self, x: Tensor, view: View, cache: KeyValueCache | None = None) -> Tensor:
-        x = self._branch(x, self.attention_norm, self.attention, view, cache)
+    def forward(
+        self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None = None
+    ) -> Tensor:
+        x = self._branch(x, self.attention_norm, self.attention, context, cache)
         if self.cross is not None:
-            x = self._branch(x, self.cross_norm, self.cross, view, cache)
+            x = self._branch(x, self.cross_norm, self.cross, context, cache)
         return self._branch(x, self.feed_forward_norm, self.feed_forward)
 
     def _branch(self, x: Tensor, norm: nn.Module, layer: nn.Module, *more: object) -> Tensor:
@@ -59,50 +61,50 @@ class Depth:
 
 
 class Stack(nn.Module):
-    def __init__(self, shape: Architecture, layers: int, causal: bool, depth: Depth) -> None:
+    def __init__(self, config: Architecture, layers: int, causal: bool, depth: Depth) -> None:
         super().__init__()
         self.layers, self._causal, self._depth = layers, causal, depth
-        reads_source = causal and shape.family == "seq2seq"
+        reads_source = causal and config.family == "seq2seq"
         self.blocks = nn.ModuleList(
-            Block(shape, index == 0, reads_source)
-            for index in range(1 if shape.shared_blocks else layers)
+            Block(config, index == 0, reads_source)
+            for index in range(1 if config.shared_blocks else layers)
         )
-        self.final_norm = nn.Identity() if shape.post_norm else make_norm(shape)
-        is_rotary, is_relative = shape.positions == "rotary", shape.positions == "relative"
+        self.final_norm = nn.Identity() if config.post_norm else make_norm(config)
+        is_rotary, is_relative = config.positions == "rotary", config.positions == "relative"
         self.rotary = (
-            Angles(rotary_channels(shape), shape.rope_base, shape.rope_stretch)
+            RotaryAngles(rotary_channels(config), config.rope_base, config.rope_stretch)
             if is_rotary
             else None
         )
-        self.relative = RelativeBias(shape.heads, causal) if is_relative else None
+        self.relative = RelativeBias(config.heads, causal) if is_relative else None
 
     def forward(
         self,
         x: Tensor,
-        real: Tensor | None = None,
+        attention_mask: Tensor | None = None,
         caches: Sequence[KeyValueCache] = (),
         source: Tensor | None = None,
-        source_real: Tensor | None = None,
+        source_mask: Tensor | None = None,
     ) -> Tensor:
-        """`real` is false at padding, which stands at the end of a row."""
+        """`attention_mask` is false at padding, which stands at the end of a row."""
         start, length = caches[0].length if caches else 0, x.shape[1]
         biases = [] if self.relative is None else [self.relative.between(start, length)]
-        if real is not None and not self._causal:
-            biases.append(_padding_bias(real))
+        if attention_mask is not None and not self._causal:
+            biases.append(_padding_bias(attention_mask))
         if self._causal and (biases or start):
             biases.append(future_bias(length, start + length, x))
-        view = View(
+        context = AttentionContext(
             angles=None if self.rotary is None else self.rotary(start, length),
             bias=sum(biases[1:], biases[0]) if biases else None,
             causal=self._causal and not biases,
             source=source,
-            source_bias=None if source_real is None else _padding_bias(source_real),
+            source_bias=None if source_mask is None else _padding_bias(source_mask),
         )
         for layer in self._depth.active(self.layers, self.training):
             block = self.blocks[layer % len(self.blocks)]
-            x = block(x, view, caches[layer] if caches else None)
+            x = block(x, context, caches[layer] if caches else None)
         return self.final_norm(x)
 
 
-def _padding_bias(real: Tensor) -> Tensor:
-    return torch.where(real, 0.0, -torch.inf)[:, None, None]
+def _padding_bias(attention_mask: Tensor) -> Tensor:
+    return torch.where(attention_mask, 0.0, -torch.inf)[:, None, None]

@@ -20,7 +20,7 @@ def once_each(look_up: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
     return F.embedding(places, look_up(distinct))
 
 
-class Pairs(nn.Embedding):
+class BigramEmbedding(nn.Embedding):
     """A vector for each token together with the one before it. Pairs share rows by a hash."""
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -29,30 +29,32 @@ class Pairs(nn.Embedding):
 
 
 class Embedding(nn.Module):
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self._shape, width = shape, shape.table_width
-        self.tokens = nn.Embedding(shape.vocab_size, width)
-        self.spelling = Spelling(shape.vocab_size, width) if shape.spelling else None
-        self.pairs = Pairs(shape.pair_rows, width) if shape.pair_rows else None
+        self._config, width = config, config.table_width
+        self.tokens = nn.Embedding(config.vocab_size, width)
+        self.spelling = SubwordEmbedding(config.vocab_size, width) if config.spelling else None
+        self.pairs = BigramEmbedding(config.pair_rows, width) if config.pair_rows else None
         self.positions: nn.Module | None = None
-        if shape.positions == "learned":
-            self.positions = nn.Embedding(shape.first_position + shape.length, width)
-        elif shape.positions == "sinusoid":
+        if config.positions == "learned":
+            self.positions = nn.Embedding(config.first_position + config.length, width)
+        elif config.positions == "sinusoid":
             self.positions = Sinusoid(width)
-        self.segments = nn.Embedding(shape.segments, width) if shape.segments else None
-        self.norm = make_norm(shape, width) if shape.embedding_norm == "learned" else nn.Identity()
-        self.dropout = nn.Dropout(shape.dropout)
+        self.segments = nn.Embedding(config.segments, width) if config.segments else None
+        self.norm = (
+            make_norm(config, width) if config.embedding_norm == "learned" else nn.Identity()
+        )
+        self.dropout = nn.Dropout(config.dropout)
         self.widen = (
-            Projection(width, shape.width, bias=shape.transform_bias)
-            if shape.embedding_width
+            Projection(width, config.width, bias=config.transform_bias)
+            if config.embedding_width
             else nn.Identity()
         )
 
     def look_up(self, ids: Tensor) -> Tensor:
         x = self.tokens(ids) if self.spelling is None else self.tokens(ids) + self.spelling(ids)
-        if self._shape.embedding_norm == "folded":
-            return rms_norm(x, x.new_ones(x.shape[-1]), self._shape.norm_eps)
+        if self._config.embedding_norm == "folded":
+            return rms_norm(x, x.new_ones(x.shape[-1]), self._config.norm_eps)
         return x
 
     def forward(self, ids: Tensor, start: int = 0, segments: Tensor | None = None) -> Tensor:
@@ -60,15 +62,15 @@ class Embedding(nn.Module):
         if self.pairs is not None:
             x = x + self.pairs(ids)
         if self.positions is not None:
-            first = self._shape.first_position + start
+            first = self._config.first_position + start
             x = x + self.positions(torch.arange(first, first + ids.shape[1], device=ids.device))
         if self.segments is not None:
-            is_single = segments is None or self._shape.segments == 1
+            is_single = segments is None or self._config.segments == 1
             x = x + (self.segments.weight[0] if is_single else self.segments(segments))
         return self.widen(self.dropout(self.norm(x))).float()
 
 
-class Spelling(nn.Embedding):
+class SubwordEmbedding(nn.Embedding):
     traits: Tensor  # each token's rows
 
     def __init__(self, vocab_size: int, width: int) -> None:
@@ -82,10 +84,10 @@ class Spelling(nn.Embedding):
         return _SHARE * F.embedding_bag(self.traits, self.weight, mode="sum")
 
 
-def note_spellings(module: nn.Module, spellings: Sequence[str]) -> None:
+def assign_subwords(module: nn.Module, token_strings: Sequence[str]) -> None:
     """Give each token its rows, in every such table of the module."""
     hashes = torch.tensor(
-        [[zlib.crc32(t.encode()) for t in traits(*each)] for each in enumerate(spellings)]
+        [[zlib.crc32(t.encode()) for t in traits(*each)] for each in enumerate(token_strings)]
     )
     for table in _tables(module):
         table.traits[: len(hashes)] = hashes % table.num_embeddings
@@ -105,5 +107,5 @@ def parameter_count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters() if id(weight) not in folded)
 
 
-def _tables(module: nn.Module) -> list[Spelling]:
-    return [table for table in module.modules() if isinstance(table, Spelling)]
+def _tables(module: nn.Module) -> list[SubwordEmbedding]:
+    return [table for table in module.modules() if isinstance(table, SubwordEmbedding)]

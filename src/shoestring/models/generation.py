@@ -15,7 +15,7 @@ _MOST_CACHED = 8192  # new tokens: some models claim a context far beyond any me
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingConfig:
     temperature: float  # 0 always takes the likeliest token
     top_k: int  # 0 for no limit
     top_p: float
@@ -55,13 +55,13 @@ class Sampling:
 
 @torch.inference_mode()
 def continuation(
-    model: Transformer, prompt: Sequence[int], sampling: Sampling, banned: Sequence[int] = ()
+    model: Transformer, prompt: Sequence[int], sampling: SamplingConfig, banned: Sequence[int] = ()
 ) -> Iterator[int]:
     """A decoder's tokens, without end. When the context is full, go on from its later half."""
-    context, draw = min(model.shape.length, len(prompt) + _MOST_CACHED), sampling.drawer(banned)
+    context, draw = min(model.config.length, len(prompt) + _MOST_CACHED), sampling.drawer(banned)
     window, score = list(prompt[-context:]), model.scorer()
     while True:
-        caches = [KeyValueCache(context) for _ in range(model.shape.layers)]
+        caches = [KeyValueCache(context) for _ in range(model.config.layers)]
         while len(window) <= context:
             window.append(draw(_next_logits(model, score, window, caches)))
             yield window[-1]
@@ -76,7 +76,7 @@ def _next_logits(
 ) -> Tensor:
     ids = torch.tensor([window[caches[0].length :]], device=model.device)
     # Pairs and copies need the earlier ids, so such a model reads the whole window again.
-    needs_ids = model.shape.pair_rows or model.shape.pointer_width
+    needs_ids = model.config.pair_rows or model.config.pointer_width
     hidden = model.hidden(ids, caches=() if needs_ids else caches)
     logits, copies = score(hidden[0, -1:]), model.copies(hidden, ids)
     return (copies.at(slice(-1, None)).mixed_into(logits) if copies else logits)[0]
@@ -97,18 +97,18 @@ def fillings(
 def answers(
     model: Transformer,
     ids: Tensor,
-    real: Tensor | None,
+    attention_mask: Tensor | None,
     bounds: tuple[int, int],
     max_tokens: int,
     draw: Callable[[Tensor], int],
 ) -> list[list[int]]:
     """An encoder-decoder's output for each row, between the two ids of `bounds`."""
-    source, (start, end) = model.hidden(ids, real), bounds
-    caches = [KeyValueCache(max_tokens) for _ in range(model.shape.decoder_layers)]
+    source, (start, end) = model.hidden(ids, attention_mask), bounds
+    caches = [KeyValueCache(max_tokens) for _ in range(model.config.decoder_layers)]
     rows, score = [[start] for _ in ids], model.scorer()
     for step in range(max_tokens):
         last = torch.tensor([row[-1:] for row in rows], device=model.device)
-        all_logits = score(model.decoded(last, source, real, caches)[:, 0])
+        all_logits = score(model.decoded(last, source, attention_mask, caches)[:, 0])
         for row, logits in zip(rows, all_logits, strict=True):
             row.append(end if step and row[-1] == end else draw(logits))
         if all(row[-1] == end for row in rows):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from shoestring.models.embedding import Pairs, Spelling
+from shoestring.models.embedding import BigramEmbedding, SubwordEmbedding
 from shoestring.models.layers import Projection
 from shoestring.models.positions import BUCKETS, FARTHEST, RelativeBias, bucket_of
 from shoestring.models.transformer import Transformer
@@ -13,15 +13,15 @@ from shoestring.settings.architecture import Architecture, Init
 
 
 @torch.no_grad()
-def fresh_model(shape: Architecture, init: Init = "normal") -> Transformer:
-    model = Transformer(shape)
+def init_model(config: Architecture, init: Init = "normal") -> Transformer:
+    model = Transformer(config)
     for name, layer in model.named_modules():
         if isinstance(layer, RelativeBias) and init == "speedrun":
             layer.weight.copy_(_nearness(layer))
-        elif isinstance(layer, Spelling | Pairs):
+        elif isinstance(layer, SubwordEmbedding | BigramEmbedding):
             layer.weight.zero_()
         elif isinstance(layer, Projection | nn.Embedding):
-            deviation = _deviation(name, layer, shape, init)
+            deviation = _deviation(name, layer, config, init)
             layer.weight.normal_(std=deviation)
             if init == "minigpt":
                 nn.init.trunc_normal_(layer.weight, 0, deviation, -2 * deviation, 2 * deviation)
@@ -30,38 +30,38 @@ def fresh_model(shape: Architecture, init: Init = "normal") -> Transformer:
     return model
 
 
-def blank_model(shape: Architecture) -> Transformer:
+def meta_model(config: Architecture) -> Transformer:
     """Without any memory for its weights."""
     with torch.device("meta"):
-        return Transformer(shape)
+        return Transformer(config)
 
 
-def model_with(shape: Architecture, weights: Mapping[str, Tensor]) -> Transformer:
-    model = blank_model(shape)
+def model_from_weights(config: Architecture, weights: Mapping[str, Tensor]) -> Transformer:
+    model = meta_model(config)
     wide = {name: w.float() if w.is_floating_point() else w for name, w in weights.items()}
     model.load_state_dict({name: w.contiguous() for name, w in wide.items()}, assign=True)
     return model.eval()
 
 
-def inherited(shape: Architecture, source: Transformer) -> dict[str, Tensor]:
+def inherited(config: Architecture, source: Transformer) -> dict[str, Tensor]:
     """Its weights, less a classifier for other labels."""
-    is_same_task, weights = source.shape.labels == shape.labels, source.state_dict().items()
+    is_same_task, weights = source.config.labels == config.labels, source.state_dict().items()
     return {name: w for name, w in weights if is_same_task or not name.startswith("classifier.")}
 
 
 def _deviation(
-    name: str, layer: Projection | nn.Embedding, shape: Architecture, init: Init
+    name: str, layer: Projection | nn.Embedding, config: Architecture, init: Init
 ) -> float:
     fan_out, fan_in = layer.weight.shape
     is_table, is_output = isinstance(layer, nn.Embedding), getattr(layer, "is_output", False)
     if init in ("normal", "gpt2"):
-        return 0.02 / (2 * shape.layers) ** 0.5 if init == "gpt2" and is_output else 0.02
+        return 0.02 / (2 * config.layers) ** 0.5 if init == "gpt2" and is_output else 0.02
     if init == "minigpt":
         return fan_in**-0.5 / (10 if is_table or is_output or name == "transform.dense" else 1)
     if isinstance(layer, RelativeBias):
-        return shape.width**-0.5
+        return config.width**-0.5
     if is_table or (name == "head" and init == "t5"):
-        return fan_in**-0.5 if shape.tied else 1.0
+        return fan_in**-0.5 if config.tied else 1.0
     if init != "speedrun":
         return fan_in**-0.5
     fan_out = (getattr(layer, "parts", None) or [fan_out])[0]

@@ -54,21 +54,21 @@ class LayerNorm(nn.LayerNorm):
         return super().forward(x.float())
 
 
-def make_norm(shape: Architecture, width: int | None = None) -> nn.Module:
-    if shape.norm == "rms":
-        return RMSNorm(width or shape.width, shape.norm_eps)
-    return LayerNorm(width or shape.width, shape.norm_eps, bias=shape.norm_bias)
+def make_norm(config: Architecture, width: int | None = None) -> nn.Module:
+    if config.norm == "rms":
+        return RMSNorm(width or config.width, config.norm_eps)
+    return LayerNorm(width or config.width, config.norm_eps, bias=config.norm_bias)
 
 
 class FeedForward(nn.Module):
     """W_out·act(W_up x) or, gated, W_out(act(W_gate x) ⊙ W_up x)"""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
-        hidden, bias = shape.feed_forward, shape.feed_forward_bias
-        self.up = Projection(shape.width, *[hidden] * (1 + shape.gated), bias=bias)
-        self.out = Projection(hidden, shape.width, bias=bias, is_output=True)
-        self._activation, self._gated = shape.activation, shape.gated
+        hidden, bias = config.feed_forward, config.feed_forward_bias
+        self.up = Projection(config.width, *[hidden] * (1 + config.gated), bias=bias)
+        self.out = Projection(hidden, config.width, bias=bias, is_output=True)
+        self._activation, self._gated = config.activation, config.gated
 
     def forward(self, x: Tensor) -> Tensor:
         x, activation = self.up(x), ACTIVATIONS[self._activation]
@@ -83,11 +83,11 @@ class FeedForward(nn.Module):
 class HeadTransform(nn.Module):
     """What stands between the last block and the head: a map, often with activation and norm."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.dense = Projection(shape.width, shape.table_width, bias=shape.transform_bias)
-        self.norm = make_norm(shape, shape.table_width) if shape.head_transform else None
-        self._activation = ACTIVATIONS[shape.activation]
+        self.dense = Projection(config.width, config.table_width, bias=config.transform_bias)
+        self.norm = make_norm(config, config.table_width) if config.head_transform else None
+        self._activation = ACTIVATIONS[config.activation]
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.dense(x)

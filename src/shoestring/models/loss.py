@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoestring.kernels.build import serve
 from shoestring.kernels.elementwise import softmax_errors, softmax_sums
-from shoestring.models.pointer import Copies
+from shoestring.models.pointer import PointerWeights
 
 _TINY = 1e-30
 
@@ -109,7 +109,7 @@ def token_scores(
     head: Tensor,
     targets: Tensor,
     bias: Tensor | None = None,
-    copies: Copies | None = None,
+    copies: PointerWeights | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether it was the likeliest."""
     bias = torch.zeros(len(head), device=head.device) if bias is None else bias.float()

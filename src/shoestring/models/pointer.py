@@ -14,15 +14,15 @@ from shoestring.models.layers import Projection
 _RELUCTANCE, _LIMIT = 6.0, 30.0  # of scores: where they start, and how far they can go
 
 
-class Copies(NamedTuple):
+class PointerWeights(NamedTuple):
     weights: Tensor  # [targets, length]
     ids: Tensor
 
-    def at(self, targets: Tensor | slice) -> "Copies":
-        return Copies(self.weights[targets], self.ids[targets])
+    def at(self, targets: Tensor | slice) -> "PointerWeights":
+        return PointerWeights(self.weights[targets], self.ids[targets])
 
-    def split(self, counts: list[int]) -> list["Copies"]:
-        return [*map(Copies, self.weights.split(counts), self.ids.split(counts))]
+    def split(self, counts: list[int]) -> list["PointerWeights"]:
+        return [*map(PointerWeights, self.weights.split(counts), self.ids.split(counts))]
 
     def weight_of(self, targets: Tensor) -> Tensor:
         return (self.weights * (self.ids == targets[:, None])).sum(dim=1)
@@ -51,9 +51,9 @@ class Pointer(nn.Module):
         self.query = Projection(width, channels, is_output=True)
         self.keys = Projection(width, channels, channels)
 
-    def forward(self, hidden: Tensor, ids: Tensor) -> Copies:
+    def forward(self, hidden: Tensor, ids: Tensor) -> PointerWeights:
         queries, (own, expected) = self.query(hidden), self.keys(hidden).chunk(2, dim=-1)
         keys, length = own + F.pad(expected, (0, 0, 1, -1)), ids.shape[1]
         scores = (queries * queries.shape[2] ** -0.5 @ keys.mT).float() - _RELUCTANCE
         weights = scores.clamp(-_LIMIT, _LIMIT).exp().tril()
-        return Copies(weights.flatten(0, 1), torch.repeat_interleave(ids, length, dim=0))
+        return PointerWeights(weights.flatten(0, 1), torch.repeat_interleave(ids, length, dim=0))

@@ -10,7 +10,7 @@ from shoestring.settings.architecture import Architecture
 BUCKETS, FARTHEST = 32, 128
 
 
-class Angles(nn.Module):
+class RotaryAngles(nn.Module):
     """At position s, pair i of r channels has the angle s·base^(−2i/r)."""
 
     frequencies: Tensor
@@ -32,8 +32,8 @@ class Angles(nn.Module):
         return angles.cos(), angles.sin()
 
 
-def rotary_channels(shape: Architecture) -> int:
-    return max(2, int(shape.head_width * shape.rope_share) // 2 * 2)
+def rotary_channels(config: Architecture) -> int:
+    return max(2, int(config.head_width * config.rope_share) // 2 * 2)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class Sinusoid(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.angles = Angles(width, 10_000.0)
+        self.angles = RotaryAngles(width, 10_000.0)
         self.scale = nn.Parameter(torch.full([1], width**-0.5))
 
     def forward(self, positions: Tensor) -> Tensor:

@@ -9,41 +9,45 @@ from torch import Tensor, nn
 
 from shoestring.models.attention import KeyValueCache
 from shoestring.models.blocks import Depth, Stack
-from shoestring.models.embedding import Embedding, Spelling, once_each
+from shoestring.models.embedding import Embedding, SubwordEmbedding, once_each
 from shoestring.models.layers import Head, HeadTransform, Projection
-from shoestring.models.pointer import Copies, Pointer
+from shoestring.models.pointer import Pointer, PointerWeights
 from shoestring.settings.architecture import Architecture
 
 _SPARSE_FROM = 256  # rows
 
 
 class Transformer(nn.Module):
-    """Its matrices are not set yet: see `building`."""
+    """Its matrices are not set yet: see `atomic_directory`."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.shape, width = shape, shape.width
+        self.config, width = config, config.width
         self.depth = Depth()
-        self.embedding = Embedding(shape)
-        self.stack = Stack(shape, shape.layers, shape.family == "decoder", self.depth)
+        self.embedding = Embedding(config)
+        self.stack = Stack(config, config.layers, config.family == "decoder", self.depth)
         self.decoder = (
-            Stack(shape, shape.decoder_layers, True, self.depth) if shape.decoder_layers else None
+            Stack(config, config.decoder_layers, True, self.depth)
+            if config.decoder_layers
+            else None
         )
-        has_transform = shape.head_transform or (shape.embedding_width and shape.token_head)
-        self.transform = HeadTransform(shape) if has_transform else nn.Identity()
+        has_transform = config.head_transform or (config.embedding_width and config.token_head)
+        self.transform = HeadTransform(config) if has_transform else nn.Identity()
         self.head = self.head_bias = self.head_spelling = self.pointer = None
-        if shape.token_head and not shape.tied:
-            self.head = Head(shape.table_width, shape.vocab_size, is_output=True)
-            self.head_spelling = Spelling(shape.vocab_size, width) if shape.spelling else None
-        if shape.token_head and shape.pointer_width:
-            self.pointer = Pointer(width, shape.pointer_width)
-        if shape.token_head and shape.head_bias:
-            self.head_bias = nn.Parameter(torch.zeros(shape.vocab_size))
-        self.pooler = Projection(width, width, bias=True) if shape.pooler else None
-        self.order = Projection(width, 2, bias=True) if shape.order_head else None
+        if config.token_head and not config.tied:
+            self.head = Head(config.table_width, config.vocab_size, is_output=True)
+            self.head_spelling = (
+                SubwordEmbedding(config.vocab_size, width) if config.spelling else None
+            )
+        if config.token_head and config.pointer_width:
+            self.pointer = Pointer(width, config.pointer_width)
+        if config.token_head and config.head_bias:
+            self.head_bias = nn.Parameter(torch.zeros(config.vocab_size))
+        self.pooler = Projection(width, width, bias=True) if config.pooler else None
+        self.order = Projection(width, 2, bias=True) if config.order_head else None
         self.classifier = None
-        if shape.labels:
-            self.classifier = Projection(width, len(shape.labels), bias=shape.family != "decoder")
+        if config.labels:
+            self.classifier = Projection(width, len(config.labels), bias=config.family != "decoder")
 
     @property
     def head_weight(self) -> Tensor:
@@ -62,7 +66,7 @@ class Transformer(nn.Module):
     def _head_table(self) -> nn.Embedding | Head:
         return self.embedding.tokens if self.head is None else self.head
 
-    def give_sparse_gradients(self) -> None:
+    def use_sparse_gradients(self) -> None:
         for table in self.modules():
             if isinstance(table, nn.Embedding | Head):
                 table.sparse = table.weight.shape[0] >= _SPARSE_FROM
@@ -72,12 +76,14 @@ class Transformer(nn.Module):
         return self.embedding.tokens.weight.device
 
     @property
-    def active_shape(self) -> Architecture:
+    def active_config(self) -> Architecture:
         """With only the blocks that a pass would run now."""
-        depths = (self.shape.layers, self.shape.decoder_layers)
+        depths = (self.config.layers, self.config.decoder_layers)
         first, second = (len(self.depth.active(layers, self.training)) for layers in depths)
         is_whole = (first, second) == depths
-        return self.shape if is_whole else replace(self.shape, layers=first, decoder_layers=second)
+        return (
+            self.config if is_whole else replace(self.config, layers=first, decoder_layers=second)
+        )
 
     def blocks(self) -> list[nn.Module]:
         return [*self.stack.blocks, *(self.decoder.blocks if self.decoder else ())]
@@ -85,35 +91,35 @@ class Transformer(nn.Module):
     def hidden(
         self,
         ids: Tensor,
-        real: Tensor | None = None,
+        attention_mask: Tensor | None = None,
         segments: Tensor | None = None,
         caches: Sequence[KeyValueCache] = (),
     ) -> Tensor:
         """[rows, length] ids to the [rows, length, width] states of the first or only stack."""
         start = caches[0].length if caches else 0
-        return self.stack(self.embedding(ids, start, segments), real, caches)
+        return self.stack(self.embedding(ids, start, segments), attention_mask, caches)
 
     def decoded(
         self,
         ids: Tensor,
         source: Tensor,
-        source_real: Tensor | None = None,
+        source_mask: Tensor | None = None,
         caches: Sequence[KeyValueCache] = (),
     ) -> Tensor:
         """The states of an encoder-decoder's second stack, given those of its first."""
         assert self.decoder is not None
-        return self.decoder(self.embedding(ids), None, caches, source, source_real)
+        return self.decoder(self.embedding(ids), None, caches, source, source_mask)
 
     def head_input(self, hidden: Tensor) -> Tensor:
         hidden = self.transform(hidden)
-        return hidden * self.shape.width**-0.5 if self.shape.scaled_head else hidden
+        return hidden * self.config.width**-0.5 if self.config.scaled_head else hidden
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         """From states to logits. Making it can cost more than using it, so keep it."""
         head = self.head_weight
         return lambda hidden: F.linear(self.head_input(hidden), head, self.head_bias)
 
-    def copies(self, hidden: Tensor, ids: Tensor) -> Copies | None:
+    def copies(self, hidden: Tensor, ids: Tensor) -> PointerWeights | None:
         """What each position of these whole rows would copy, if the model can."""
         return None if self.pointer is None else self.pointer(hidden, ids)
 
@@ -122,32 +128,36 @@ class Transformer(nn.Module):
         return self.pooler(hidden[:, 0]).tanh()
 
     def classify(
-        self, ids: Tensor, real: Tensor, segments: Tensor | None, decoder_ids: Tensor | None
+        self,
+        ids: Tensor,
+        attention_mask: Tensor,
+        segments: Tensor | None,
+        decoder_ids: Tensor | None,
     ) -> Tensor:
         """[rows, labels] logits, as the stock class for sequences computes them."""
         assert self.classifier is not None
-        hidden = self.hidden(ids, real, segments)
+        hidden = self.hidden(ids, attention_mask, segments)
         if decoder_ids is not None:
-            hidden = self.decoded(decoder_ids, hidden, real)
-        sizes = real.sum(dim=1)
-        if self.shape.pooling == "mean":
-            summary = (hidden * real[..., None]).sum(dim=1) / sizes[:, None]
+            hidden = self.decoded(decoder_ids, hidden, attention_mask)
+        sizes = attention_mask.sum(dim=1)
+        if self.config.pooling == "mean":
+            summary = (hidden * attention_mask[..., None]).sum(dim=1) / sizes[:, None]
         else:
             rows = torch.arange(len(ids), device=ids.device)
-            summary = hidden[:, 0] if self.shape.pooling == "first" else hidden[rows, sizes - 1]
+            summary = hidden[:, 0] if self.config.pooling == "first" else hidden[rows, sizes - 1]
         summary = self.transform(summary) if self.pooler is None else self.pooler(summary).tanh()
-        return self.classifier(F.dropout(summary, self.shape.dropout, self.training)).float()
+        return self.classifier(F.dropout(summary, self.config.dropout, self.training)).float()
 
     def forward(
         self,
         ids: Tensor,
-        real: Tensor | None = None,
+        attention_mask: Tensor | None = None,
         segments: Tensor | None = None,
         decoder_ids: Tensor | None = None,
     ) -> Tensor:
         """Logits at every position."""
-        hidden = self.hidden(ids, real, segments)
+        hidden = self.hidden(ids, attention_mask, segments)
         if decoder_ids is not None:
-            return self.scorer()(self.decoded(decoder_ids, hidden, real))
+            return self.scorer()(self.decoded(decoder_ids, hidden, attention_mask))
         logits, copies = self.scorer()(hidden), self.copies(hidden, ids)
         return copies.mixed_into(logits.flatten(0, 1)).view_as(logits) if copies else logits

@@ -11,22 +11,22 @@ from shoestring.budget.flops import head_flops
 from shoestring.budget.plans import sample_plans
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
-from shoestring.models.embedding import note_spellings
+from shoestring.models.embedding import assign_subwords
 from shoestring.models.transformer import Transformer
-from shoestring.objectives.causal_lm import CausalTask
+from shoestring.objectives.causal_lm import CausalLM
 from shoestring.objectives.loss import Candidates, SampledSoftmax
-from shoestring.objectives.masked_lm import MaskedTask
+from shoestring.objectives.masked_lm import MaskedLM
 from shoestring.objectives.span_corruption import (
-    SpanTask,
+    SpanCorruption,
     fitted_spans,
     held_out_spans,
     noise_rate,
     require_sentinels,
 )
-from shoestring.protocols import Validation, Work
+from shoestring.protocols import MicroBatches, Validation
 from shoestring.settings.architecture import Family
 from shoestring.settings.schema import Settings
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 NO_TARGET = -1
@@ -46,20 +46,20 @@ class Targets(NamedTuple):
         return [group._replace(targets=count) for group, count in shares if count]
 
 
-class Pretraining(nn.Module):
+class Objective(nn.Module):
     def __init__(
-        self, model: Transformer, settings: Settings, lexicon: Lexicon, counts: np.ndarray
+        self, model: Transformer, settings: Settings, vocab: Vocabulary, counts: np.ndarray
     ) -> None:
         super().__init__()
-        self.model, self.settings, self.lexicon = model, settings, lexicon
-        always = [lexicon.end, *lexicon.sentinels] if model.shape.family == "seq2seq" else []
+        self.model, self.settings, self.vocab = model, settings, vocab
+        always = [vocab.end, *vocab.sentinels] if model.config.family == "seq2seq" else []
         if settings.softmax.sampled_until:
             negatives, self._group = settings.softmax.negatives, settings.softmax.group
             self._softmax = SampledSoftmax(counts, negatives, settings.seed, always)
-        if model.shape.spelling:
-            note_spellings(model, lexicon.spellings)
+        if model.config.spelling:
+            assign_subwords(model, vocab.token_strings)
 
-    def work(self, examples: np.ndarray, plan: UpdatePlan) -> Work:
+    def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         raise NotImplementedError
 
     def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
@@ -72,15 +72,15 @@ class Pretraining(nn.Module):
 
     def targets(self, ids: np.ndarray, plan: UpdatePlan) -> Targets:
         """For the `ids` of a whole update."""
-        real, softmax, shape = ids != NO_TARGET, self.settings.softmax, self.model.shape
-        total = int(real.sum())
+        has_target, softmax, config = ids != NO_TARGET, self.settings.softmax, self.model.config
+        total = int(has_target.sum())
         if plan.progress >= softmax.sampled_until or not total:
-            return Targets(ids, [], total, total * head_flops(shape, shape.vocab_size))
-        parts = np.array_split(ids[real], math.ceil(total / (self._group or total)))
+            return Targets(ids, [], total, total * head_flops(config, config.vocab_size))
+        parts = np.array_split(ids[has_target], math.ceil(total / (self._group or total)))
         drawn = [self._softmax.draw(part, plan.step, n) for n, part in enumerate(parts)]
         groups, places = [group for group, _ in drawn], ids.copy()
-        places[real] = np.concatenate([some for _, some in drawn])
-        flops = sum(group.targets * head_flops(shape, len(group.ids)) for group in groups)
+        places[has_target] = np.concatenate([some for _, some in drawn])
+        flops = sum(group.targets * head_flops(config, len(group.ids)) for group in groups)
         return Targets(places, groups, total, flops)
 
     def micro_batches(self, rows: int, plan: UpdatePlan) -> list[slice]:
@@ -89,20 +89,20 @@ class Pretraining(nn.Module):
         return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-TASKS: dict[Family, type[Pretraining]] = {
-    "decoder": CausalTask,
-    "encoder": MaskedTask,
-    "seq2seq": SpanTask,
+TASKS: dict[Family, type[Objective]] = {
+    "decoder": CausalLM,
+    "encoder": MaskedLM,
+    "seq2seq": SpanCorruption,
 }
 
 
-def require_tokens(settings: Settings, lexicon: Lexicon) -> None:
+def require_tokens(settings: Settings, vocab: Vocabulary) -> None:
     """The special ones that the objective will need, before any folder is made."""
     if settings.model.family == "encoder":
-        _ = lexicon.mask
+        _ = vocab.mask
     if settings.model.family == "seq2seq":
         for length in {plan.length for plan in sample_plans(settings)}:
             rate, mean = noise_rate(settings, length), settings.objective.span
-            require_sentinels(fitted_spans(length, rate, mean), lexicon)
+            require_sentinels(fitted_spans(length, rate, mean), vocab)
         if settings.eval.enabled:
-            require_sentinels(held_out_spans(settings), lexicon)
+            require_sentinels(held_out_spans(settings), vocab)

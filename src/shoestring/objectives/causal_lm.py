@@ -11,10 +11,10 @@ from torch import Tensor
 from shoestring.budget.flops import row_flops
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
-from shoestring.objectives.base import NO_TARGET, Pretraining
+from shoestring.objectives.base import NO_TARGET, Objective
 from shoestring.objectives.loss import Candidates, token_terms
 from shoestring.objectives.validation import Window, Windows
-from shoestring.protocols import Term, Validation, Work
+from shoestring.protocols import MicroBatches, Term, Validation
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 
@@ -25,8 +25,8 @@ class CausalBatch(NamedTuple):
     target_bytes: float | None = None  # in validation
 
 
-class CausalTask(Pretraining):
-    def work(self, examples: np.ndarray, plan: UpdatePlan) -> Work:
+class CausalLM(Objective):
+    def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         """`examples` are rows of length + 1 ids: all but the last in, all but the first out."""
         inputs = examples[:, :-1].reshape(-1, plan.length)
         targets = self.targets(examples[:, 1:].reshape(-1, plan.length), plan)
@@ -38,8 +38,8 @@ class CausalTask(Pretraining):
             )
             for rows in self.micro_batches(len(inputs), plan)
         ]
-        flops = len(inputs) * row_flops(self.model.active_shape, plan.length) + targets.flops
-        return Work(batches, {"loss": targets.total}, inputs.size, flops)
+        flops = len(inputs) * row_flops(self.model.active_config, plan.length) + targets.flops
+        return MicroBatches(batches, {"loss": targets.total}, inputs.size, flops)
 
     def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
         lengths = tokenizer.byte_lengths
@@ -49,20 +49,22 @@ class CausalTask(Pretraining):
 
         def to_batch(window: Window) -> CausalBatch:
             inputs, targets = window.tokens[:, :-1], window.tokens[:, 1:]
-            size = float(lengths[targets[window.real]].sum())
-            targets = np.where(window.real, targets, NO_TARGET)
+            size = float(lengths[targets[window.mask]].sum())
+            targets = np.where(window.mask, targets, NO_TARGET)
             return CausalBatch(torch.tensor(inputs), torch.tensor(targets), (), size)
 
         return Windows(stream, self.settings.data.length, self.settings.eval, to_batch)
 
-    def forward(self, batch: CausalBatch, own_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: CausalBatch, sample_labels: bool = False) -> dict[str, Term]:
         model, targets = self.model, batch.targets.flatten()
         hidden = model.hidden(batch.inputs)
         hidden, copies = hidden.flatten(0, 1), model.copies(hidden, batch.inputs)
         if batch.target_bytes is None:
-            return token_terms(model, hidden, targets, batch.candidates, own_labels, copies)
-        real = targets != NO_TARGET
-        terms = token_terms(model, hidden[real], targets[real], copies=copies and copies.at(real))
+            return token_terms(model, hidden, targets, batch.candidates, sample_labels, copies)
+        has_target = targets != NO_TARGET
+        terms = token_terms(
+            model, hidden[has_target], targets[has_target], copies=copies and copies.at(has_target)
+        )
         return terms | {
             "bits_per_byte": Term(terms["loss"].total / math.log(2), batch.target_bytes)
         }

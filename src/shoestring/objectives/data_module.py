@@ -5,48 +5,48 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shoestring.budget.plans import sample_plans, shared_out
+from shoestring.budget.plans import sample_plans, split_evenly
 from shoestring.data.sampler import Prefetched, mixed_counts, training_rows
 from shoestring.data.token_store import TokenStore
 from shoestring.events import UpdatePlan
 from shoestring.models.transformer import Transformer
-from shoestring.objectives.base import TASKS, Pretraining
-from shoestring.objectives.randomness import Keyed
+from shoestring.objectives.base import TASKS, Objective
+from shoestring.objectives.randomness import SeededRows
 from shoestring.objectives.span_corruption import text_tokens
 from shoestring.objectives.validation import by_source
 from shoestring.protocols import Examples, Validation
 from shoestring.settings.schema import Settings
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 
 _PREFETCH_TOKENS = 2**17
 _MOST_SHAPES = 4
 
 
-class TextMaterial:
+class PretrainDataModule:
     def __init__(self, store: TokenStore) -> None:
         self.store, self.tokenizer = store, store.tokenizer
 
-    def task(self, model: Transformer, settings: Settings) -> Pretraining:
+    def task(self, model: Transformer, settings: Settings) -> Objective:
         if not settings.objective.sentence_order:  # a model from elsewhere may have these heads
             for head in filter(None, (model.pooler, model.order)):
                 head.requires_grad_(False)
         counts = mixed_counts(self.store, settings.data.weights)
-        counts = np.pad(counts, (0, model.shape.vocab_size - len(counts)))
-        return TASKS[model.shape.family](model, settings, Lexicon.of(self.tokenizer), counts)
+        counts = np.pad(counts, (0, model.config.vocab_size - len(counts)))
+        return TASKS[model.config.family](model, settings, Vocabulary.of(self.tokenizer), counts)
 
     def examples(self, settings: Settings, reader: str = "model") -> Examples:
         rows: Examples = training_rows(self.store, settings, reader)
         if settings.model.family != "decoder":
-            rows = Keyed(rows, settings.seed)
+            rows = SeededRows(rows, settings.seed)
         return Prefetched(rows, max(settings.batch.size, _PREFETCH_TOKENS // settings.data.length))
 
-    def validation(self, task: Pretraining) -> Validation | None:
+    def validation(self, task: Objective) -> Validation | None:
         return by_source(self.store.valid, lambda stream: task.validation(stream, self.tokenizer))
 
     def rehearsals(
         self, settings: Settings, processes: int
     ) -> Iterator[tuple[np.ndarray, UpdatePlan]]:
-        plans = (shared_out(plan, processes) for plan in sample_plans(settings))
+        plans = (split_evenly(plan, processes) for plan in sample_plans(settings))
         shapes = Counter((plan.micro, plan.rows % plan.micro, plan.length) for plan in plans)
         for (micro, rest, length), _ in shapes.most_common(_MOST_SHAPES):
             for rows in filter(None, (micro, rest)):

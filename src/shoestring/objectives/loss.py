@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoestring.models.loss import drawn_targets, summed_cross_entropy, token_scores
-from shoestring.models.pointer import Copies
+from shoestring.models.pointer import PointerWeights
 from shoestring.models.transformer import Transformer
 from shoestring.protocols import Term
 
@@ -55,8 +55,8 @@ def token_terms(
     hidden: Tensor,
     targets: Tensor,
     groups: Sequence[Candidates] = (),
-    own_labels: bool = False,
-    copies: Copies | None = None,
+    sample_labels: bool = False,
+    copies: PointerWeights | None = None,
 ) -> dict[str, Term]:
     """For [targets, width] states. In evaluation they are exact, and include the accuracy."""
     hidden, bias = model.head_input(hidden), model.head_bias
@@ -67,7 +67,7 @@ def token_terms(
             "accuracy": Term(hits.sum(), len(hits)),
         }
     if not groups:
-        loss = _loss(model, hidden, model.head_weight, targets, None, copies, own_labels)
+        loss = _loss(model, hidden, model.head_weight, targets, None, copies, sample_labels)
         return {"loss": Term(loss, len(targets))}
     counts, sizes = [group.targets for group in groups], [len(group.ids) for group in groups]
     heads = model.head_rows(torch.cat([group.ids for group in groups])).split(sizes)
@@ -75,7 +75,7 @@ def token_terms(
     parts = zip(
         hidden.split(counts), heads, targets.split(counts), groups, each_copies, strict=True
     )
-    totals = [_loss(model, *part, own_labels) for part in parts]
+    totals = [_loss(model, *part, sample_labels) for part in parts]
     return {"loss": Term(torch.stack(totals).sum(), len(targets))}
 
 
@@ -85,13 +85,13 @@ def _loss(
     head: Tensor,
     targets: Tensor,
     group: Candidates | None,
-    copies: Copies | None,
-    own_labels: bool,
+    copies: PointerWeights | None,
+    sample_labels: bool,
 ) -> Tensor:
     bias: Tensor | None = model.head_bias
     if group:
         bias = group.bias if bias is None else group.bias + bias[group.ids]
-    if own_labels:
+    if sample_labels:
         targets = drawn_targets(hidden, head, bias)
     if copies is None:
         return summed_cross_entropy(hidden, head, targets, bias)

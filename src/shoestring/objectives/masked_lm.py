@@ -11,13 +11,13 @@ from torch import Tensor
 from shoestring.budget.flops import row_flops
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
-from shoestring.objectives.base import NO_TARGET, Pretraining
+from shoestring.objectives.base import NO_TARGET, Objective
 from shoestring.objectives.loss import Candidates, token_terms
 from shoestring.objectives.randomness import folded, uniforms
 from shoestring.objectives.span_corruption import noise_rate, text_tokens
 from shoestring.objectives.validation import Window, Windows
-from shoestring.protocols import Term, Validation, Work
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.protocols import MicroBatches, Term, Validation
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _UP_TO_WORDS = {"words": [1.0], "ngrams": [6 / 11, 9 / 11, 1.0]}  # n words with chance ∝ 1/n
@@ -30,42 +30,42 @@ class Framed(NamedTuple):
     swapped: np.ndarray | None = None  # 0, 1, or NO_TARGET for a single sentence
 
 
-def framed(text: np.ndarray, sizes: np.ndarray, lexicon: Lexicon) -> Framed:
+def framed(text: np.ndarray, sizes: np.ndarray, vocab: Vocabulary) -> Framed:
     """CLS text SEP"""
     ids, places = np.pad(text, [(0, 0), (1, 1)]), np.arange(text.shape[1] + 2)
-    ids = np.where(places > sizes, lexicon.pad, ids)
-    ids = np.where(places == sizes + 1, lexicon.separator, ids)
-    ids[:, 0] = lexicon.start
+    ids = np.where(places > sizes, vocab.pad, ids)
+    ids = np.where(places == sizes + 1, vocab.separator, ids)
+    ids[:, 0] = vocab.start
     return Framed(ids, sizes + 2)
 
 
-def framed_pairs(text: np.ndarray, keys: np.ndarray, length: int, lexicon: Lexicon) -> Framed:
+def framed_pairs(text: np.ndarray, keys: np.ndarray, length: int, vocab: Vocabulary) -> Framed:
     """CLS A SEP B SEP, where A and B are consecutive runs of whole sentences, swapped or not."""
-    ids = np.full((len(text), length), lexicon.pad)
+    ids = np.full((len(text), length), vocab.pad)
     facts = np.zeros((3, len(text), 1), dtype=np.int64)
     for index, (row, draws) in enumerate(zip(text, uniforms(keys, 4, purpose=6), strict=True)):
         is_short, size, split, swap = draws
         room = length - 3
         aim = 2 + int(size * (room - 1)) if is_short < 0.1 else room
-        first, second = _two_parts(row, room, aim, split, lexicon)
+        first, second = _two_parts(row, room, aim, split, vocab)
         label = int(swap < 0.5) if len(second) else NO_TARGET
         first, second = (second, first) if label == 1 else (first, second)
-        tail = [*second, lexicon.separator] if len(second) else []
-        tokens = [lexicon.start, *first, lexicon.separator, *tail]
+        tail = [*second, vocab.separator] if len(second) else []
+        tokens = [vocab.start, *first, vocab.separator, *tail]
         ids[index, : len(tokens)] = tokens
         facts[:, index, 0] = len(tokens), len(first) + 2, label
     return Framed(ids, facts[0], facts[1], facts[2, :, 0])
 
 
 def _two_parts(
-    row: np.ndarray, room: int, aim: int, split: float, lexicon: Lexicon
+    row: np.ndarray, room: int, aim: int, split: float, vocab: Vocabulary
 ) -> tuple[np.ndarray, np.ndarray]:
     """Only whole sentences, since a broken one would give the order away."""
-    breaks = np.flatnonzero(row == lexicon.end)
+    breaks = np.flatnonzero(row == vocab.end)
     edges = np.array([-1, *breaks, len(row)])
     longest = int(np.diff(edges).argmax())
     document = row[edges[longest] + 1 : edges[longest + 1]]
-    ends = lexicon.ends_sentence[document]
+    ends = vocab.ends_sentence[document]
     bounds = np.flatnonzero(ends & ~np.append(ends[1:], False)) + 1
     if longest > 0:
         bounds = np.append(0, bounds)
@@ -80,7 +80,7 @@ def _two_parts(
 
 class MaskedBatch(NamedTuple):
     inputs: Tensor  # [rows, length]
-    real: Tensor | None
+    attention_mask: Tensor | None
     segments: Tensor | None
     places: Tensor  # of the targets, in the flattened rows
     targets: Tensor
@@ -92,10 +92,10 @@ class MaskedBatch(NamedTuple):
         cls, rows: Framed, targets: np.ndarray, candidates: Sequence[Candidates]
     ) -> "MaskedBatch":
         columns, places = np.arange(rows.ids.shape[1]), np.flatnonzero(targets != NO_TARGET)
-        real, has_pairs = columns < rows.sizes, rows.first_sizes is not None
+        attention_mask, has_pairs = columns < rows.sizes, rows.first_sizes is not None
         return cls(
             torch.tensor(rows.ids),
-            torch.tensor(real) if has_pairs or not real.all() else None,
+            torch.tensor(attention_mask) if has_pairs or not attention_mask.all() else None,
             None if rows.first_sizes is None else torch.tensor(columns >= rows.first_sizes).long(),
             torch.tensor(places),
             torch.tensor(targets.ravel()[places]),
@@ -104,18 +104,18 @@ class MaskedBatch(NamedTuple):
         )
 
 
-class MaskedTask(Pretraining):
-    def work(self, examples: np.ndarray, plan: UpdatePlan) -> Work:
-        settings, lexicon, length = self.settings, self.lexicon, plan.length
+class MaskedLM(Objective):
+    def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
+        settings, vocab, length = self.settings, self.vocab, plan.length
         text, keys = folded(examples, settings.data.length // length, text_tokens(settings, length))
         if settings.objective.sentence_order:
-            rows = framed_pairs(text, keys, length, lexicon)
+            rows = framed_pairs(text, keys, length, vocab)
         else:
-            rows = framed(text, np.full((len(text), 1), text.shape[1]), lexicon)
+            rows = framed(text, np.full((len(text), 1), text.shape[1]), vocab)
         counts = np.maximum(1, np.round(noise_rate(settings, length) * rows.sizes[:, 0]))
-        chosen = choose(rows.ids, keys, counts.astype(int), settings.objective.masking, lexicon)
+        chosen = choose(rows.ids, keys, counts.astype(int), settings.objective.masking, vocab)
         targets = self.targets(np.where(chosen, rows.ids, NO_TARGET), plan)
-        rows = rows._replace(ids=hide(rows.ids, chosen, keys, lexicon))
+        rows = rows._replace(ids=hide(rows.ids, chosen, keys, vocab))
         batches = [
             MaskedBatch.of(
                 Framed._make(None if part is None else part[some] for part in rows),
@@ -127,27 +127,27 @@ class MaskedTask(Pretraining):
         totals = {"loss": targets.total}
         if rows.swapped is not None:
             totals["order_loss"] = int((rows.swapped != NO_TARGET).sum())
-        flops = len(text) * row_flops(self.model.active_shape, length) + targets.flops
-        return Work(batches, totals, rows.ids.size, flops)
+        flops = len(text) * row_flops(self.model.active_config, length) + targets.flops
+        return MicroBatches(batches, totals, rows.ids.size, flops)
 
     def owners(self, batch: MaskedBatch) -> Tensor:
         return batch.places // batch.inputs.shape[1]
 
     def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
         """The masks are the same for every recipe, seed and length."""
-        settings, lexicon, length = self.settings, self.lexicon, self.settings.data.length
+        settings, vocab, length = self.settings, self.vocab, self.settings.data.length
         rate = settings.eval.rate
 
         def masked(window: Window) -> MaskedBatch:
-            rows = framed(window.tokens[:, 1:], window.sizes, lexicon)
+            rows = framed(window.tokens[:, 1:], window.sizes, vocab)
             places = np.pad(window.places, [(0, 0), (0, 1)])
-            hidden, chosen = hide_by_place(rows.ids, places, rate, lexicon)
+            hidden, chosen = hide_by_place(rows.ids, places, rate, vocab)
             targets = np.where(chosen, rows.ids, NO_TARGET)
             return MaskedBatch.of(rows._replace(ids=hidden), targets, ())
 
         def paired(window: Window) -> MaskedBatch:
-            text = np.where(window.real, window.tokens[:, 1:], lexicon.end)
-            rows = framed_pairs(text, window.places[:, 0], length, lexicon)
+            text = np.where(window.mask, window.tokens[:, 1:], vocab.end)
+            rows = framed_pairs(text, window.places[:, 0], length, vocab)
             return MaskedBatch.of(rows, np.full_like(rows.ids, NO_TARGET), ())
 
         windows = Windows(stream, length - 2, settings.eval, masked)
@@ -160,15 +160,15 @@ class MaskedTask(Pretraining):
 
         return batches
 
-    def forward(self, batch: MaskedBatch, own_labels: bool = False) -> dict[str, Term]:
-        hidden = self.model.hidden(batch.inputs, batch.real, batch.segments)
+    def forward(self, batch: MaskedBatch, sample_labels: bool = False) -> dict[str, Term]:
+        hidden = self.model.hidden(batch.inputs, batch.attention_mask, batch.segments)
         states = hidden.flatten(0, 1).index_select(0, batch.places)
-        terms = token_terms(self.model, states, batch.targets, batch.candidates, own_labels)
+        terms = token_terms(self.model, states, batch.targets, batch.candidates, sample_labels)
         if batch.swapped is None or self.model.order is None:
             return terms
         logits, labels = self.model.order(self.model.pooled(hidden)).float(), batch.swapped
         count = (labels != NO_TARGET).sum()
-        if own_labels:
+        if sample_labels:
             drawn = (torch.rand_like(logits[:, 1]) < logits.softmax(dim=1)[:, 1]).long()
             labels = torch.where(labels == NO_TARGET, labels, drawn)
         loss = F.cross_entropy(logits, labels, ignore_index=NO_TARGET, reduction="sum")
@@ -177,39 +177,39 @@ class MaskedTask(Pretraining):
 
 
 def choose(
-    rows: np.ndarray, keys: np.ndarray, counts: np.ndarray, masking: str, lexicon: Lexicon
+    rows: np.ndarray, keys: np.ndarray, counts: np.ndarray, masking: str, vocab: Vocabulary
 ) -> np.ndarray:
     """Up to `counts` tokens of each row. Special tokens are never chosen."""
-    is_text, order = lexicon.is_text[rows], uniforms(keys, rows.shape[1], purpose=1)
+    is_text, order = vocab.is_text[rows], uniforms(keys, rows.shape[1], purpose=1)
     if masking == "tokens":
         return is_text & (_ranks(order, is_text) < counts[:, None])
     sizes = 1 + np.searchsorted(_UP_TO_WORDS[masking], uniforms(keys, rows.shape[1], purpose=2))
-    each_row = zip(lexicon.starts_word(rows), is_text, order, sizes, counts, strict=True)
+    each_row = zip(vocab.starts_word(rows), is_text, order, sizes, counts, strict=True)
     return np.array([_runs_of_words(*row) for row in each_row])
 
 
-def hide(rows: np.ndarray, chosen: np.ndarray, keys: np.ndarray, lexicon: Lexicon) -> np.ndarray:
+def hide(rows: np.ndarray, chosen: np.ndarray, keys: np.ndarray, vocab: Vocabulary) -> np.ndarray:
     """Of k chosen, round(.8k) become the mask, up to round(.9k) random, and the rest stay."""
     counts = chosen.sum(axis=1, keepdims=True)
     ranks = _ranks(uniforms(keys, rows.shape[1], purpose=3), chosen)
     masked, changed = ranks < np.round(0.8 * counts), ranks < np.round(0.9 * counts)
-    return _replaced(rows, masked, changed, uniforms(keys, rows.shape[1], purpose=4), lexicon)
+    return _replaced(rows, masked, changed, uniforms(keys, rows.shape[1], purpose=4), vocab)
 
 
 def hide_by_place(
-    rows: np.ndarray, places: np.ndarray, rate: float, lexicon: Lexicon
+    rows: np.ndarray, places: np.ndarray, rate: float, vocab: Vocabulary
 ) -> tuple[np.ndarray, np.ndarray]:
     """For validation: each token's fate follows from where it stands in the text, and no more."""
     fate, pick = np.moveaxis(uniforms(places, 2, purpose=5), -1, 0)
-    fate = np.where(lexicon.is_text[rows], fate * (places != 1), 1.0)  # the first always counts
-    return _replaced(rows, fate < 0.8 * rate, fate < 0.9 * rate, pick, lexicon), fate < rate
+    fate = np.where(vocab.is_text[rows], fate * (places != 1), 1.0)  # the first always counts
+    return _replaced(rows, fate < 0.8 * rate, fate < 0.9 * rate, pick, vocab), fate < rate
 
 
 def _replaced(
-    rows: np.ndarray, masked: np.ndarray, changed: np.ndarray, picks: np.ndarray, lexicon: Lexicon
+    rows: np.ndarray, masked: np.ndarray, changed: np.ndarray, picks: np.ndarray, vocab: Vocabulary
 ) -> np.ndarray:
-    random = lexicon.text_ids[(picks * len(lexicon.text_ids)).astype(np.int64)]
-    return np.where(masked, lexicon.mask, np.where(changed, random, rows))
+    random = vocab.text_ids[(picks * len(vocab.text_ids)).astype(np.int64)]
+    return np.where(masked, vocab.mask, np.where(changed, random, rows))
 
 
 def _ranks(order: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from shoestring.data.sampler import scramble
 from shoestring.protocols import Examples
 
 
-class Keyed:
+class SeededRows:
     """Rows with a key in place of their last token, which only a decoder needs."""
 
     def __init__(self, rows: Examples, seed: int) -> None:

@@ -12,13 +12,13 @@ from shoestring.budget.flops import row_flops
 from shoestring.data.token_store import Stream
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
-from shoestring.objectives.base import NO_TARGET, Pretraining
+from shoestring.objectives.base import NO_TARGET, Objective
 from shoestring.objectives.loss import Candidates, token_terms
 from shoestring.objectives.randomness import folded, uniforms
 from shoestring.objectives.validation import Window, Windows
-from shoestring.protocols import Term, Validation, Work
+from shoestring.protocols import MicroBatches, Term, Validation
 from shoestring.settings.schema import Settings
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _HELD_OUT_SPAN = 3.0
@@ -69,20 +69,20 @@ def text_tokens(settings: Settings, length: int | None = None) -> int:
 
 class SpanBatch(NamedTuple):
     inputs: Tensor
-    real: Tensor | None
+    attention_mask: Tensor | None
     decoder_inputs: Tensor
     targets: Tensor
     candidates: Sequence[Candidates] = ()
 
 
-class SpanTask(Pretraining):
-    def work(self, examples: np.ndarray, plan: UpdatePlan) -> Work:
+class SpanCorruption(Objective):
+    def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         settings, length = self.settings, plan.length
         spans = fitted_spans(length, noise_rate(settings, length), settings.objective.span)
         text, keys = folded(examples, settings.data.length // length, spans.raw)
         spans = Spans.of(text.shape[1], noise_rate(settings, length), settings.objective.span)
-        inputs, outputs = corrupt(text, keys, spans, self.lexicon)
-        shifted, targets = shift_right(outputs, self.lexicon.pad), self.targets(outputs, plan)
+        inputs, outputs = corrupt(text, keys, spans, self.vocab)
+        shifted, targets = shift_right(outputs, self.vocab.pad), self.targets(outputs, plan)
         batches = [
             SpanBatch(
                 torch.tensor(inputs[rows]),
@@ -94,56 +94,60 @@ class SpanTask(Pretraining):
             for rows in self.micro_batches(len(text), plan)
         ]
         flops = len(text) * row_flops(
-            self.model.active_shape, spans.input_length, spans.target_length
+            self.model.active_config, spans.input_length, spans.target_length
         )
-        return Work(batches, {"loss": targets.total}, len(text) * length, flops + targets.flops)
+        return MicroBatches(
+            batches, {"loss": targets.total}, len(text) * length, flops + targets.flops
+        )
 
     def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
         """The spans are the same for every recipe and seed. Only text tokens are scored."""
-        settings, lexicon, rate = self.settings, self.lexicon, self.settings.eval.rate
+        settings, vocab, rate = self.settings, self.vocab, self.settings.eval.rate
 
         def to_batch(window: Window) -> SpanBatch:
             pairs = [
-                corrupt(row[None, 1 : 1 + n], key[:1], Spans.of(n, rate, _HELD_OUT_SPAN), lexicon)
+                corrupt(row[None, 1 : 1 + n], key[:1], Spans.of(n, rate, _HELD_OUT_SPAN), vocab)
                 for row, [n], key in zip(
                     window.tokens, window.sizes.tolist(), window.places, strict=True
                 )
             ]
             inputs, outputs = (_padded(rows) for rows in zip(*pairs, strict=True))
-            is_scored = (outputs != NO_TARGET) & lexicon.is_text[outputs]
+            is_scored = (outputs != NO_TARGET) & vocab.is_text[outputs]
             return SpanBatch(
                 torch.tensor(inputs.clip(min=0)),
                 torch.tensor(inputs != NO_TARGET),
-                torch.tensor(shift_right(outputs.clip(min=0), lexicon.pad)),
+                torch.tensor(shift_right(outputs.clip(min=0), vocab.pad)),
                 torch.tensor(np.where(is_scored, outputs, NO_TARGET)),
             )
 
         return Windows(stream, held_out_spans(settings).raw, settings.eval, to_batch)
 
-    def forward(self, batch: SpanBatch, own_labels: bool = False) -> dict[str, Term]:
-        source = self.model.hidden(batch.inputs, batch.real)
-        hidden = self.model.decoded(batch.decoder_inputs, source, batch.real).flatten(0, 1)
+    def forward(self, batch: SpanBatch, sample_labels: bool = False) -> dict[str, Term]:
+        source = self.model.hidden(batch.inputs, batch.attention_mask)
+        hidden = self.model.decoded(batch.decoder_inputs, source, batch.attention_mask).flatten(
+            0, 1
+        )
         targets = batch.targets.flatten()
-        if batch.real is not None:
+        if batch.attention_mask is not None:
             hidden, targets = hidden[targets != NO_TARGET], targets[targets != NO_TARGET]
-        return token_terms(self.model, hidden, targets, batch.candidates, own_labels)
+        return token_terms(self.model, hidden, targets, batch.candidates, sample_labels)
 
 
 def corrupt(
-    text: np.ndarray, keys: np.ndarray, spans: Spans, lexicon: Lexicon
+    text: np.ndarray, keys: np.ndarray, spans: Spans, vocab: Vocabulary
 ) -> tuple[np.ndarray, np.ndarray]:
     """The inputs and the targets. Kept parts and noise alternate, from a kept one."""
-    require_sentinels(spans, lexicon)
+    require_sentinels(spans, vocab)
     kept = _random_parts(spans.raw - spans.noise, spans.number, keys, purpose=7)
     noise = _random_parts(spans.noise, spans.number, keys, purpose=8)
     parts = np.stack([kept, noise], axis=2).ravel()
     numbers = np.tile(np.arange(2 * spans.number), len(text)).repeat(parts).reshape(text.shape)
     is_noise = numbers % 2 == 1
     opens = is_noise & (np.diff(numbers, prepend=-1) > 0)
-    sentinels = lexicon.sentinels[numbers // 2]
+    sentinels = vocab.sentinels[numbers // 2]
     inputs = np.where(opens, sentinels, text)[opens | ~is_noise]
     targets = np.stack([sentinels, text], axis=2)[np.stack([opens, is_noise], axis=2)]
-    end = np.full((len(text), 1), lexicon.end)
+    end = np.full((len(text), 1), vocab.end)
     return np.hstack([inputs.reshape(len(text), -1), end]), np.hstack(
         [targets.reshape(len(text), -1), end]
     )
@@ -157,11 +161,11 @@ def shift_right(rows: np.ndarray, first: int) -> np.ndarray:
     return np.pad(rows[:, :-1], [(0, 0), (1, 0)], constant_values=first)
 
 
-def require_sentinels(spans: Spans, lexicon: Lexicon) -> None:
-    if spans.number > len(lexicon.sentinels):
+def require_sentinels(spans: Spans, vocab: Vocabulary) -> None:
+    if spans.number > len(vocab.sentinels):
         raise InputError(
             f"A row of {spans.input_length} tokens needs {spans.number} sentinels; the tokenizer "
-            f"has {len(lexicon.sentinels)}. Lower data.length or objective.rate. A tokenizer that "
+            f"has {len(vocab.sentinels)}. Lower data.length or objective.rate. A tokenizer that "
             "is trained here has one for every 64 of data.vocab_size, up to 100."
         )
 

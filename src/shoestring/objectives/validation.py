@@ -19,7 +19,7 @@ class Window(NamedTuple):
     places: np.ndarray  # of each token in its source, to key draws that no setting changes
 
     @property
-    def real(self) -> np.ndarray:
+    def mask(self) -> np.ndarray:
         """[rows, longest]"""
         return np.arange(1, self.tokens.shape[1]) <= self.sizes
 

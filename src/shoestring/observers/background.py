@@ -15,7 +15,7 @@ _PATIENCE, _PATIENCE_SHARE, _AT_THE_END = 5.0, 0.1, 30.0  # seconds; of the trai
 _BACKLOG = 10_000
 
 
-class Shielded:
+class BackgroundObserver:
     """Calls it on a thread of its own, and waits for it only as long as that costs little."""
 
     def __init__(self, observer: Observer) -> None:

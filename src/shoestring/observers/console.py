@@ -35,7 +35,7 @@ _PROBLEMS = {
 }
 
 
-class Progress:
+class ProgressDisplay:
     def __init__(self, peak_flops: float) -> None:
         self._peak_flops = peak_flops
         self._console = Console(stderr=True, markup=False, highlight=False)

@@ -29,7 +29,7 @@ def require_packages(settings: Settings) -> None:
             require(f"Setting log.{name}", name)
 
 
-def outlets(settings: Settings, folder: Path) -> Iterator[Observer]:
+def build_trackers(settings: Settings, folder: Path) -> Iterator[Observer]:
     require_packages(settings)
     if settings.log.csv:
         yield CsvFile(folder / "metrics.csv")

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from shoestring.optim.base import PerMatrix, State, advance_moments, own_size
+from shoestring.optim.base import PerMatrixOptimizer, State, advance_moments, own_size
 from shoestring.optim.groups import Group
 
 
-class AdamWScale(PerMatrix):
+class AdamWScale(PerMatrixOptimizer):
     """w ← w − η·ρ(w)·[√(1−β2ᵗ)/(1−β1ᵗ)]·m/(√v + ε), then w ← (1−ηλ)w"""
 
     moments = ("mean", "square")

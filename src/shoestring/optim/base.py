@@ -11,7 +11,7 @@ from shoestring.optim.groups import Group
 State = dict[str, Any]
 
 
-class PerMatrix(torch.optim.Optimizer):
+class PerMatrixOptimizer(torch.optim.Optimizer):
     """Steps each matrix of a fused weight on its own, with the tensors named in `moments`."""
 
     moments: tuple[str, ...] = ()

@@ -16,7 +16,7 @@ from shoestring.optim.lion import Lion
 from shoestring.optim.lookahead import Lookahead
 from shoestring.optim.muon import Muon
 from shoestring.optim.sophia import Sophia
-from shoestring.optim.sparse_adam import RowAdam
+from shoestring.optim.sparse_adam import SparseAdam
 from shoestring.settings.schema import OptimizerSettings
 
 Builder = Callable[[list[Group], OptimizerSettings, torch.dtype], list[Optimizer]]
@@ -77,7 +77,7 @@ def build_optimizers(
     others = [group for group in groups if not group["by_row"]]
     optimizers = OPTIMIZERS.get(settings.name, _imported)(others, settings, dtype) if others else []
     if tables:
-        optimizers.append(RowAdam(tables, settings.lr, settings.table_beta2, settings.epsilon))
+        optimizers.append(SparseAdam(tables, settings.lr, settings.table_beta2, settings.epsilon))
     return optimizers
 
 

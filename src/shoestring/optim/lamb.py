@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from shoestring.optim.base import PerMatrix, State, advance_moments
+from shoestring.optim.base import PerMatrixOptimizer, State, advance_moments
 from shoestring.optim.groups import Group
 
 
-class Lamb(PerMatrix):
+class Lamb(PerMatrixOptimizer):
     """u = m̂/(√v̂ + ε) + λw;  w ← w − η·(‖w‖/‖u‖)·u, with a ratio of 1 if either norm is 0"""
 
     moments = ("mean", "square")

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from shoestring.optim.base import PerMatrix, State, decay_and_step
+from shoestring.optim.base import PerMatrixOptimizer, State, decay_and_step
 from shoestring.optim.groups import Group
 
 
-class Lion(PerMatrix):
+class Lion(PerMatrixOptimizer):
     """w ← (1−ηλ)w − η·sign(β1·m + (1−β1)g), and afterwards m ← β2·m + (1−β2)g"""
 
     moments = ("mean",)

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from shoestring.optim.base import PerMatrix, State, decay_and_step
+from shoestring.optim.base import PerMatrixOptimizer, State, decay_and_step
 from shoestring.optim.groups import Group
 
 
-class Sophia(PerMatrix):
+class Sophia(PerMatrixOptimizer):
     """m ← β1·m + (1−β1)g;  w ← (1−ηλ)w − η·sign(m)·min(1, |m|/(r·B·h + 1e-15))
 
     The state holds B·h, since the number of targets B changes from one batch to the next.

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoestring.optim.base import PerMatrix, State
+from shoestring.optim.base import PerMatrixOptimizer, State
 from shoestring.optim.groups import Group
 
 _DECAY_EVERY = 16
 
 
-class RowAdam(PerMatrix):
+class SparseAdam(PerMatrixOptimizer):
     """v ← β2·v + (1−β2)·mean(g²), for each row;  w ← w − η·g/(√(v/(1−β2ᵗ)) + ε)
 
     Without momentum, a row that has no gradient stays as it is. So a sparse gradient gives the same

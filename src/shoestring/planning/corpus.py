@@ -10,7 +10,7 @@ from shoestring.data.corpus import Corpus, open_corpus
 from shoestring.data.sampler import crowding
 from shoestring.data.token_store import TokenStore
 from shoestring.errors import InputError
-from shoestring.planning.sizing import Means, size_run, tokens_bought
+from shoestring.planning.sizing import Resources, size_run, tokens_bought
 from shoestring.settings.request import Request
 from shoestring.settings.schema import SMALLEST_VOCABULARY
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -20,18 +20,20 @@ log = logging.getLogger(__name__)
 _BYTES_PER_TOKEN = 4  # until there is a tokenizer
 _SPARE, _ALWAYS_TOKENIZED, _ENDLESS = 2.5, 2**24, 1e15  # a factor, then bytes
 _SUSPECT_OVERLAP = 0.1
-Measure = Callable[[Request, Means], Means]
+Measure = Callable[[Request, Resources], Resources]
 
 
 class Fitted(NamedTuple):
     request: Request
-    means: Means
+    resources: Resources
     store: TokenStore
     identity: str
 
 
 def fit_corpus(
-    request: Request, measure: Measure = lambda _, means: means, tokenizer: Tokenizer | None = None
+    request: Request,
+    measure: Measure = lambda _, resources: resources,
+    tokenizer: Tokenizer | None = None,
 ) -> Fitted:
     """Settle the vocabulary on a guess at the corpus's tokens, then count them.
 
@@ -42,8 +44,8 @@ def fit_corpus(
     if "data.max_bytes" not in request.fixed:
         request = request.fixing({"data.max_bytes": _bytes_needed(request, corpus, measure)})
     identity, size = corpus.read(request.settings.data.max_bytes)
-    means = measure(request, Means(max(1, size / _BYTES_PER_TOKEN)))
-    vocab_size = size_run(request, means).data.vocab_size
+    resources = measure(request, Resources(max(1, size / _BYTES_PER_TOKEN)))
+    vocab_size = size_run(request, resources).data.vocab_size
     store = corpus.tokenize(vocab_size)
     if not store.train.text_tokens():
         raise InputError(
@@ -60,8 +62,8 @@ def fit_corpus(
             f"score. {cure}."
         )
     tokens = max(1, len(store.train.tokens) - 1)
-    means = replace(means, corpus_tokens=tokens, crowding=crowding(store, corpus.weights))
-    return Fitted(request.fixing({"data.vocab_size": vocab_size}), means, store, identity)
+    resources = replace(resources, corpus_tokens=tokens, crowding=crowding(store, corpus.weights))
+    return Fitted(request.fixing({"data.vocab_size": vocab_size}), resources, store, identity)
 
 
 def _with_settled_vocabulary(request: Request, corpus: Corpus) -> Request:
@@ -82,6 +84,6 @@ def _bytes_needed(request: Request, corpus: Corpus, measure: Measure) -> int | N
     size = min(corpus.likely_bytes(), _ENDLESS)
     if size <= _ALWAYS_TOKENIZED or request.settings.required_budget().unit == "epochs":
         return None
-    means = measure(request, Means(size / _BYTES_PER_TOKEN))
-    needed = _SPARE * _BYTES_PER_TOKEN * tokens_bought(size_run(request, means), means)
+    resources = measure(request, Resources(size / _BYTES_PER_TOKEN))
+    needed = _SPARE * _BYTES_PER_TOKEN * tokens_bought(size_run(request, resources), resources)
     return max(_ALWAYS_TOKENIZED, 2 ** min(62, math.ceil(math.log2(needed))))

@@ -60,7 +60,7 @@ def rates(chosen: Flat, steps: float, asked: Settings) -> Flat:
     }
 
 
-def restraint(chosen: Flat, steps: float, epochs: float) -> Flat:
+def regularization(chosen: Flat, steps: float, epochs: float) -> Flat:
     """Against overfitting: weights that fade within an epoch cannot hold the text by heart."""
     repeats_per_step = max(0, epochs - 1) / steps
     usual = min(0.1, 0.05 * (1000 / steps) ** 0.5)

@@ -33,15 +33,15 @@ class _Need(NamedTuple):
     on_host: bool = False
 
 
-def require_memory(settings: Settings, shape: Architecture, hardware: Hardware) -> None:
-    if problem := memory_shortage(settings, shape, hardware):
+def require_memory(settings: Settings, config: Architecture, hardware: Hardware) -> None:
+    if problem := memory_shortage(settings, config, hardware):
         raise InputError(problem)
 
 
-def memory_shortage(settings: Settings, shape: Architecture, hardware: Hardware) -> str | None:
+def memory_shortage(settings: Settings, config: Architecture, hardware: Hardware) -> str | None:
     """Why the run cannot fit, even one row at a time. None does not promise that it will."""
     with recording(None):  # weighing a setting is not using it
-        needs = [*_needs(settings, shape, hardware)]
+        needs = [*_needs(settings, config, hardware)]
     places = [("this machine", _host_memory(), needs)]
     if hardware.device.type == "cuda":
         on_gpu = torch.cuda.get_device_properties(hardware.device).total_memory
@@ -61,28 +61,28 @@ def memory_shortage(settings: Settings, shape: Architecture, hardware: Hardware)
     return None
 
 
-def _needs(settings: Settings, shape: Architecture, hardware: Hardware) -> Iterator[_Need]:
+def _needs(settings: Settings, config: Architecture, hardware: Hardware) -> Iterator[_Need]:
     optimizer, batch, layers = (
         settings.optimizer,
         settings.batch,
-        shape.layers + shape.decoder_layers,
+        config.layers + config.decoder_layers,
     )
-    shards = hardware.team.size if settings.parallel.strategy == "fsdp" else 1
-    per_weight = 8 / shards + 4 * _MOMENTS.get(optimizer.name, 0) / hardware.team.size
-    blocks = block_weights(shape) * (1 if shape.shared_blocks else layers)
+    shards = hardware.group.world_size if settings.parallel.strategy == "fsdp" else 1
+    per_weight = 8 / shards + 4 * _MOMENTS.get(optimizer.name, 0) / hardware.group.world_size
+    blocks = block_weights(config) * (1 if config.shared_blocks else layers)
     yield _Need(per_weight * blocks, "the blocks", _BLOCKS)
 
     per_entry = 4 / shards if optimizer.tables == "rows" else per_weight
-    tables = 2 if shape.token_head and not shape.tied else 1
-    entries = shape.vocab_size * shape.table_width * tables
-    entries += shape.width * (shape.embedding_width or 0)
+    tables = 2 if config.token_head and not config.tied else 1
+    entries = config.vocab_size * config.table_width * tables
+    entries += config.width * (config.embedding_width or 0)
     keys = "data.vocab_size model.width model.embedding_width"
     yield _Need(per_entry * entries, "the token tables", keys)
-    pairs = shape.pair_rows * shape.table_width
+    pairs = config.pair_rows * config.table_width
     yield _Need(per_entry * pairs, "the table of pairs", "model.pair_rows model.width")
-    if shape.positions == "learned":
+    if config.positions == "learned":
         keys = "model.positions data.length model.width"
-        yield _Need(per_entry * shape.length * shape.table_width, "the table of positions", keys)
+        yield _Need(per_entry * config.length * config.table_width, "the table of positions", keys)
 
     rows = batch.size * (settings.selection.pool if settings.selection.policy == "rho" else 1)
     if table := batch.accumulation:
@@ -92,8 +92,8 @@ def _needs(settings: Settings, shape: Architecture, hardware: Hardware) -> Itera
         return
     keys = "batch.size data.length batch.accumulation"
     yield _Need(rows * text_tokens(settings) * _BYTES_PER_ID, "an update's rows", keys, True)
-    channels = 4 * shape.width + sum(shape.attention_sizes) + 2 * shape.feed_forward
-    kept = 1 if settings.parallel.recompute else shape.layers
+    channels = 4 * config.width + sum(config.attention_sizes) + 2 * config.feed_forward
+    kept = 1 if settings.parallel.recompute else config.layers
     activations = hardware.dtype.itemsize * settings.data.length * channels * kept
     yield _Need(activations, "one row's activations", f"data.length {_BLOCKS}")
 

@@ -15,7 +15,7 @@ from shoestring.settings.schema import Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 
-class Material(Protocol):
+class DataModule(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
 
@@ -38,6 +38,6 @@ class Material(Protocol):
 class Planned(NamedTuple):
     settings: Settings
     description: str
-    material: Material
+    data_module: DataModule
     identity: str  # of the data
-    shape: Architecture
+    config: Architecture

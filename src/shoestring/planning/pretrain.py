@@ -13,9 +13,9 @@ from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.kernels.build import available
 from shoestring.models.embedding import parameter_count
-from shoestring.models.init import blank_model
+from shoestring.models.init import meta_model
 from shoestring.objectives.base import require_tokens
-from shoestring.objectives.data_module import TextMaterial
+from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.objectives.span_corruption import text_tokens
 from shoestring.planning.corpus import fit_corpus
 from shoestring.planning.memory import memory_shortage
@@ -25,7 +25,7 @@ from shoestring.planning.reference_time import at_reference_speed, checked_price
 from shoestring.planning.sizing import (
     NEEDS,
     USEFUL_EPOCHS,
-    Means,
+    Resources,
     mean_flops_per_token,
     settings_for,
     size_run,
@@ -35,7 +35,7 @@ from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request, read_recipe
 from shoestring.settings.schema import MOST_PROXY_TOKENS, Settings
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted, format_count
 
@@ -96,26 +96,28 @@ def plan_run(request: Request, hardware: Hardware, must_fit: bool = True) -> tup
         request = for_prices(request)
     if request.settings.from_model:
         model, tokenizer = open_language_model(request.settings.from_model)
-        source, request = model.shape, fitted_to(request, model.shape)
+        source, request = model.config, fitted_to(request, model.config)
         del model
-    request, means, store, identity = fit_corpus(request, partial(measured, hardware), tokenizer)
-    settings = size_run(request, means)
+    request, resources, store, identity = fit_corpus(
+        request, partial(measured, hardware), tokenizer
+    )
+    settings = size_run(request, resources)
     require_rows(store, settings)
     if settings.prices:
         checked_prices(settings)
     if settings.depth.policy in ("stack", "drop") and settings.model.layers == 1:
         log.warning("depth.policy has little to work with in one layer. Set model.layers.")
-    shape = _shape(settings, store.tokenizer, source)
-    if shortage := memory_shortage(settings, shape, hardware):
+    config = _config(settings, store.tokenizer, source)
+    if shortage := memory_shortage(settings, config, hardware):
         if must_fit:
             raise InputError(shortage)
         log.warning(shortage)
-    steps, tokens = _forecast(settings, means)
+    steps, tokens = _forecast(settings, resources)
     flops = tokens * mean_flops_per_token(settings)
     resolved: dict[str, Any] = {
         "device": str(hardware.device),
         "precision": hardware.precision,
-        "parallel.processes": settings.parallel.processes or hardware.team.size,
+        "parallel.processes": settings.parallel.processes or hardware.group.world_size,
         "compile": worth_compiling(settings, hardware, flops),
     }
     if settings.selection.policy == "rho":
@@ -126,29 +128,31 @@ def plan_run(request: Request, hardware: Hardware, must_fit: bool = True) -> tup
     plan = Plan(
         settings=updated(settings, resolved),
         hardware=str(hardware),
-        parameters=parameter_count(blank_model(shape)),
-        vocab_size=shape.vocab_size,
+        parameters=parameter_count(meta_model(config)),
+        vocab_size=config.vocab_size,
         corpus_tokens=len(store.train.tokens),
         tokens=round(tokens),
         steps=steps,
-        epochs=tokens * text_tokens(settings) / settings.data.length / means.corpus_tokens,
+        epochs=tokens * text_tokens(settings) / settings.data.length / resources.corpus_tokens,
         flops=flops,
     )
-    useful = USEFUL_EPOCHS / NEEDS[shape.family].target_share
+    useful = USEFUL_EPOCHS / NEEDS[config.family].target_share
     if plan.epochs > 2 * useful:
         log.warning(
             f"This budget reads the corpus {plan.epochs:,.0f} times. Passes after about "
             f"{useful:.0f} add little: more text would help more than more compute."
         )
-    return plan, Planned(plan.settings, str(plan), TextMaterial(store), identity, shape)
+    return plan, Planned(plan.settings, str(plan), PretrainDataModule(store), identity, config)
 
 
-def measured(hardware: Hardware, request: Request, means: Means) -> Means:
+def measured(hardware: Hardware, request: Request, resources: Resources) -> Resources:
     if request.settings.prices:
-        return at_reference_speed(request, means)
-    means = replace(means, accelerators=hardware.team.size * (hardware.device.type != "cpu"))
+        return at_reference_speed(request, resources)
+    resources = replace(
+        resources, accelerators=hardware.group.world_size * (hardware.device.type != "cpu")
+    )
     timed = request.settings.required_budget().unit == "seconds"
-    return _with_speed(request, means, hardware) if timed else means
+    return _with_speed(request, resources, hardware) if timed else resources
 
 
 def worth_compiling(settings: Settings, hardware: Hardware, flops: float) -> bool:
@@ -158,15 +162,15 @@ def worth_compiling(settings: Settings, hardware: Hardware, flops: float) -> boo
     if has_kernels or hardware.device.type not in _TYPICAL_FLOPS:
         return False
     budget = settings.required_budget()
-    seconds = flops / _TYPICAL_FLOPS[hardware.device.type] / hardware.team.size
+    seconds = flops / _TYPICAL_FLOPS[hardware.device.type] / hardware.group.world_size
     if budget.unit == "seconds" and (settings.max_steps is None or seconds >= _COMPILE_SECONDS):
         seconds = budget.size
     return seconds >= _COMPILE_SECONDS
 
 
-def _forecast(settings: Settings, means: Means) -> tuple[int, float]:
+def _forecast(settings: Settings, resources: Resources) -> tuple[int, float]:
     """The updates and their tokens."""
-    tokens, optimizer = tokens_bought(settings, means), settings.optimizer
+    tokens, optimizer = tokens_bought(settings, resources), settings.optimizer
     passes = 1.0
     if optimizer.name == "sophia" and settings.required_budget().unit == "tokens":
         passes += 1 / optimizer.curvature_every  # each is charged its tokens again
@@ -174,9 +178,9 @@ def _forecast(settings: Settings, means: Means) -> tuple[int, float]:
     return steps, read * passes
 
 
-def _with_speed(request: Request, means: Means, hardware: Hardware) -> Means:
+def _with_speed(request: Request, resources: Resources, hardware: Hardware) -> Resources:
     """Speed depends on size and size on speed: start small, and go on until the size holds."""
-    settings = settings_for(1e6, request, means)
+    settings = settings_for(1e6, request, resources)
     tried: set[tuple[int, int, int]] = set()
     while len(tried) < 4:
         if (size := (settings.model.width, settings.model.layers, settings.batch.size)) in tried:
@@ -185,43 +189,43 @@ def _with_speed(request: Request, means: Means, hardware: Hardware) -> Means:
         rate = flops_per_second(settings, hardware)
         if worth_compiling(settings, hardware, rate * settings.required_budget().size):
             rate *= _COMPILE_GAIN
-        means = replace(means, flops_per_second=rate)
-        settings = size_run(request, means)
-    return means
+        resources = replace(resources, flops_per_second=rate)
+        settings = size_run(request, resources)
+    return resources
 
 
-def _shape(settings: Settings, tokenizer: Tokenizer, source: Architecture | None) -> Architecture:
-    lexicon, ordering = Lexicon.of(tokenizer), settings.objective.sentence_order
-    require_tokens(settings, lexicon)
+def _config(settings: Settings, tokenizer: Tokenizer, source: Architecture | None) -> Architecture:
+    vocab, ordering = Vocabulary.of(tokenizer), settings.objective.sentence_order
+    require_tokens(settings, vocab)
     if source:
         heads: dict[str, Any] = {"pooler": True, "order_head": True} if ordering else {}
         return replace(source, dropout=settings.model.dropout, **heads)
     is_published = settings.model.size == "published"
-    shape = settings.architecture(max(tokenizer.size, is_published * settings.data.vocab_size))
-    return replace(shape, first_position=lexicon.pad + 1) if shape.first_position else shape
+    config = settings.architecture(max(tokenizer.size, is_published * settings.data.vocab_size))
+    return replace(config, first_position=vocab.pad + 1) if config.first_position else config
 
 
-def fitted_to(request: Request, shape: Architecture) -> Request:
+def fitted_to(request: Request, config: Architecture) -> Request:
     name, given = request.settings.from_model, request.given
-    recipe = given.get("recipe", _RECIPES[shape.family])
-    if DESIGNS[read_recipe(recipe)["model.design"]].get("family", "decoder") != shape.family:
+    recipe = given.get("recipe", _RECIPES[config.family])
+    if DESIGNS[read_recipe(recipe)["model.design"]].get("family", "decoder") != config.family:
         raise InputError(f"The recipe {recipe} is for another family than {name}. Leave it out.")
-    if given.get("data.length", 0) > shape.length:
-        raise InputError(f"Setting data.length: {name} takes {shape.length} tokens at most.")
-    decided = decided_by(shape, request)
+    if given.get("data.length", 0) > config.length:
+        raise InputError(f"Setting data.length: {name} takes {config.length} tokens at most.")
+    decided = decided_by(config, request)
     gentle: Flat = {"recipe": recipe, **_GENTLE}
-    if shape.design not in ("bert", "albert"):
+    if config.design not in ("bert", "albert"):
         gentle["objective.sentence_order"] = False
     return replace(Request.gather({}, overrides=gentle | given | decided), given=given)
 
 
-def decided_by(shape: Architecture, request: Request) -> Flat:
+def decided_by(config: Architecture, request: Request) -> Flat:
     name = request.settings.from_model
     sizes = ("design", "width", "layers", "heads", "feed_forward", "embedding_width")
-    is_even = shape.heads * shape.head_width == shape.width
-    decided = {f"model.{key}": getattr(shape, key) for key in sizes} | {
-        "model.head_width": None if is_even else shape.head_width,
-        "model.positions": shape.length,
+    is_even = config.heads * config.head_width == config.width
+    decided = {f"model.{key}": getattr(config, key) for key in sizes} | {
+        "model.head_width": None if is_even else config.head_width,
+        "model.positions": config.length,
         "model.size": "scaled",
         "data.tokenizer": name or "bpe",
     }

@@ -13,17 +13,17 @@ import torch
 
 from shoestring.budget.plans import plan_update, sample_plans
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.group import ALONE
+from shoestring.distributed.group import SINGLE_PROCESS
 from shoestring.engine.step import Updater, build_updater
 from shoestring.errors import InputError
-from shoestring.models.init import fresh_model
+from shoestring.models.init import init_model
 from shoestring.models.transformer import Transformer
 from shoestring.objectives.base import TASKS
 from shoestring.objectives.span_corruption import text_tokens
 from shoestring.planning.memory import memory_shortage
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.utils.files import cache_root, fingerprint, read_json, write_json
 
 log = logging.getLogger(__name__)
@@ -55,11 +55,13 @@ class _Timing(NamedTuple):
 
 def flops_per_second(settings: Settings, hardware: Hardware) -> float:
     """Over a whole run, by all the processes. Only this one is timed."""
-    if memory_shortage(settings, settings.architecture(), alone := replace(hardware, team=ALONE)):
+    if memory_shortage(
+        settings, settings.architecture(), alone := replace(hardware, group=SINGLE_PROCESS)
+    ):
         log.info("The model is too large to time here, so its speed is taken from a small one.")
         settings = updated(settings, _SMALL_MODEL)
     timed = updated(settings, {"data.length": min(settings.data.length, _LONGEST_ROW)})
-    timing, processes = _timing(timed, alone), hardware.team.size
+    timing, processes = _timing(timed, alone), hardware.group.world_size
     scale = settings.data.length / timed.data.length / processes
     return processes * fmean(
         rows * timing.row_flops / (rows * timing.row_seconds + timing.step_seconds)
@@ -72,10 +74,10 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
     micro, ample = settings.batch.micro, _AMPLE_TOKENS // settings.data.length
     rows = min(settings.batch.size, micro * max(1, min(_MOST_PASSES, ample // micro)))
     machine = [platform.node(), str(hardware), torch.__version__]
-    shape = settings.model.model_dump(exclude={"dropout"})
+    config = settings.model.model_dump(exclude={"dropout"})
     key = fingerprint(
         machine,
-        shape,
+        config,
         settings.recipe,
         settings.optimizer.name,
         settings.optimizer.tables,
@@ -90,7 +92,7 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
         known = read_json(path, _VERSION)
         if 0 <= time.time() - known["measured_at"] < _FRESH_SECONDS:
             return _Timing(*(known[name] for name in _Timing._fields))
-    with hardware.borrowed_randomness():
+    with hardware.fork_rng():
         timing = _measure(settings, hardware, rows)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,11 +101,11 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
 
 
 def throwaway(settings: Settings, hardware: Hardware) -> tuple[Transformer, Updater]:
-    model, lexicon = (
-        fresh_model(settings.architecture()),
-        Lexicon.stand_in(settings.data.vocab_size),
+    model, vocab = (
+        init_model(settings.architecture()),
+        Vocabulary.stand_in(settings.data.vocab_size),
     )
-    task = TASKS[model.shape.family](model, settings, lexicon, _zipf(settings) * 1e9)
+    task = TASKS[model.config.family](model, settings, vocab, _zipf(settings) * 1e9)
     return model, build_updater(settings, model, task, hardware)
 
 

@@ -18,7 +18,7 @@ from shoestring.optim.build import OPTIMIZERS
 from shoestring.planning.memory import require_memory
 from shoestring.planning.pretrain import measured
 from shoestring.planning.probe import random_rows, throwaway
-from shoestring.planning.sizing import Means, mean_flops_per_token, settings_for, size_run
+from shoestring.planning.sizing import Resources, mean_flops_per_token, settings_for, size_run
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
@@ -39,7 +39,7 @@ _AMPLE_TOKENS, _REPEATS = 1e12, 3
 
 def measure_prices(request: Request) -> Prices:
     hardware = Hardware.choose(request.settings)
-    settings = size_run(request, measured(hardware, request, Means(_AMPLE_TOKENS)))
+    settings = size_run(request, measured(hardware, request, Resources(_AMPLE_TOKENS)))
     require_memory(settings, settings.architecture(), hardware)
     flat, model = as_flat(settings), settings.model
     log.info(f"Timing {settings.recipe} at width {model.width} and up to {model.layers} layers.")
@@ -89,7 +89,7 @@ def _prices(settings: Settings, hardware: Hardware) -> Iterator[Price]:
             for (name, depth), step in steps.items()
             if depth == layers
         )
-        extra = timed(partial(updater.accumulate, rows, plan, own_labels=True))
+        extra = timed(partial(updater.accumulate, rows, plan, sample_labels=True))
         yield price(kind="curvature", sampled=sampled, seconds=extra)
         if not sampled or (length, False) not in phases:
             yield price(
@@ -110,8 +110,8 @@ def for_prices(request: Request) -> Request:
     )
 
 
-def at_reference_speed(request: Request, means: Means) -> Means:
-    settings = settings_for(1e6, request, means)
+def at_reference_speed(request: Request, resources: Resources) -> Resources:
+    settings = settings_for(1e6, request, resources)
     prices, layers = checked_prices(settings), settings.model.layers
     sampled_until, name = settings.softmax.sampled_until, settings.optimizer.name
     seconds_per_token = fmean(
@@ -119,7 +119,7 @@ def at_reference_speed(request: Request, means: Means) -> Means:
         / (plan.rows * settings.data.length)
         for plan in sample_plans(settings, 20)
     )
-    return replace(means, flops_per_second=mean_flops_per_token(settings) / seconds_per_token)
+    return replace(resources, flops_per_second=mean_flops_per_token(settings) / seconds_per_token)
 
 
 def checked_prices(settings: Settings) -> Prices:

@@ -13,7 +13,7 @@ from shoestring.budget.flops import head_flops, row_flops, targets_per_row
 from shoestring.budget.plans import count_updates, sample_plans
 from shoestring.events import UpdatePlan
 from shoestring.objectives.span_corruption import text_tokens
-from shoestring.planning.hyperparameters import is_relative, rates, restraint
+from shoestring.planning.hyperparameters import is_relative, rates, regularization
 from shoestring.settings.architecture import DESIGNS, NARROW_TABLES, Architecture
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
@@ -33,7 +33,7 @@ USEFUL_EPOCHS = 16  # beyond these, more passes add next to nothing
 class Needs(NamedTuple):
     """How a family differs from a decoder."""
 
-    hunger: float = 1  # times the tokens per weight
+    tokens_per_parameter: float = 1  # times the tokens per weight
     least_layers: int = 1
     length: int = 256
     longest: int = 2048
@@ -49,7 +49,7 @@ NEEDS = {
 
 
 @dataclass(frozen=True)
-class Means:
+class Resources:
     """What a run has to work with, besides its budget."""
 
     corpus_tokens: float
@@ -58,24 +58,24 @@ class Means:
     crowding: float = 1.0  # a weighted mixture repeats some of its text sooner
 
 
-def size_run(request: Request, means: Means) -> Settings:
+def size_run(request: Request, resources: Resources) -> Settings:
     """The settings for the most tokens that the budget can pay for under those same settings."""
     low, high = 10.0, 50.0  # powers of two
     while high - low > 0.02:
         middle = (low + high) / 2
-        affordable = tokens_bought(settings_for(2**middle, request, means), means)
+        affordable = tokens_bought(settings_for(2**middle, request, resources), resources)
         low, high = (middle, high) if affordable >= 2**middle else (low, middle)
-    return settings_for(2**low, request, means)
+    return settings_for(2**low, request, resources)
 
 
-def tokens_bought(settings: Settings, means: Means) -> float:
+def tokens_bought(settings: Settings, resources: Resources) -> float:
     budget = settings.required_budget()
     if budget.unit in ("seconds", "flops"):
-        rate = means.flops_per_second if budget.unit == "seconds" else 1.0
+        rate = resources.flops_per_second if budget.unit == "seconds" else 1.0
         return budget.size * rate / mean_flops_per_token(settings)
     if budget.unit == "steps":
         return budget.size * _mean_update(settings)
-    epoch = means.corpus_tokens * settings.data.length / text_tokens(settings)
+    epoch = resources.corpus_tokens * settings.data.length / text_tokens(settings)
     return budget.size * (epoch if budget.unit == "epochs" else 1)
 
 
@@ -91,22 +91,22 @@ def _updates(settings: Settings, tokens: float) -> float:
     return count_updates(settings, tokens)[0]
 
 
-def settings_for(tokens: float, request: Request, means: Means) -> Settings:
+def settings_for(tokens: float, request: Request, resources: Resources) -> Settings:
     """Each group of rules sees the choices before it, and gives way to whatever is fixed."""
     asked = request.settings
     needs = NEEDS[asked.model.family]
-    epochs = tokens / means.corpus_tokens * means.crowding * needs.target_share
+    epochs = tokens / resources.corpus_tokens * resources.crowding * needs.target_share
     useful = tokens * min(1, USEFUL_EPOCHS / epochs)
-    chosen = _data(useful, means, needs, request.fixed, asked) | request.fixed
+    chosen = _data(useful, resources, needs, request.fixed, asked) | request.fixed
     chosen = _model(useful, chosen, needs, asked) | chosen
-    chosen = _batch(tokens, chosen, needs, means, asked) | chosen
+    chosen = _batch(tokens, chosen, needs, resources, asked) | chosen
     steps = _updates(request.filled(chosen), tokens)
     chosen = rates(chosen, steps, asked) | chosen
     # A decay is divided by its rate, which may be next to nothing.
-    restraints = {
-        key: min(value, LARGEST) for key, value in restraint(chosen, steps, epochs).items()
+    regularizers = {
+        key: min(value, LARGEST) for key, value in regularization(chosen, steps, epochs).items()
     }
-    return request.filled(restraints | chosen)
+    return request.filled(regularizers | chosen)
 
 
 def tokens_wanted(width: int, layers: int) -> float:
@@ -115,10 +115,10 @@ def tokens_wanted(width: int, layers: int) -> float:
     return weights * between(20, 30 * (1e5 / weights) ** 0.15, 30)
 
 
-def _data(tokens: float, means: Means, needs: Needs, fixed: Flat, asked: Settings) -> Flat:
+def _data(tokens: float, resources: Resources, needs: Needs, fixed: Flat, asked: Settings) -> Flat:
     targets = tokens * needs.target_share
     vocab_size, uses = 16_384 if targets < 4e6 else 32_768.0, 32  # of an entry, on average
-    if asked.optimizer.tables == "rows" and not means.accelerators:  # an idle row costs nothing
+    if asked.optimizer.tables == "rows" and not resources.accelerators:  # an idle row costs nothing
         vocab_size, uses = 65_536, 16
     if fixed.get("softmax.sampled_until") == 0:  # every target then pays for the whole head
         vocab_size = between(4096, 4096 * (tokens / 4e6) ** 0.4, 32_768)
@@ -126,10 +126,10 @@ def _data(tokens: float, means: Means, needs: Needs, fixed: Flat, asked: Setting
     longest = fixed.get("model.positions") if fixed.get("from_model") else None
     return {
         "data.vocab_size": power_of_two(
-            max(512, min(vocab_size, means.corpus_tokens / 16, targets / uses))
+            max(512, min(vocab_size, resources.corpus_tokens / 16, targets / uses))
         ),
         "data.length": min(
-            power_of_two(max(16, min(length, means.corpus_tokens / 16))), longest or math.inf
+            power_of_two(max(16, min(length, resources.corpus_tokens / 16))), longest or math.inf
         ),
     }
 
@@ -143,10 +143,10 @@ def _model(tokens: float, fixed: Flat, needs: Needs, asked: Settings) -> Flat:
             width += -width % (2 * fixed["model.heads"])
         return width, fixed.get("model.layers", max(layers, needs.least_layers))
 
-    def misfit(shape: tuple[int, int]) -> float:
-        return abs(math.log(needs.hunger * tokens_wanted(*shape) / tokens))
+    def misfit(config: tuple[int, int]) -> float:
+        return abs(math.log(needs.tokens_per_parameter * tokens_wanted(*config) / tokens))
 
-    width, layers = min((around_fixed(*shape) for shape in SHAPES), key=misfit)
+    width, layers = min((around_fixed(*config) for config in SHAPES), key=misfit)
     design, head_width = asked.model.design, 64 if width < 1024 else 128
     if asked.model.family != "decoder" and width < 256:
         head_width = 32 if width >= 64 else 16  # a gap has two sides to look at
@@ -165,24 +165,26 @@ def _model(tokens: float, fixed: Flat, needs: Needs, asked: Settings) -> Flat:
     }
 
 
-def _batch(tokens: float, chosen: Flat, needs: Needs, means: Means, asked: Settings) -> Flat:
+def _batch(
+    tokens: float, chosen: Flat, needs: Needs, resources: Resources, asked: Settings
+) -> Flat:
     length, table = chosen["data.length"], asked.batch.accumulation
     per_update = max(min(2048, tokens / 100), 0.58 * tokens**0.571)
     if table or asked.batch.ramp_until:
         per_update *= 2  # it is the size at the end
-    if means.accelerators and asked.required_budget().unit == "seconds":
-        per_update = max(per_update, 16_384 * means.accelerators)  # less takes a GPU as long
-    per_update = min(per_update, 2**22, means.corpus_tokens / 16)
+    if resources.accelerators and asked.required_budget().unit == "seconds":
+        per_update = max(per_update, 16_384 * resources.accelerators)  # less takes a GPU as long
+    per_update = min(per_update, 2**22, resources.corpus_tokens / 16)
     size = power_of_two(max(1, per_update / length))
     if table and "batch.micro" in chosen and asked.schedule.steps is None:
         size = chosen["batch.micro"] * table[-1][1]  # the table then counts micro-batches
     size = chosen.get("batch.size", size)
     # Activations take about 64 bytes per token, channel and layer. Keep them under 4 GB.
     fitting = 2**26 / (chosen["model.width"] * chosen["model.layers"])
-    most_rows = max(1, int(min(fitting, 2**16 if means.accelerators else 2**12)) // length)
+    most_rows = max(1, int(min(fitting, 2**16 if resources.accelerators else 2**12)) // length)
     # Sampling pays while a group leaves most of the vocabulary out.
     targets = size * length * needs.target_share
-    group = targets if means.accelerators else min(targets, max(1024, targets / 8))
+    group = targets if resources.accelerators else min(targets, max(1024, targets / 8))
     is_sparse = group <= 2 * chosen["data.vocab_size"]
     return {
         "batch.size": size,
@@ -204,18 +206,18 @@ def _feed_forward(width: int, design: str) -> int:
 
 def mean_flops_per_token(settings: Settings) -> float:
     """The average over a whole run, whose rows and head change with progress."""
-    shape, plans = settings.architecture(), sample_plans(settings, 20)
-    return sum(_flops_per_token(settings, shape, plan) for plan in plans) / len(plans)
+    config, plans = settings.architecture(), sample_plans(settings, 20)
+    return sum(_flops_per_token(settings, config, plan) for plan in plans) / len(plans)
 
 
-def _flops_per_token(settings: Settings, shape: Architecture, plan: UpdatePlan) -> float:
-    targets, rows = targets_per_row(settings, plan.length), float(shape.vocab_size)
+def _flops_per_token(settings: Settings, config: Architecture, plan: UpdatePlan) -> float:
+    targets, rows = targets_per_row(settings, plan.length), float(config.vocab_size)
     if plan.progress < settings.softmax.sampled_until:
         in_update = targets * plan.rows * settings.data.length / plan.length
         in_group = in_update / math.ceil(in_update / (settings.softmax.group or in_update))
         distinct = 1 / (1 / (3 * in_group**0.75) + 1 / rows)  # Heaps' law, as measured on prose
         rows = min(rows, distinct + settings.softmax.negatives * (1 - distinct / rows))
-    flops = row_flops(shape, plan.length, round(targets)) + targets * head_flops(shape, rows)
+    flops = row_flops(config, plan.length, round(targets)) + targets * head_flops(config, rows)
     optimizer = settings.optimizer
     extra_passes = 1 / optimizer.curvature_every if optimizer.name == "sophia" else 0
     return flops / plan.length * (1 + extra_passes)

@@ -64,11 +64,14 @@ class Deadline:
         self._loop, self._scoring_seconds = loop, 0.0
         if (validation := loop.validation) is None:
             return
-        start, some = time.perf_counter(), validation(loop.settings.eval.batch * loop.team.size)
-        with loop.updater.spread.whole_task() as task:
+        start, some = (
+            time.perf_counter(),
+            validation(loop.settings.eval.batch * loop.group.world_size),
+        )
+        with loop.updater.spread.unsharded() as task:
             scored = evaluate(task, task, some, loop.hardware).examples
         each = 1.25 * (time.perf_counter() - start) / scored
-        most = max(scored, int(loop.team.leaders(_SCORING_SHARE * self.seconds_left() / each)))
+        most = max(scored, int(loop.group.broadcast(_SCORING_SHARE * self.seconds_left() / each)))
         self._scoring_seconds = each * sum(size for _, size in validation(most))
 
         def in_time(limit: int | None) -> Iterator[tuple[Any, int]]:

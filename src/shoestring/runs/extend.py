@@ -8,7 +8,7 @@ from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.errors import InputError
 from shoestring.settings.keys import updated
-from shoestring.utils.files import building, remove
+from shoestring.utils.files import atomic_directory, remove
 from shoestring.utils.units import Amount, parse_budget
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def complete_extension(folder: RunFolder) -> None:
         return
     archive = folder.path / "earlier" / str(len(record["earlier_budgets"]))
     if not archive.exists():
-        with building(archive) as fresh:
+        with atomic_directory(archive) as fresh:
             if folder.model.exists():
                 shutil.copytree(folder.model, fresh / folder.model.name)
             for file in (folder.config, folder.metrics, folder.summary):

@@ -14,7 +14,7 @@ from shoestring.errors import InputError
 from shoestring.planning.corpus import Fitted, fit_corpus
 from shoestring.planning.sizing import size_run
 from shoestring.settings.request import Request
-from shoestring.utils.files import building, read_json, require_vacant, writing
+from shoestring.utils.files import atomic_directory, read_json, require_vacant, writing
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]
         require_vacant(out, NEW_FOLDER)
     if settings.valid and len(settings.corpus) == 1 and is_token_store(Path(settings.corpus[0])):
         raise InputError("The corpus is prepared already. Give --valid to `train` instead.")
-    request, means, store, _ = _fit(request)
+    request, resources, store, _ = _fit(request)
     if not is_token_store(out):
-        with building(out) as fresh:
+        with atomic_directory(out) as fresh:
             _copy(store, fresh)
     elif _essence(read_json(out / MANIFEST)) != _essence(store.manifest):
         raise InputError(f"{out} holds a corpus prepared from other text or settings. {NEW_FOLDER}")
@@ -39,7 +39,7 @@ def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]
             _copy(store, out)
         report = _report(TokenStore(out))
     if examples:
-        rows = training_rows(store, size_run(request, means)).read(0, examples).tolist()
+        rows = training_rows(store, size_run(request, resources)).read(0, examples).tolist()
         report["examples"] = store.tokenizer.backend.decode_batch(rows, skip_special_tokens=False)
     return report
 

@@ -12,11 +12,11 @@ from shoestring.checkpoint.run_folder import NEW_FOLDER, RunFolder
 from shoestring.data.corpus import open_corpus
 from shoestring.data.reading.hub_datasets import revisions
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.group import Team
+from shoestring.distributed.group import ProcessGroup
 from shoestring.errors import InputError
-from shoestring.objectives.data_module import TextMaterial
+from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.finetune import plan_finetuning
-from shoestring.planning.plan import Material
+from shoestring.planning.plan import DataModule
 from shoestring.planning.pretrain import plan_run
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.extend import complete_extension, extend
@@ -32,7 +32,7 @@ from shoestring.runs.setup import Opened
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tasks.data_module import TaskMaterial, identity_of, load_task
+from shoestring.tasks.data_module import FinetuneDataModule, identity_of, load_task
 from shoestring.utils.files import require_vacant, sync, write_json
 from shoestring.utils.units import Amount
 
@@ -45,7 +45,7 @@ class Opener:
     request: Request
     stack: ExitStack  # holds the folder's lock until the command ends
     deadline: Deadline | None
-    team: Team
+    group: ProcessGroup
 
     def open(self, original: RunFolder | None, more: Amount | None) -> Opened | None:
         """The leader alone prepares and writes. None if the run has ended and is to stay so."""
@@ -62,8 +62,8 @@ class Opener:
             opened.append(own := self._resume(more) if resumes else self._begin(original))
             return own.settings if own else None
 
-        settings = self.team.by_leader(lead)
-        self.team.by_each(lambda: None if opened else opened.append(self._follow(settings)))
+        settings = self.group.on_main(lead)
+        self.group.on_all(lambda: None if opened else opened.append(self._follow(settings)))
         return opened[0]
 
     def _replaces_a_false_start(self) -> bool:
@@ -81,13 +81,13 @@ class Opener:
     def _follow(self, settings: Settings | None) -> Opened | None:
         if not self.folder.has_begun():
             raise InputError(
-                f"Process {self.team.rank} does not see the run in {self.folder.path}. Put --out "
+                f"Process {self.group.rank} does not see the run in {self.folder.path}. Put --out "
                 "on storage that every machine shares."
             )
         if settings is None:
             return None
         return Opened(
-            settings, _same_data(self.folder, settings)(), Hardware.choose(settings, self.team)
+            settings, _same_data(self.folder, settings)(), Hardware.choose(settings, self.group)
         )
 
     def _begin(self, original: RunFolder | None) -> Opened:
@@ -96,18 +96,18 @@ class Opener:
         request.require_corpus_and_budget()
         if not folder.is_run():
             require_vacant(folder.path, NEW_FOLDER)
-        hardware, replaces = Hardware.choose(request.settings, self.team), folder.has_begun()
+        hardware, replaces = Hardware.choose(request.settings, self.group), folder.has_begun()
         sizing = self.deadline.for_sizing(request) if self.deadline else request
         plan = (
             plan_finetuning(sizing, hardware)
             if sizing.settings.task.name
             else plan_run(sizing, hardware)[1]
         )
-        _, description, material, identity, shape = plan
+        _, description, data_module, identity, config = plan
         if original:
             require_same_corpus(original, identity)
             require_same_inputs(original, plan.settings, INPUTS)
-        processes = request.given.get("parallel.processes") or self.team.size
+        processes = request.given.get("parallel.processes") or self.group.world_size
         texts, cache = plan.settings.corpus + plan.settings.valid, plan.settings.data.cache
         inputs = inputs_of(plan.settings) | revisions(texts, cache)
         settings = updated(
@@ -125,16 +125,16 @@ class Opener:
             settings=defining_settings(settings),
             automatic=automatic,
             starts=[],
-            architecture=asdict(shape),
+            architecture=asdict(config),
         )
-        folder.write_tokenizer(material.tokenizer)
+        folder.write_tokenizer(data_module.tokenizer)
         if settings.prices:  # a copy, so that the run does not depend on the file
             write_json(folder.prices, Prices.read(settings.prices).model_dump())
         if original:
             sync(Path(shutil.copyfile(original.metrics, folder.replayed)))
         folder.write_settings(settings)
         self._note_start(hardware, {})
-        return Opened(settings, material, hardware)
+        return Opened(settings, data_module, hardware)
 
     def _resume(self, more: Amount | None) -> Opened | None:
         folder, request = self.folder, self.request
@@ -144,11 +144,11 @@ class Opener:
             if request.settings.corpus or request.settings.valid:
                 _same_data(self.folder, settings)
             return None
-        hardware = Hardware.choose(settings, self.team)
+        hardware = Hardware.choose(settings, self.group)
         require_same_inputs(folder, settings, request.given)
         finish_reading = _same_data(self.folder, settings)
         self.stack.enter_context(folder.locked())
-        material = finish_reading()
+        data_module = finish_reading()
         if more is not None:
             extend(folder, more)
         elif folder.has_ended():
@@ -167,7 +167,7 @@ class Opener:
             and "compile" not in request.given
         ):
             settings = updated(settings, {"compile": False})
-        return Opened(settings, material, hardware)
+        return Opened(settings, data_module, hardware)
 
     def _note_start(self, hardware: Hardware, changes: dict[str, list[object]]) -> None:
         starts = self.folder.read_record()["starts"]
@@ -178,17 +178,17 @@ class Opener:
         self.folder.update_record(starts=[*starts, {"hardware": str(hardware), "changes": changes}])
 
 
-def _same_data(folder: RunFolder, settings: Settings) -> Callable[[], Material]:
+def _same_data(folder: RunFolder, settings: Settings) -> Callable[[], DataModule]:
     """Checks at once, and leaves the tokenizing for when it is needed."""
     tokenizer = folder.read_tokenizer()
     if settings.task.name:
         data = load_task(settings, tokenizer)
         require_same_corpus(folder, identity_of(data))
-        return lambda: TaskMaterial(data, tokenizer, folder.read_shape(), settings)
+        return lambda: FinetuneDataModule(data, tokenizer, folder.read_architecture(), settings)
     # Release 0.1.0, which recorded no inputs, read at most 64 shards of a Hub dataset.
     corpus = open_corpus(settings, tokenizer, sample_only="inputs" not in folder.read_record())
     require_same_corpus(folder, corpus.read(settings.data.max_bytes)[0])
-    return lambda: TextMaterial(corpus.tokenize(settings.data.vocab_size))
+    return lambda: PretrainDataModule(corpus.tokenize(settings.data.vocab_size))
 
 
 def require_unchanged(run: RunFolder) -> None:

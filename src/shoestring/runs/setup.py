@@ -18,11 +18,11 @@ from shoestring.engine.step import Updater, build_updater
 from shoestring.errors import ShoestringError
 from shoestring.events import Finished, Usage
 from shoestring.methods.registry import depth_policy, selector
-from shoestring.models.init import fresh_model, inherited
+from shoestring.models.init import inherited, init_model
 from shoestring.models.transformer import Transformer
-from shoestring.objectives.data_module import TextMaterial
+from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.observers.files import read_metrics
-from shoestring.planning.plan import Material
+from shoestring.planning.plan import DataModule
 from shoestring.runs.identity import require_same_inputs
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
@@ -37,20 +37,23 @@ class Opened(NamedTuple):
     """All that a run is built from."""
 
     settings: Settings
-    material: Material
+    data_module: DataModule
     hardware: Hardware
 
 
 def build_loop(opened: Opened, folder: RunFolder, control: Control) -> tuple[Transformer, Loop]:
-    settings, material, hardware = opened
+    settings, data_module, hardware = opened
     torch.manual_seed(settings.seed)
-    model = fresh_model(
-        folder.read_shape(), "normal" if settings.from_model else settings.model.init
+    model = init_model(
+        folder.read_architecture(), "normal" if settings.from_model else settings.model.init
     )
-    task = material.task(model, settings)
-    if not hardware.team.leads:  # so that dropout differs
-        torch.manual_seed(hash((settings.seed, hardware.team.rank)))
-    updater, examples = build_updater(settings, model, task, hardware), material.examples(settings)
+    task = data_module.task(model, settings)
+    if not hardware.group.is_main:  # so that dropout differs
+        torch.manual_seed(hash((settings.seed, hardware.group.rank)))
+    updater, examples = (
+        build_updater(settings, model, task, hardware),
+        data_module.examples(settings),
+    )
     updater.policy, updater.selector = (
         depth_policy(settings),
         selector(settings, updater.proxy_losses),
@@ -60,7 +63,7 @@ def build_loop(opened: Opened, folder: RunFolder, control: Control) -> tuple[Tra
         settings,
         updater,
         Unread(examples) if updater.selector else examples,
-        material.validation(task),
+        data_module.validation(task),
         _clock(settings, folder, updater),
         control,
         Checkpoints(folder.checkpoints),
@@ -82,18 +85,18 @@ def _clock(settings: Settings, folder: RunFolder, updater: MethodUpdater) -> Clo
         )
     if updater.selector is None:
         return Clock(budget)
-    leaders = updater.hardware.team.leaders
+    broadcast = updater.hardware.group.broadcast
     return BilledClock(
-        budget, lambda seconds: max(1e-6, seconds - leaders(updater.bill.free_seconds)), False
+        budget, lambda seconds: max(1e-6, seconds - broadcast(updater.bill.free_seconds)), False
     )
 
 
-def warm_up(opened: Opened, model: Transformer, updater: Updater) -> None:
+def warm_up_shapes(opened: Opened, model: Transformer, updater: Updater) -> None:
     """Run the planned shapes off the clock, compiling them if so set. No weight changes."""
-    settings, team = opened.settings, opened.hardware.team
+    settings, group = opened.settings, opened.hardware.group
 
     def rehearse() -> None:
-        for examples, plan in opened.material.rehearsals(settings, team.size):
+        for examples, plan in opened.data_module.rehearsals(settings, group.world_size):
             updater.accumulate(examples, plan, rehearsal=True)
 
     def prepare() -> int | None:
@@ -103,42 +106,44 @@ def warm_up(opened: Opened, model: Transformer, updater: Updater) -> None:
             rehearse()
         return updater.limit.rows
 
-    with updater.hardware.borrowed_randomness():
-        limits = [prepare()] if updater.spread.is_sharded else team.by_each(prepare)
+    with updater.hardware.fork_rng():
+        limits = [prepare()] if updater.spread.is_sharded else group.on_all(prepare)
     updater.limit.rows = min(filter(None, limits), default=None)
-    if team.size > 1:  # until its first exchange, DDP counts every block rehearsed as in use
-        with updater.hardware.borrowed_randomness():
-            updater.accumulate(*next(iter(opened.material.rehearsals(settings, team.size))))
+    if group.world_size > 1:  # until its first exchange, DDP counts every block rehearsed as in use
+        with updater.hardware.fork_rng():
+            updater.accumulate(
+                *next(iter(opened.data_module.rehearsals(settings, group.world_size)))
+            )
     updater.discard_gradients()
 
 
-def take_up(opened: Opened, folder: RunFolder, model: Transformer, loop: Loop) -> int | None:
+def resume_or_load(opened: Opened, folder: RunFolder, model: Transformer, loop: Loop) -> int | None:
     """Load the latest checkpoint and return its step, or else load the model to start from."""
     step, name = loop.resume(), opened.settings.from_model
 
     def inherit() -> None:
         require_same_inputs(folder, opened.settings, ["from_model"])
-        weights = inherited(model.shape, open_model(str(name), quiet=True)[0])
+        weights = inherited(model.config, open_model(str(name), quiet=True)[0])
         loop.updater.load_weights({f"model.{key}": w for key, w in weights.items()}, strict=False)
 
     if step is None and name:
-        loop.team.by_each(inherit)
+        loop.group.on_all(inherit)
     return step
 
 
 def train_proxy(opened: Opened, folder: RunFolder) -> tuple[Any, Usage]:
     """Its task and its cost. It has checkpoints of its own, so a resume does not train it again."""
-    settings, material, hardware = opened
-    assert isinstance(material, TextMaterial)
+    settings, data_module, hardware = opened
+    assert isinstance(data_module, PretrainDataModule)
     own = {
         "budget": f"{settings.selection.proxy_tokens}tokens",
         "seed": (settings.seed + 1) % 2**63,
     }
     settings = updated(settings, _PLAIN | own | {"checkpoint.enabled": True, "checkpoint.keep": 2})
     torch.manual_seed(settings.seed)
-    model = fresh_model(folder.read_shape(), settings.model.init)
-    updater = build_updater(settings, model, material.task(model, settings), hardware)
-    examples, clock = material.examples(settings, "proxy"), Clock(settings.required_budget())
+    model = init_model(folder.read_architecture(), settings.model.init)
+    updater = build_updater(settings, model, data_module.task(model, settings), hardware)
+    examples, clock = data_module.examples(settings, "proxy"), Clock(settings.required_budget())
     loop = Loop(settings, updater, examples, None, clock, Control(), Checkpoints(folder.proxy))
     loop.resume()
     if not clock.exhausted:

@@ -7,7 +7,7 @@ from statistics import fmean, median
 from typing import Any
 
 from shoestring.checkpoint.run_folder import NEW_FOLDER, VERSION, Run, RunFolder
-from shoestring.distributed.group import join_team
+from shoestring.distributed.group import init_process_group
 from shoestring.errors import InputError
 from shoestring.runs.identity import default_folder
 from shoestring.runs.train import Command, train_run
@@ -26,8 +26,8 @@ def run_suite(request: Request, command: Command, seeds: int) -> Run:
     names = tasks_in(settings.corpus[0]) if settings.task.name == "glue" else [settings.task.name]
     usual = default_folder(request)
     folder = RunFolder(command.out or usual.with_name(f"{usual.name}-seeds"))
-    team = join_team(settings.parallel)
-    if team.leads and not any(folder.path.glob("*/seed-*/run.json")):
+    group = init_process_group(settings.parallel)
+    if group.is_main and not any(folder.path.glob("*/seed-*/run.json")):
         require_vacant(folder.path, NEW_FOLDER)
     runs: dict[str, list[Run]] = {}
     for name, seed in ((str(n), settings.seed + s) for n in names for s in range(seeds)):
@@ -41,8 +41,8 @@ def run_suite(request: Request, command: Command, seeds: int) -> Run:
         runs.setdefault(name, []).append(run)
         if run.summary["status"] == "interrupted":
             break
-    summary = team.by_leader(lambda: _summary(runs, folder, settings.task.name == "glue"))
-    if team.leads:
+    summary = group.on_main(lambda: _summary(runs, folder, settings.task.name == "glue"))
+    if group.is_main:
         write_json(folder.summary, summary)
     return Run(folder.path, summary, settings)
 

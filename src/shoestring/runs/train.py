@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from shoestring.budget.plans import sample_plans
 from shoestring.checkpoint.run_folder import NEW_FOLDER, VERSION, Run, RunFolder
-from shoestring.distributed.group import join_team, reporting_lost_contact
+from shoestring.distributed.group import init_process_group, reporting_lost_contact
 from shoestring.engine.diagnostics import Watched
 from shoestring.engine.loop import Loop
 from shoestring.engine.methods import MethodUpdater
@@ -22,20 +22,20 @@ from shoestring.errors import InputError
 from shoestring.events import Evaluated, Finished, Saved, Status
 from shoestring.hub.card import training_section
 from shoestring.hub.folder import WEIGHTS, save_model
-from shoestring.inference.generate import write
+from shoestring.inference.generate import generate_text
 from shoestring.models.embedding import parameter_count
-from shoestring.models.generation import Sampling
+from shoestring.models.generation import SamplingConfig
 from shoestring.models.transformer import Transformer
-from shoestring.observers.background import Shielded
-from shoestring.observers.console import Progress, report_trouble
+from shoestring.observers.background import BackgroundObserver
+from shoestring.observers.console import ProgressDisplay, report_trouble
 from shoestring.observers.files import MetricsFile, past_updates
-from shoestring.observers.trackers import outlets, require_packages
+from shoestring.observers.trackers import build_trackers, require_packages
 from shoestring.optim.imported import takes_only_matrices
 from shoestring.protocols import Observer
 from shoestring.runs.deadline import Deadline, Pause
 from shoestring.runs.identity import default_folder, resumed_settings
 from shoestring.runs.resume import Opener, replay_source
-from shoestring.runs.setup import Opened, build_loop, take_up, train_proxy, warm_up
+from shoestring.runs.setup import Opened, build_loop, resume_or_load, train_proxy, warm_up_shapes
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.usage import Reads, recording
@@ -88,8 +88,8 @@ def _run(request: Request, command: Command) -> Run:
     reads = Reads()
     with ExitStack() as stack:
         with _in_time(deadline), recording(reads):
-            team = join_team(request.settings.parallel)
-            opened = Opener(folder, request, stack, deadline, team).open(original, command.extend)
+            group = init_process_group(request.settings.parallel)
+            opened = Opener(folder, request, stack, deadline, group).open(original, command.extend)
             if opened is None:
                 log.info(f"The run in {folder.path} has already ended. Its summary:")
                 return Run(folder.path, folder.read_summary(), folder.read_settings())
@@ -100,13 +100,13 @@ def _run(request: Request, command: Command) -> Run:
             model, loop = build_loop(opened, folder, command.control)
             cast(MethodUpdater, loop.updater).proxy = proxy
             facts: dict[str, Any] = {"proxy": asdict(proxy_cost)} if proxy_cost else {}
-            warm_up(opened, model, loop.updater)
-            resumed_from = facts["resumed_from_step"] = take_up(opened, folder, model, loop)
+            warm_up_shapes(opened, model, loop.updater)
+            resumed_from = facts["resumed_from_step"] = resume_or_load(opened, folder, model, loop)
             if resumed_from is None and folder.metrics.exists() and folder.metrics.stat().st_size:
                 log.warning("There is no sound checkpoint, so the run starts from the beginning.")
             if deadline:
                 deadline.govern(loop)
-            observers = _observers(folder, loop, command, deadline, stack) if team.leads else []
+            observers = _observers(folder, loop, command, deadline, stack) if group.is_main else []
             events = _events(folder, opened, model, loop)
             sample_plans(opened.settings)  # every update's plan will read these
         if len(folder.read_record()["starts"]) == 1 and not original:
@@ -118,15 +118,17 @@ def _run(request: Request, command: Command) -> Run:
 
 def _dry_run(request: Request, command: Command) -> Run:
     """A few updates, an evaluation and an export, in a folder that is then thrown away."""
-    team = join_team(request.settings.parallel)
+    group = init_process_group(request.settings.parallel)
     real = RunFolder(command.out or default_folder(request))
     if real.has_begun() and real.has_trained():
         request = Request.gather({}, overrides=as_flat(resumed_settings(real, request)))
     elif not real.is_run():
         require_vacant(real.path, NEW_FOLDER)
-    shared = next(filter(Path.is_dir, real.path.absolute().parents)) if team.size > 1 else None
+    shared = (
+        next(filter(Path.is_dir, real.path.absolute().parents)) if group.world_size > 1 else None
+    )
     with ExitStack() as stack:
-        scratch = team.by_leader(
+        scratch = group.on_main(
             lambda: stack.enter_context(tempfile.TemporaryDirectory(dir=shared))
         )
         run = _run(request, replace(command, out=Path(scratch)))
@@ -145,23 +147,23 @@ def _observers(
 ) -> list[Observer]:
     metrics = stack.enter_context(closing(MetricsFile(folder.metrics)))
     observers: list[Observer] = [metrics, report_trouble]
-    for observer in (*outlets(loop.settings, folder.path), *command.observers):
-        observers.append(stack.enter_context(closing(Shielded(observer))))
+    for observer in (*build_trackers(loop.settings, folder.path), *command.observers):
+        observers.append(stack.enter_context(closing(BackgroundObserver(observer))))
     if command.pause_after:
         observers.append(Pause(command.pause_after, command.began, command.control))
     if deadline:
         observers.append(deadline)
     if not command.quiet:
-        observers.append(stack.enter_context(closing(Progress(loop.hardware.peak_flops()))))
+        observers.append(stack.enter_context(closing(ProgressDisplay(loop.hardware.peak_flops()))))
     return observers
 
 
 def _events(folder: RunFolder, opened: Opened, model: Transformer, loop: Loop) -> Watched:
     settings, sample = opened.settings, None
-    writes_at_the_end = model.shape.family == "decoder" and not settings.task.name
-    if model.shape.token_head and (writes_at_the_end or settings.log.samples):
+    writes_at_the_end = model.config.family == "decoder" and not settings.task.name
+    if model.config.token_head and (writes_at_the_end or settings.log.samples):
         sample = partial(sample_text, opened, settings.log.prompt)
-    past = past_updates(folder.metrics, loop.clock.usage.steps) if loop.team.leads else ()
+    past = past_updates(folder.metrics, loop.clock.usage.steps) if loop.group.is_main else ()
     return Watched(loop, sample, past)
 
 
@@ -192,8 +194,8 @@ def _train(
     if (
         valid
         and event.status == "finished"
-        and model.shape.token_head
-        and valid["loss"] > 1.05 * math.log(model.shape.vocab_size)
+        and model.config.token_head
+        and valid["loss"] > 1.05 * math.log(model.config.vocab_size)
     ):
         log.warning("The model is worse than a blind guess. Try a lower optimizer.lr.")
     return export_and_summarise(folder, opened, loop, event.status, facts | {"valid": valid})
@@ -212,7 +214,7 @@ def export_and_summarise(
         return summary
 
     with loop.updater.scored_task() as task:
-        return loop.team.by_leader(partial(conclude, task))
+        return loop.group.on_main(partial(conclude, task))
 
 
 def _summary(opened: Opened, loop: Loop, status: Status) -> dict[str, Any]:
@@ -229,31 +231,31 @@ def _summary(opened: Opened, loop: Loop, status: Status) -> dict[str, Any]:
         "training_seconds": usage.seconds,
         "weights_sha256": None,
         "sample": None,
-        "data": opened.material.facts(),
+        "data": opened.data_module.facts(),
     }
 
 
 def _export(
     folder: RunFolder, opened: Opened, task: Any, summary: dict[str, Any]
 ) -> dict[str, Any]:
-    (settings, material, hardware), sample = opened, None
+    (settings, data_module, hardware), sample = opened, None
     history = training_section(settings, summary, str(hardware))
-    save_model(folder.model, task.eval().model, material.tokenizer, history)
+    save_model(folder.model, task.eval().model, data_module.tokenizer, history)
     if summary["status"] == "finished":
-        material.conclude(folder, task, hardware)
-        if task.model.shape.family == "decoder" and not settings.task.name:
+        data_module.conclude(folder, task, hardware)
+        if task.model.config.family == "decoder" and not settings.task.name:
             sample = sample_text(opened, settings.log.prompt, task)
     return {"weights_sha256": file_sha256(folder.model / WEIGHTS), "sample": sample}
 
 
 def sample_text(opened: Opened, prompt: str | None, task: Any) -> str:
     model = task.model
-    is_decoder = model.shape.family == "decoder"
+    is_decoder = model.config.family == "decoder"
     prompt = prompt or ("" if is_decoder else "It was a [MASK] day.")
-    if model.shape.family == "encoder" and not re.search(r"\[MASK\]|<mask>", prompt):
+    if model.config.family == "encoder" and not re.search(r"\[MASK\]|<mask>", prompt):
         prompt += " [MASK]"
-    sampling = Sampling(0.8 if is_decoder else 0, 50, 1.0, 0)
+    sampling = SamplingConfig(0.8 if is_decoder else 0, 50, 1.0, 0)
     try:
-        return write(model, opened.material.tokenizer, prompt, 80, sampling)
+        return generate_text(model, opened.data_module.tokenizer, prompt, 80, sampling)
     except InputError as error:  # a prompt is no reason to lose a run
         return f"Setting log.prompt: {error}"

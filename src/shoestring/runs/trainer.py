@@ -14,16 +14,16 @@ from shoestring.budget.plans import sample_plans
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.parallelize import Spread
+from shoestring.distributed.parallelize import Parallel
 from shoestring.engine.diagnostics import Watched
 from shoestring.engine.evaluate import evaluate
 from shoestring.engine.loop import Loop
 from shoestring.engine.step import Updater
 from shoestring.errors import InputError
 from shoestring.events import Event, Finished, Scores
-from shoestring.observers.background import Shielded
+from shoestring.observers.background import BackgroundObserver
 from shoestring.observers.console import report_trouble
-from shoestring.observers.trackers import outlets
+from shoestring.observers.trackers import build_trackers
 from shoestring.optim.build import build_lookahead, build_optimizers
 from shoestring.protocols import Observer
 from shoestring.runs.identity import require_same
@@ -116,7 +116,7 @@ class Trainer:
             [optimizer] if optimizer else build_optimizers(model, chosen.optimizer, hardware.dtype)
         )
         updater = Updater(
-            Spread(task),
+            Parallel(task),
             optimizers,
             hardware,
             chosen.optimizer.clip,
@@ -139,12 +139,12 @@ class Trainer:
                 folder.write_settings(loop.settings)
                 loop.resume()
             with recording(self._reads):
-                observers = [*outlets(loop.settings, folder.path)] if folder else []
+                observers = [*build_trackers(loop.settings, folder.path)] if folder else []
                 events = Watched(loop)
             if not loop.clock.usage.steps:
                 self._request.warn_of_unread(self._reads, "this Trainer")
             shielded: list[Observer] = [
-                stack.enter_context(closing(Shielded(each))) for each in observers
+                stack.enter_context(closing(BackgroundObserver(each))) for each in observers
             ]
             for event in events:
                 if isinstance(event, Finished) and event.status != "interrupted":

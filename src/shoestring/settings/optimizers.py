@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Usual(NamedTuple):
+class OptimizerDefaults(NamedTuple):
     lr: float  # for a model of about BERT's size
     beta1: float = 0.9
     beta2: float = 0.999
@@ -15,16 +15,16 @@ class Usual(NamedTuple):
 
 
 USUAL = {
-    "adamw": Usual(1e-3),
-    "adamwscale": Usual(2e-2, epsilon=1e-6, relative=True),
-    "adafactor": Usual(1e-2, relative=True),
-    "lamb": Usual(1e-2, epsilon=1e-6, relative=True),
-    "lion": Usual(1e-4, beta2=0.99),
-    "sophia": Usual(5e-4, beta1=0.965, beta2=0.99),
-    "muon": Usual(2e-2, beta1=0.8, beta2=0.99, epsilon=1e-10),
+    "adamw": OptimizerDefaults(1e-3),
+    "adamwscale": OptimizerDefaults(2e-2, epsilon=1e-6, relative=True),
+    "adafactor": OptimizerDefaults(1e-2, relative=True),
+    "lamb": OptimizerDefaults(1e-2, epsilon=1e-6, relative=True),
+    "lion": OptimizerDefaults(1e-4, beta2=0.99),
+    "sophia": OptimizerDefaults(5e-4, beta1=0.965, beta2=0.99),
+    "muon": OptimizerDefaults(2e-2, beta1=0.8, beta2=0.99, epsilon=1e-10),
 }
 
 
-def usual_for(name: str) -> Usual:
+def usual_for(name: str) -> OptimizerDefaults:
     """A user's own is taken to be like AdamW."""
     return USUAL.get(name, USUAL["adamw"])

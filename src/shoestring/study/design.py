@@ -6,7 +6,7 @@ from typing import Any
 
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
-from shoestring.objectives.data_module import TextMaterial
+from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.pretrain import Plan, plan_run
 from shoestring.planning.probe import flops_per_second
 from shoestring.settings.keys import Flat, as_flat
@@ -35,7 +35,7 @@ def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> d
                 plan, planned = plan_run(one, hardware := Hardware.choose(one.settings))
             except InputError as error:
                 raise InputError(f"Variant {name}: {error}") from error
-            assert isinstance(planned.material, TextMaterial)
+            assert isinstance(planned.data_module, PretrainDataModule)
             settings = as_flat(plan.settings)
             baseline = baseline or settings
             same_text = same_text or {key: settings[key] for key in _TEXT}
@@ -44,7 +44,7 @@ def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> d
                 "settings": settings | machine,
                 "seconds": _seconds(plan, hardware),
             }
-            meanings[f"{name} at {budget}"] = _meaning(plan, planned.material)
+            meanings[f"{name} at {budget}"] = _meaning(plan, planned.data_module)
     _require_one_meaning(meanings)
     is_decoder = next(iter(meanings.values()))["family of model"] == "decoder"
     return {"metric": "bits_per_byte" if is_decoder else "loss", "cells": cells}
@@ -66,9 +66,9 @@ def _inherited(baseline: Flat, own: Flat) -> Flat:
     }
 
 
-def _meaning(plan: Plan, material: TextMaterial) -> dict[str, object]:
+def _meaning(plan: Plan, data_module: PretrainDataModule) -> dict[str, object]:
     """All that a score depends on, besides the model."""
-    settings, tokenizer, valid = plan.settings, material.tokenizer, material.store.valid
+    settings, tokenizer, valid = plan.settings, data_module.tokenizer, data_module.store.valid
     if not valid.text_tokens() or not settings.eval.enabled:
         raise InputError(
             "A comparison needs held-out text. Name --valid, and leave eval.enabled on."

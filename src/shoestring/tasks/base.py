@@ -9,18 +9,18 @@ from torch import Tensor, nn
 from shoestring.budget.flops import row_flops
 from shoestring.events import UpdatePlan
 from shoestring.models.transformer import Transformer
-from shoestring.protocols import Work
+from shoestring.protocols import MicroBatches
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Encoded
-from shoestring.tokenizer.special_tokens import Lexicon
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 
-class Finetuning(nn.Module):
+class FinetuneTask(nn.Module):
     def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__()
         self.model, self.settings, self.tokenizer = model, settings, tokenizer
-        self.lexicon, self._eval_batch = Lexicon.of(tokenizer), settings.eval.batch
+        self.vocab, self._eval_batch = Vocabulary.of(tokenizer), settings.eval.batch
 
     def batch(self, examples: Sequence[Encoded]) -> Any:
         raise NotImplementedError
@@ -33,11 +33,11 @@ class Finetuning(nn.Module):
         return 1
 
     def flops(self, example: Encoded) -> float:
-        return row_flops(self.model.active_shape, len(example.ids), len(example.ids))
+        return row_flops(self.model.active_config, len(example.ids), len(example.ids))
 
-    def work(self, examples: Sequence[Encoded], plan: UpdatePlan) -> Work:
+    def collate(self, examples: Sequence[Encoded], plan: UpdatePlan) -> MicroBatches:
         starts = range(0, len(examples), plan.micro)
-        return Work(
+        return MicroBatches(
             batches=[self.batch(examples[start : start + plan.micro]) for start in starts],
             counts={"loss": sum(map(self.target_count, examples))},
             tokens=sum(len(example.ids) for example in examples),

@@ -11,41 +11,41 @@ from torch import Tensor
 
 from shoestring.events import Scores
 from shoestring.protocols import Term
-from shoestring.tasks.base import Finetuning, padded
+from shoestring.tasks.base import FinetuneTask, padded
 from shoestring.tasks.examples import Encoded
 from shoestring.tasks.glue import GLUE
 
 
 class LabelledBatch(NamedTuple):
     inputs: Tensor
-    real: Tensor
+    attention_mask: Tensor
     segments: Tensor | None
     decoder_inputs: Tensor | None
     targets: Tensor
 
 
-class ClassifyingTask(Finetuning):
+class Classification(FinetuneTask):
     def batch(self, examples: Sequence[Encoded]) -> LabelledBatch:
-        shape, pad = self.model.shape, self.lexicon.pad
-        inputs, real = padded([example.ids for example in examples], pad)
+        config, pad = self.model.config, self.vocab.pad
+        inputs, attention_mask = padded([example.ids for example in examples], pad)
         seconds = torch.tensor([[example.second] for example in examples])
         return LabelledBatch(
             inputs,
-            real,
-            (torch.arange(inputs.shape[1]) >= seconds).long() if shape.segments > 1 else None,
-            F.pad(inputs[:, :-1], (1, 0), value=pad) if shape.family == "seq2seq" else None,
+            attention_mask,
+            (torch.arange(inputs.shape[1]) >= seconds).long() if config.segments > 1 else None,
+            F.pad(inputs[:, :-1], (1, 0), value=pad) if config.family == "seq2seq" else None,
             torch.tensor([float(example.target or 0) for example in examples]),
         )
 
-    def forward(self, batch: LabelledBatch, own_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: LabelledBatch, sample_labels: bool = False) -> dict[str, Term]:
         logits, targets = self.model.classify(*batch[:4]), batch.targets
         if logits.shape[1] == 1:
             guesses = logits[:, 0]
-            targets = guesses.detach() + torch.randn_like(guesses) if own_labels else targets
+            targets = guesses.detach() + torch.randn_like(guesses) if sample_labels else targets
             terms = {"loss": _each((guesses - targets).square())}
         else:
             guesses, targets = logits.argmax(dim=1), targets.long()
-            targets = logits.softmax(dim=1).multinomial(1)[:, 0] if own_labels else targets
+            targets = logits.softmax(dim=1).multinomial(1)[:, 0] if sample_labels else targets
             losses = F.cross_entropy(logits, targets, reduction="none")
             terms = {"loss": _each(losses), "accuracy": _each(guesses == targets)}
         return (
@@ -58,7 +58,7 @@ class ClassifyingTask(Finetuning):
         means = {
             name: scores.metrics[name] for name in ("loss", "accuracy") if name in scores.metrics
         }
-        if len(labels := self.model.shape.labels) == 1:
+        if len(labels := self.model.config.labels) == 1:
             return Scores(scores.examples, means | number_metrics(truths, guesses))
         is_binary_glue = self.settings.task.name in GLUE and len(labels) == 2
         metrics, counts = class_metrics(truths, guesses, len(labels), is_binary_glue)
@@ -66,7 +66,7 @@ class ClassifyingTask(Finetuning):
         return Scores(scores.examples, means | metrics, tables={"confusion": confusion})
 
     def predictions(self, batch: LabelledBatch) -> list[dict[str, Any]]:
-        logits, labels = self.model.classify(*batch[:4]), self.model.shape.labels
+        logits, labels = self.model.classify(*batch[:4]), self.model.config.labels
         if len(labels) == 1:
             return [{"prediction": number} for number in logits[:, 0].tolist()]
         chances, best = (part.tolist() for part in logits.softmax(dim=1).max(dim=1))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
-from shoestring.protocols import Term, Work
+from shoestring.protocols import MicroBatches, Term
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Any]]
 
@@ -22,13 +22,13 @@ class CustomTask(nn.Module):
         self._loss = loss
         self._weights = sum(parameter.numel() for parameter in model.parameters())
 
-    def work(self, examples: Sequence[Any], plan: UpdatePlan) -> Work:
+    def collate(self, examples: Sequence[Any], plan: UpdatePlan) -> MicroBatches:
         tokens = sum(map(_tokens, examples))
         # Only the loss function knows the true count; the update corrects this guess.
         counts = {"loss": sum(map(_rows, examples))}
-        return Work(examples, counts, tokens, 6.0 * self._weights * tokens)
+        return MicroBatches(examples, counts, tokens, 6.0 * self._weights * tokens)
 
-    def forward(self, batch: Any, own_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: Any, sample_labels: bool = False) -> dict[str, Term]:
         """A stranger's labels cannot be replaced, so curvature comes from the true ones."""
         results = self._loss(self.model, batch)
         if not isinstance(results, Mapping):

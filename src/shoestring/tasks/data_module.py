@@ -11,19 +11,25 @@ from torch import nn
 
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.distributed.device import Hardware
-from shoestring.engine.evaluate import at_rest
+from shoestring.engine.evaluate import eval_mode
 from shoestring.events import UpdatePlan
 from shoestring.models.transformer import Transformer
 from shoestring.protocols import FromSource, Validation
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
-from shoestring.tasks.base import Finetuning
-from shoestring.tasks.classification import ClassifyingTask
-from shoestring.tasks.examples import Encoded, Example, Grouped, TaskData, encode_examples
+from shoestring.tasks.base import FinetuneTask
+from shoestring.tasks.classification import Classification
+from shoestring.tasks.examples import (
+    Encoded,
+    Example,
+    LengthGroupedSampler,
+    TaskData,
+    encode_examples,
+)
 from shoestring.tasks.glue import GLUE, load_glue
 from shoestring.tasks.sni import load_sni
 from shoestring.tasks.tabular import load_own
-from shoestring.tasks.text_to_text import AnsweringTask
+from shoestring.tasks.text_to_text import TextToText
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import fingerprint, to_csv, write_text
 
@@ -46,12 +52,16 @@ def identity_of(data: TaskData) -> str:
     return fingerprint(data.train, data.valid)
 
 
-class TaskMaterial:
+class FinetuneDataModule:
     def __init__(
-        self, data: TaskData, tokenizer: Tokenizer, shape: Architecture, settings: Settings
+        self, data: TaskData, tokenizer: Tokenizer, config: Architecture, settings: Settings
     ):
         self.tokenizer, self._data = tokenizer, data
-        self._limits = shape, settings.data.length, 0 if shape.labels else settings.task.max_answer
+        self._limits = (
+            config,
+            settings.data.length,
+            0 if config.labels else settings.task.max_answer,
+        )
         self._train = self.encode(data.train)
         self._valid = {name: self.encode(part) for name, part in data.valid.items()}
         if cut := [f"{n:,} {key[4:]}" for key, n in self.facts().items() if n and "cut" in key]:
@@ -62,17 +72,17 @@ class TaskMaterial:
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         return encode_examples(examples, self.tokenizer, *self._limits)
 
-    def task(self, model: Transformer, settings: Settings) -> Finetuning:
-        kind = ClassifyingTask if model.shape.labels else AnsweringTask
+    def task(self, model: Transformer, settings: Settings) -> FinetuneTask:
+        kind = Classification if model.config.labels else TextToText
         bias = getattr(model.classifier, "bias", None)
         if self._data.kind == "regress" and self._train and bias is not None:
             nn.init.constant_(bias, fmean(each.target for each in self._train))  # whatever the unit
         return kind(model, settings, self.tokenizer)
 
-    def examples(self, settings: Settings) -> Grouped:
-        return Grouped(self._train, settings.batch.size, settings.seed)
+    def examples(self, settings: Settings) -> LengthGroupedSampler:
+        return LengthGroupedSampler(self._train, settings.batch.size, settings.seed)
 
-    def validation(self, task: Finetuning) -> Validation:
+    def validation(self, task: FinetuneTask) -> Validation:
         total = sum(map(len, self._valid.values()))
 
         def batches(limit: int | None) -> Iterator[tuple[Any, int]]:
@@ -97,7 +107,7 @@ class TaskMaterial:
             "cut_validation": sum(example.is_cut for example in valid),
         }
 
-    def conclude(self, folder: RunFolder, task: Finetuning, hardware: Hardware) -> None:
+    def conclude(self, folder: RunFolder, task: FinetuneTask, hardware: Hardware) -> None:
         """GLUE's prediction files are as its leaderboard wants them."""
         for name, examples in self._data.tests.items():
             folder.predictions.mkdir(exist_ok=True)
@@ -116,10 +126,10 @@ class TaskMaterial:
 
 @torch.no_grad()
 def predict(
-    task: Finetuning, examples: Sequence[Encoded], hardware: Hardware
+    task: FinetuneTask, examples: Sequence[Encoded], hardware: Hardware
 ) -> list[dict[str, Any]]:
     found: dict[int, dict[str, Any]] = {}
-    with at_rest(task):
+    with eval_mode(task):
         for batch, places in task.by_length(examples):
             found.update(zip(places, task.predictions(hardware.move(batch)), strict=True))
     return [found[place] for place in range(len(examples))]

@@ -8,7 +8,7 @@ import numpy as np
 
 from shoestring.data.sampler import scramble, shuffled
 from shoestring.settings.architecture import Architecture
-from shoestring.tokenizer.special_tokens import Lexicon, special_ids, template
+from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 Kind = Literal["classify", "regress", "seq2seq"]
@@ -50,22 +50,22 @@ class Encoded(NamedTuple):
 def encode_examples(
     examples: Sequence[Example],
     tokenizer: Tokenizer,
-    shape: Architecture,
+    config: Architecture,
     length: int,
     most_answer: int,
 ) -> list[Encoded]:
-    specials = special_ids(Lexicon.of(tokenizer), shape)
-    is_prompt = shape.family == "decoder" and not shape.labels
+    specials = special_ids(Vocabulary.of(tokenizer), config)
+    is_prompt = config.family == "decoder" and not config.labels
     if is_prompt:  # the answer shares its row, on a new line
         most_answer = min(most_answer, length // 2)
         length -= most_answer
         examples = [Example(_as_prompt(example), None, example.target) for example in examples]
-    numbers = {label: number for number, label in enumerate(shape.labels)}
+    numbers = {label: number for number, label in enumerate(config.labels)}
     firsts = tokenizer.encode_all([example.text for example in examples])
     seconds = tokenizer.encode_all([example.pair or "" for example in examples])
     encoded = []
     for example, first, second in zip(examples, firsts, seconds, strict=True):
-        words = template(shape, example.pair is not None)
+        words = template(config, example.pair is not None)
         room = max(1, length - sum(word in specials for word in words))
         is_cut = len(first) + len(second) > room
         first, second = (first[-room:], []) if is_prompt else _cut_longest(first, second, room)
@@ -92,7 +92,7 @@ def _cut_longest(first: list[int], second: list[int], room: int) -> tuple[list[i
     return first, second[: room - len(first)]
 
 
-class Grouped:
+class LengthGroupedSampler:
     """Each epoch has every example once, and any position follows from the seed alone."""
 
     def __init__(self, examples: Sequence[Encoded], batch_size: int, seed: int) -> None:

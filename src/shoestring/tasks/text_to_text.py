@@ -9,40 +9,40 @@ import torch
 from torch import Tensor
 
 from shoestring.budget.flops import head_flops, row_flops
-from shoestring.models.generation import Sampling, answers, continuation
+from shoestring.models.generation import SamplingConfig, answers, continuation
 from shoestring.objectives.base import NO_TARGET
 from shoestring.objectives.loss import token_terms
 from shoestring.protocols import Term
-from shoestring.tasks.base import Finetuning, padded
+from shoestring.tasks.base import FinetuneTask, padded
 from shoestring.tasks.examples import Encoded
 
-_GREEDY = Sampling(0, 0, 1, 0)
+_GREEDY = SamplingConfig(0, 0, 1, 0)
 
 
 class AnswerBatch(NamedTuple):
     prompts: Tensor
-    real: Tensor
+    attention_mask: Tensor
     decoder_inputs: Tensor
     places: Tensor  # of the targets, in the flattened rows
     targets: Tensor
     references: list[list[str] | None]
 
 
-class AnsweringTask(Finetuning):
+class TextToText(FinetuneTask):
     def target_count(self, example: Encoded) -> int:
         return len(example.answers[0])
 
     def flops(self, example: Encoded) -> float:
-        shape, prompt, answer = (
-            self.model.active_shape,
+        config, prompt, answer = (
+            self.model.active_config,
             len(example.ids),
             self.target_count(example),
         )
-        length = prompt + answer * (shape.family == "decoder")
-        return row_flops(shape, length, answer) + answer * head_flops(shape, shape.vocab_size)
+        length = prompt + answer * (config.family == "decoder")
+        return row_flops(config, length, answer) + answer * head_flops(config, config.vocab_size)
 
     def batch(self, examples: Sequence[Encoded]) -> AnswerBatch:
-        pad, is_decoder = self.lexicon.pad, self.model.shape.family == "decoder"
+        pad, is_decoder = self.vocab.pad, self.model.config.family == "decoder"
         leads = [example.ids if is_decoder else [pad] for example in examples]
         pairs = [
             (lead, e.answers[0] if e.answers else [pad])
@@ -59,19 +59,19 @@ class AnsweringTask(Finetuning):
             [example.target for example in examples],
         )
 
-    def forward(self, batch: AnswerBatch, own_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: AnswerBatch, sample_labels: bool = False) -> dict[str, Term]:
         model = self.model
         if model.decoder is None:
             hidden = model.hidden(batch.decoder_inputs)
         else:
-            source = model.hidden(batch.prompts, batch.real)
-            hidden = model.decoded(batch.decoder_inputs, source, batch.real)
+            source = model.hidden(batch.prompts, batch.attention_mask)
+            hidden = model.decoded(batch.decoder_inputs, source, batch.attention_mask)
         states, copies = (
             hidden.flatten(0, 1)[batch.places],
             model.copies(hidden, batch.decoder_inputs),
         )
         copies = copies and copies.at(batch.places)
-        terms = token_terms(model, states, batch.targets, (), own_labels, copies)
+        terms = token_terms(model, states, batch.targets, (), sample_labels, copies)
         if self.training:
             return terms
         pairs = [*zip(self._answers(batch), batch.references, strict=True)]
@@ -87,14 +87,18 @@ class AnsweringTask(Finetuning):
         return [{"prediction": answer} for answer in self._answers(batch)]
 
     def _answers(self, batch: AnswerBatch) -> list[str]:
-        model, lexicon, most = self.model, self.lexicon, self.settings.task.max_answer
+        model, vocab, most = self.model, self.vocab, self.settings.task.max_answer
         if model.decoder is None:
-            prompts = (row[real].tolist() for row, real in zip(*batch[:2], strict=True))
+            prompts = (
+                row[attention_mask].tolist() for row, attention_mask in zip(*batch[:2], strict=True)
+            )
             endless = (continuation(model, prompt, _GREEDY) for prompt in prompts)
-            rows = [[*takewhile(lexicon.end.__ne__, islice(ids, most))] for ids in endless]
+            rows = [[*takewhile(vocab.end.__ne__, islice(ids, most))] for ids in endless]
         else:
-            bounds = (lexicon.pad, lexicon.end)
-            rows = answers(model, batch.prompts, batch.real, bounds, most, _GREEDY.drawer([]))
+            bounds = (vocab.pad, vocab.end)
+            rows = answers(
+                model, batch.prompts, batch.attention_mask, bounds, most, _GREEDY.drawer([])
+            )
         return [self.tokenizer.decode(row).strip() for row in rows]
 
 

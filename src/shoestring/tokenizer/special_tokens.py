@@ -23,7 +23,7 @@ _JOINING = r"(?:[^\W_\u0e00-\u0eff\u3040-\u9fff]|\ufffd)"
 _SENTENCE_END = r"(?:[.!?。！？…][\"'”’)\]»」]*\s*|\n\n)$"
 
 
-class Lexicon:
+class Vocabulary:
     def __init__(
         self, specials: Mapping[str, int], end: int, size: int, spell: Callable[[], Iterable[str]]
     ) -> None:
@@ -39,12 +39,12 @@ class Lexicon:
         self.is_text[[*specials.values()]] = False
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Lexicon":
+    def of(cls, tokenizer: Tokenizer) -> "Vocabulary":
         specials = {str(tokenizer.backend.id_to_token(i)): i for i in tokenizer.special_ids}
         return cls(specials, tokenizer.end_id, tokenizer.size, partial(_spell, tokenizer))
 
     @classmethod
-    def stand_in(cls, size: int) -> "Lexicon":
+    def stand_in(cls, size: int) -> "Vocabulary":
         """For timing a model before there is a tokenizer."""
         specials = {END_OF_TEXT: 0, "[MASK]": 1} | {f"<extra_id_{n}>": 2 for n in range(4096)}
         return cls(specials, 0, size, lambda: [" a" if n % 16 else "." for n in range(size)])
@@ -80,11 +80,11 @@ class Lexicon:
         return left & self.is_text, right & self.is_text
 
     @cached_property
-    def spellings(self) -> list[str]:
+    def token_strings(self) -> list[str]:
         return list(self._spell())
 
     def _matching(self, pattern: str) -> np.ndarray:
-        return np.fromiter(map(bool, map(re.compile(pattern).search, self.spellings)), bool)
+        return np.fromiter(map(bool, map(re.compile(pattern).search, self.token_strings)), bool)
 
 
 def _spell(tokenizer: Tokenizer) -> Iterator[str]:
@@ -100,20 +100,20 @@ def _spell(tokenizer: Tokenizer) -> Iterator[str]:
             yield token.replace("▁", " ")
 
 
-def special_ids(lexicon: Lexicon, shape: Architecture) -> dict[str, int]:
-    ids = {"bos": lexicon.end, "eos": lexicon.end, "pad": lexicon.pad}
-    if shape.family == "encoder":
-        framing = {"cls": lexicon.start, "sep": lexicon.separator, "mask": lexicon.mask}
-        return ids | framing | {"bos": lexicon.start, "eos": lexicon.separator}
-    return ids | ({} if shape.start_id is None else {"bos": shape.start_id})
+def special_ids(vocab: Vocabulary, config: Architecture) -> dict[str, int]:
+    ids = {"bos": vocab.end, "eos": vocab.end, "pad": vocab.pad}
+    if config.family == "encoder":
+        framing = {"cls": vocab.start, "sep": vocab.separator, "mask": vocab.mask}
+        return ids | framing | {"bos": vocab.start, "eos": vocab.separator}
+    return ids | ({} if config.start_id is None else {"bos": config.start_id})
 
 
-def template(shape: Architecture, is_pair: bool) -> list[str]:
+def template(config: Architecture, is_pair: bool) -> list[str]:
     """Roles of special tokens, and $A and $B for the texts."""
-    start = [] if shape.start_id is None else ["bos"]
+    start = [] if config.start_id is None else ["bos"]
     first, between, last = {
-        "encoder": (["cls"], ["sep"] * (2 if shape.first_position else 1), ["sep"]),
+        "encoder": (["cls"], ["sep"] * (2 if config.first_position else 1), ["sep"]),
         "seq2seq": ([], ["eos"], ["eos"]),
-        "decoder": (start, ["eos"] if shape.labels else start, []),
-    }[shape.family]
+        "decoder": (start, ["eos"] if config.labels else start, []),
+    }[config.family]
     return [*first, "$A", *([*between, "$B"] if is_pair else []), *last]

@@ -96,7 +96,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def building(folder: Path, resumable: bool = False) -> Iterator[Path]:
+def atomic_directory(folder: Path, resumable: bool = False) -> Iterator[Path]:
     """Yield a folder that takes the place of `folder` once it is whole and on disk.
 
     It starts empty or, if `resumable`, with whatever an interrupted attempt left in it.

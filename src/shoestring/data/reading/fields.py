@@ -11,7 +11,7 @@ from shoestring.data.reading.limits import LONGEST_RECORD, too_long
 from shoestring.errors import InputError
 
 Document = str | list[int]  # text, or the ids of text that was tokenized already
-Record = tuple[str, Any]  # where it stands, and a mapping or a bare document
+GuardState = tuple[str, Any]  # where it stands, and a mapping or a bare document
 SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 4_000_000
 _ID_LIST = re.compile(r"\s*\[?[\d,\s]+\]?\s*")
 _UNDECODED = "it holds bytes that cannot be decoded (see data.encoding)"
@@ -24,7 +24,7 @@ def plain(name: object) -> str:
 
 
 def read_records(
-    records: Iterable[Record], damage: Damage, reading: Reading, field: str | None = None
+    records: Iterable[GuardState], damage: Damage, reading: Reading, field: str | None = None
 ) -> Iterator[Document]:
     if reading.rows is not None:
         reading.rows += _whole_rows(records, damage)
@@ -51,8 +51,8 @@ def read_records(
 
 
 def find_field(
-    records: Iterable[Record], name: str, reading: Reading
-) -> tuple[str, Iterator[Record]]:
+    records: Iterable[GuardState], name: str, reading: Reading
+) -> tuple[str, Iterator[GuardState]]:
     """The text field, going by the first records; and all the records, those included."""
     records, sample, size = iter(records), [], 0
     for record in islice(records, SAMPLE_ROWS):
@@ -65,7 +65,7 @@ def find_field(
     return choose_field(rows, name, reading) if rows else "text", chain(sample, records)
 
 
-def _whole_rows(records: Iterable[Record], damage: Damage) -> Iterator[Record]:
+def _whole_rows(records: Iterable[GuardState], damage: Damage) -> Iterator[GuardState]:
     for place, value in records:
         row = dict(_leaves(value)) if isinstance(value, Mapping) else {"text": value}
         if any(isinstance(v, str) and first_undecoded(v) is not None for v in row.values()):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data.reading.context import Damage, Reading
-from shoestring.data.reading.fields import Document, Record, find_field, read_records
+from shoestring.data.reading.fields import Document, GuardState, find_field, read_records
 from shoestring.data.reading.sources import HUB
 from shoestring.data.split import turn
 from shoestring.errors import InputError, ShoestringError
@@ -210,5 +210,5 @@ def _reason(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
-def _records(rows: Any, within: str = "") -> Iterator[Record]:
+def _records(rows: Any, within: str = "") -> Iterator[GuardState]:
     return ((f"{within}row {number}", row) for number, row in enumerate(rows, 1))

@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 from shoestring.data.reading.context import Damage, Reading
 from shoestring.data.reading.decoding import lines
-from shoestring.data.reading.fields import LIKELY, Document, Record, plain, read_records
+from shoestring.data.reading.fields import LIKELY, Document, GuardState, plain, read_records
 from shoestring.data.reading.limits import LONGEST_RECORD, too_long
 from shoestring.errors import InputError
 
@@ -74,7 +74,7 @@ def read_table(chunks: Iterable[str], name: str, reading: Reading) -> Iterator[D
     return read_records(_records(chain(sample, source), layout, damage), damage, reading)
 
 
-def _records(source: Iterable[str], layout: Layout, damage: Damage) -> Iterator[Record]:
+def _records(source: Iterable[str], layout: Layout, damage: Damage) -> Iterator[GuardState]:
     names, spelt = layout.names, {plain(name): name for name in layout.names}
     header = {name for name in spelt if not name.isdigit()}
     for first, last, row in layout.dialect.rows(source):

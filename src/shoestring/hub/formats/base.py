@@ -9,7 +9,7 @@ from torch import Tensor
 from shoestring.models.layers import ACTIVATIONS
 from shoestring.settings.architecture import DESIGNS, Architecture
 
-Config = dict[str, Any]
+HFConfig = dict[str, Any]
 Weights = dict[str, Tensor]
 SIZES = {
     "vocab_size": "vocab_size",
@@ -38,8 +38,8 @@ class Format:
 
     prefix: str  # of the weights below the heads
     keys: ClassVar[dict[str, str]]  # our switches, and their keys for the same values
-    required: ClassVar[Config] = {}  # their switches that we lack
-    defaults: ClassVar[Config] = {}  # of keys that old files leave out
+    required: ClassVar[HFConfig] = {}  # their switches that we lack
+    defaults: ClassVar[HFConfig] = {}  # of keys that old files leave out
     dropouts: tuple[str, ...] = ()
     read: tuple[str, ...] = ()  # the other keys that `to_switches` follows
     harmless: tuple[str, ...] = ()  # keys of its own that change no result of ours
@@ -48,62 +48,62 @@ class Format:
     def __init__(self, design: str, stem: str) -> None:
         self.design, self.stem = design, stem
 
-    def names(self, shape: Architecture) -> dict[str, str]:
+    def names(self, config: Architecture) -> dict[str, str]:
         """Our modules and theirs. # is a layer's number, ~ the prefix, {a,b} a fused weight."""
         raise NotImplementedError
 
-    def class_name(self, shape: Architecture) -> str:
-        return self.stem + ("ForSequenceClassification" if shape.labels else _HEADS[shape.family])
+    def class_name(self, config: Architecture) -> str:
+        return self.stem + ("ForSequenceClassification" if config.labels else _HEADS[config.family])
 
-    def to_config(self, shape: Architecture) -> Config:
+    def to_config(self, config: Architecture) -> HFConfig:
         return {
-            "architectures": [self.class_name(shape)],
+            "architectures": [self.class_name(config)],
             "model_type": self.design,
-            **{theirs: getattr(shape, ours) for ours, theirs in self.keys.items()},
-            **dict.fromkeys(self.dropouts, shape.dropout),
+            **{theirs: getattr(config, ours) for ours, theirs in self.keys.items()},
+            **dict.fromkeys(self.dropouts, config.dropout),
             **self.required,
-            "tie_word_embeddings": shape.tied,
+            "tie_word_embeddings": config.tied,
             "dtype": "float32",
             "torch_dtype": "float32",  # where readers before transformers 5 look
-            **({"auto_map": self._own_classes(shape)} if self.modelling_file else {}),
+            **({"auto_map": self._own_classes(config)} if self.modelling_file else {}),
         }
 
-    def _own_classes(self, shape: Architecture) -> dict[str, str]:
-        heads = (_HEADS[shape.family], "ForSequenceClassification")
+    def _own_classes(self, config: Architecture) -> dict[str, str]:
+        heads = (_HEADS[config.family], "ForSequenceClassification")
         classes = {"Config": "Config", "Model": "Model"} | {f"Model{head}": head for head in heads}
         return {
             f"Auto{auto}": f"{self.modelling_file}.{self.stem}{c}" for auto, c in classes.items()
         }
 
-    def to_switches(self, config: Config) -> Config:
+    def to_switches(self, hf_config: HFConfig) -> HFConfig:
         """Those of `Architecture` that the configuration decides."""
-        switches = DESIGNS[self.design] | {ours: config[key] for ours, key in self.keys.items()}
+        switches = DESIGNS[self.design] | {ours: hf_config[key] for ours, key in self.keys.items()}
         head_width = switches["width"] // switches["heads"]
         return {"design": self.design, "head_width": head_width} | switches
 
-    def implied(self, shape: Architecture) -> Config:
+    def implied(self, config: Architecture) -> HFConfig:
         """Keys that transformers obeys if they are there, and the only values that we can hold."""
-        is_causal = {"decoder": True, "encoder": False, "seq2seq": None}[shape.family]
+        is_causal = {"decoder": True, "encoder": False, "seq2seq": None}[config.family]
         return {"is_causal": is_causal, "pruned_heads": {}, "per_layer_config": {}}
 
-    def require_supported(self, config: Config, shape: Architecture) -> None:
-        for key, value in (self.required | self.implied(shape)).items():
-            if config.get(key) not in (None, value):
-                raise ValueError(f"{key}={config[key]} is not supported, only {key}={value}")
-        if shape.activation not in ACTIVATIONS:
-            raise ValueError(f"the activation {shape.activation} is not supported")
+    def require_supported(self, hf_config: HFConfig, config: Architecture) -> None:
+        for key, value in (self.required | self.implied(config)).items():
+            if hf_config.get(key) not in (None, value):
+                raise ValueError(f"{key}={hf_config[key]} is not supported, only {key}={value}")
+        if config.activation not in ACTIVATIONS:
+            raise ValueError(f"the activation {config.activation} is not supported")
 
-    def unknown_keys(self, config: Config, shape: Architecture) -> list[str]:
+    def unknown_keys(self, hf_config: HFConfig, config: Architecture) -> list[str]:
         """A test holds the known ones against all that transformers reads."""
         known = {*_READ_FOR_ALL, *self.keys.values(), *self.read, *self.harmless, *self.dropouts}
-        known |= {*self.to_config(shape), *self.implied(shape), *self.defaults}
-        return [key for key in config if key not in known and not _HARMLESS.fullmatch(key)]
+        known |= {*self.to_config(config), *self.implied(config), *self.defaults}
+        return [key for key in hf_config if key not in known and not _HARMLESS.fullmatch(key)]
 
-    def exported(self, state: Weights, shape: Architecture) -> tuple[Weights, Architecture]:
+    def exported(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
         """Our weights, by our names, as their class computes with them."""
-        return state, shape
+        return state, config
 
-    def imported(self, state: Weights, shape: Architecture) -> Weights:
+    def imported(self, state: Weights, config: Architecture) -> Weights:
         """The reverse."""
         return state
 
@@ -121,29 +121,29 @@ def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
     return {f"{ours}.{one}": f"{theirs}.{other}" for one, other in names.items()}
 
 
-def rope_of(config: Config) -> Config:
+def rope_of(hf_config: HFConfig) -> HFConfig:
     """The keys moved in transformers 5. Where old and new disagree, this chooses as it does."""
 
-    def outer(*keys: str) -> Config:
-        return {key: config[key] for key in keys if config.get(key) is not None}
+    def outer(*keys: str) -> HFConfig:
+        return {key: hf_config[key] for key in keys if hf_config.get(key) is not None}
 
-    inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    inner = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
     usual = {"rope_theta": 10_000.0, "rope_type": inner.get("type", "default")}
     usual |= outer("rope_theta", "partial_rotary_factor")
     return usual | inner | outer("original_max_position_embeddings")
 
 
-def older_keys(config: Config) -> Config:
+def older_keys(hf_config: HFConfig) -> HFConfig:
     """What `rope_parameters` says, where readers before transformers 5 look."""
-    if not (stated := config.get("rope_parameters")):
+    if not (stated := hf_config.get("rope_parameters")):
         return {}
     if "full_attention" in stated:
-        kinds = config.get("layer_types") or []
+        kinds = hf_config.get("layer_types") or []
         places = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
         thetas = {key: (stated.get(kind) or {}).get("rope_theta") for key, kind in places.items()}
         period = {"global_attn_every_n_layers": 1} if {*kinds} == {"full_attention"} else {}
         return {key: theta for key, theta in thetas.items() if theta} | period
-    rope = rope_of(config)
+    rope = rope_of(hf_config)
     older = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     is_stretched = rope["rope_type"] != "default"
-    return older | ({"rope_scaling": config.get("rope_scaling") or rope} if is_stretched else {})
+    return older | ({"rope_scaling": hf_config.get("rope_scaling") or rope} if is_stretched else {})

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import SIZES, Config, Format, within
+from shoestring.hub.formats.base import SIZES, Format, HFConfig, within
 from shoestring.settings.architecture import Architecture
 
 _EMBEDDING = {
@@ -36,7 +36,7 @@ class Bert(Format):
         "norm_eps": "layer_norm_eps",
         "activation": "hidden_act",
     }
-    required: ClassVar[Config] = {"position_embedding_type": "absolute", "is_decoder": False}
+    required: ClassVar[HFConfig] = {"position_embedding_type": "absolute", "is_decoder": False}
     defaults: ClassVar = {"layer_norm_eps": 1e-12, "type_vocab_size": 2, "pad_token_id": 1}
     dropouts = ("hidden_dropout_prob", "attention_probs_dropout_prob")
     harmless = (  # left from TensorFlow, or read only to check another size
@@ -44,7 +44,7 @@ class Bert(Format):
         *("pooler_num_fc_layers", "pooler_size_per_head", "embedding_size"),
     )
 
-    def names(self, shape: Architecture) -> dict[str, str]:
+    def names(self, config: Architecture) -> dict[str, str]:
         return {
             **within("embedding", "~embeddings", _EMBEDDING),
             **within("stack.blocks.#", "~encoder.layer.#", _BLOCK),
@@ -63,8 +63,8 @@ class Roberta(Bert):
 
     prefix = "roberta."
 
-    def names(self, shape: Architecture) -> dict[str, str]:
-        return super().names(shape) | {
+    def names(self, config: Architecture) -> dict[str, str]:
+        return super().names(config) | {
             "transform.dense": "lm_head.dense",
             "transform.norm": "lm_head.layer_norm",
             "head": "lm_head.decoder",
@@ -73,14 +73,14 @@ class Roberta(Bert):
             "classifier": "classifier.out_proj",
         }
 
-    def to_config(self, shape: Architecture) -> Config:
-        positions = shape.first_position + shape.length
-        return super().to_config(shape) | {"max_position_embeddings": positions}
+    def to_config(self, config: Architecture) -> HFConfig:
+        positions = config.first_position + config.length
+        return super().to_config(config) | {"max_position_embeddings": positions}
 
-    def to_switches(self, config: Config) -> Config:
-        first = config["pad_token_id"] + 1
-        length = config["max_position_embeddings"] - first
-        return super().to_switches(config) | {"first_position": first, "length": length}
+    def to_switches(self, hf_config: HFConfig) -> HFConfig:
+        first = hf_config["pad_token_id"] + 1
+        length = hf_config["max_position_embeddings"] - first
+        return super().to_switches(hf_config) | {"first_position": first, "length": length}
 
 
 class Albert(Bert):
@@ -88,9 +88,9 @@ class Albert(Bert):
     keys: ClassVar = Bert.keys | {"embedding_width": "embedding_size"}
     required: ClassVar = Bert.required | {"num_hidden_groups": 1, "inner_group_num": 1}
 
-    def names(self, shape: Architecture) -> dict[str, str]:
+    def names(self, config: Architecture) -> dict[str, str]:
         block = "~encoder.albert_layer_groups.0.albert_layers.0"
-        return super().names(shape) | {
+        return super().names(config) | {
             **within("stack.blocks.#", block, _SHARED_BLOCK),
             "embedding.widen": "~encoder.embedding_hidden_mapping_in",
             "transform.dense": "predictions.dense",

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import SIZES, Config, Format, Weights, within
+from shoestring.hub.formats.base import SIZES, Format, HFConfig, Weights, within
 from shoestring.settings.architecture import Architecture
 
 _BLOCK = {
@@ -35,7 +35,7 @@ class Gpt2(Format):
         *("summary_activation", "summary_proj_to_labels"),
     )
 
-    def names(self, shape: Architecture) -> dict[str, str]:
+    def names(self, config: Architecture) -> dict[str, str]:
         return within("stack.blocks.#", "~h.#", _BLOCK) | {
             "embedding.tokens": "~wte",
             "embedding.positions": "~wpe",
@@ -44,23 +44,23 @@ class Gpt2(Format):
             "classifier": "score",
         }
 
-    def class_name(self, shape: Architecture) -> str:
-        return super().class_name(shape) if shape.labels else "GPT2LMHeadModel"
+    def class_name(self, config: Architecture) -> str:
+        return super().class_name(config) if config.labels else "GPT2LMHeadModel"
 
-    def to_config(self, shape: Architecture) -> Config:
-        return super().to_config(shape) | {"max_position_embeddings": shape.length}
+    def to_config(self, config: Architecture) -> HFConfig:
+        return super().to_config(config) | {"max_position_embeddings": config.length}
 
-    def implied(self, shape: Architecture) -> Config:
+    def implied(self, config: Architecture) -> HFConfig:
         aliases = ("length", "width", "layers", "heads")
-        return super().implied(shape) | {SIZES[ours]: getattr(shape, ours) for ours in aliases}
+        return super().implied(config) | {SIZES[ours]: getattr(config, ours) for ours in aliases}
 
-    def to_switches(self, config: Config) -> Config:
-        hidden = config["n_inner"] or 4 * config["n_embd"]
-        return super().to_switches(config) | {"feed_forward": hidden}
+    def to_switches(self, hf_config: HFConfig) -> HFConfig:
+        hidden = hf_config["n_inner"] or 4 * hf_config["n_embd"]
+        return super().to_switches(hf_config) | {"feed_forward": hidden}
 
-    def exported(self, state: Weights, shape: Architecture) -> tuple[Weights, Architecture]:
-        return self.imported(state, shape), shape
+    def exported(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
+        return self.imported(state, config), config
 
-    def imported(self, state: Weights, shape: Architecture) -> Weights:
+    def imported(self, state: Weights, config: Architecture) -> Weights:
         """It stores its matrices as inputs × outputs."""
         return {name: w.T if ".blocks." in name and w.ndim == 2 else w for name, w in state.items()}

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 
-from shoestring.hub.formats.base import SIZES, Config, Format, Weights, rope_of, within
+from shoestring.hub.formats.base import SIZES, Format, HFConfig, Weights, rope_of, within
 from shoestring.models.positions import rotary_channels
 from shoestring.settings.architecture import Architecture
 
@@ -29,7 +29,7 @@ class Llama(Format):
     read = ("rope_theta", "rope_scaling", "partial_rotary_factor", _STRETCH[-1])
     harmless = ("pretraining_tp", "max_window_layers", "is_llama_config", "rope_interleaved")
 
-    def names(self, shape: Architecture) -> dict[str, str]:
+    def names(self, config: Architecture) -> dict[str, str]:
         return within("stack.blocks.#", "~layers.#", _BLOCK) | {
             "embedding.tokens": "~embed_tokens",
             "stack.final_norm": "~norm",
@@ -37,39 +37,39 @@ class Llama(Format):
             "classifier": "score",
         }
 
-    def to_config(self, shape: Architecture) -> Config:
-        rope: Config = {"rope_type": "default", "rope_theta": shape.rope_base}
-        if shape.rope_stretch:
-            rope |= {"rope_type": "llama3", **shape.rope_stretch}
-        return super().to_config(shape) | {
-            "head_dim": shape.head_width,
-            "num_key_value_heads": shape.key_heads or shape.heads,
-            "attention_bias": shape.out_bias,
-            "mlp_bias": shape.feed_forward_bias,
+    def to_config(self, config: Architecture) -> HFConfig:
+        rope: HFConfig = {"rope_type": "default", "rope_theta": config.rope_base}
+        if config.rope_stretch:
+            rope |= {"rope_type": "llama3", **config.rope_stretch}
+        return super().to_config(config) | {
+            "head_dim": config.head_width,
+            "num_key_value_heads": config.key_heads or config.heads,
+            "attention_bias": config.out_bias,
+            "mlp_bias": config.feed_forward_bias,
             "sliding_window": None,
             "rope_parameters": rope,
         }
 
-    def implied(self, shape: Architecture) -> Config:
-        return super().implied(shape) | {"layer_types": ["full_attention"] * shape.layers}
+    def implied(self, config: Architecture) -> HFConfig:
+        return super().implied(config) | {"layer_types": ["full_attention"] * config.layers}
 
-    def to_switches(self, config: Config) -> Config:
-        switches, rope = super().to_switches(config), rope_of(config)
+    def to_switches(self, hf_config: HFConfig) -> HFConfig:
+        switches, rope = super().to_switches(hf_config), rope_of(hf_config)
         if rope["rope_type"] not in ("default", "llama3"):
-            key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+            key = "rope_scaling" if hf_config.get("rope_scaling") else "rope_parameters"
             raise ValueError(f"rope_type={rope['rope_type']} in {key} is not supported")
         if rope["rope_type"] == "llama3":
             if rope.get("partial_rotary_factor", 1) != 1 and self.design != "stablelm":
                 raise ValueError("partial_rotary_factor is not supported with rope_type=llama3")
             switches["rope_stretch"] = {key: rope[key] for key in _STRETCH}
-        if self.design == "mistral" and (window := config.get("sliding_window", 4096)):
+        if self.design == "mistral" and (window := hf_config.get("sliding_window", 4096)):
             switches["length"] = min(switches["length"], window)  # within it, all are in view
-        if self.design in ("llama", "qwen3") and config.get("attention_bias"):
+        if self.design in ("llama", "qwen3") and hf_config.get("attention_bias"):
             switches |= {"qkv_bias": True, "out_bias": True}
         return switches | {
-            "head_width": config.get("head_dim") or switches["head_width"],
-            "key_heads": config.get("num_key_value_heads"),
-            "feed_forward_bias": bool(config.get("mlp_bias")),
+            "head_width": hf_config.get("head_dim") or switches["head_width"],
+            "key_heads": hf_config.get("num_key_value_heads"),
+            "feed_forward_bias": bool(hf_config.get("mlp_bias")),
             "rope_base": rope["rope_theta"],
         }
 
@@ -78,8 +78,8 @@ class GptMax(Llama):
     keys: ClassVar = Llama.keys | {"pair_rows": "pair_rows", "pointer_width": "pointer_width"}
     modelling_file = "modeling_gpt_max"
 
-    def names(self, shape: Architecture) -> dict[str, str]:
-        return super().names(shape) | {
+    def names(self, config: Architecture) -> dict[str, str]:
+        return super().names(config) | {
             "embedding.pairs": "~embed_pairs",
             "pointer.query": "pointer_query",
             "pointer.keys": "pointer_keys",
@@ -97,25 +97,27 @@ class StableLm(Llama):
     required: ClassVar = {"qk_layernorm": False, "use_parallel_residual": False}
     defaults: ClassVar = {"use_qkv_bias": False}
 
-    def to_config(self, shape: Architecture) -> Config:
-        config = super().to_config(shape)
+    def to_config(self, config: Architecture) -> HFConfig:
+        hf_config = super().to_config(config)
         # Half a channel more, since their class rounds the count down.
-        share = min(1.0, (rotary_channels(shape) + 0.5) / shape.head_width)
-        exact = int(shape.head_width * shape.rope_share) == rotary_channels(shape)
-        config["rope_parameters"]["partial_rotary_factor"] = shape.rope_share if exact else share
-        return config
+        share = min(1.0, (rotary_channels(config) + 0.5) / config.head_width)
+        exact = int(config.head_width * config.rope_share) == rotary_channels(config)
+        hf_config["rope_parameters"]["partial_rotary_factor"] = (
+            config.rope_share if exact else share
+        )
+        return hf_config
 
-    def to_switches(self, config: Config) -> Config:
-        share = rope_of(config).get("partial_rotary_factor", 0.25)
-        return super().to_switches(config) | {"rope_share": share, "norm_bias": True}
+    def to_switches(self, hf_config: HFConfig) -> HFConfig:
+        share = rope_of(hf_config).get("partial_rotary_factor", 0.25)
+        return super().to_switches(hf_config) | {"rope_share": share, "norm_bias": True}
 
-    def exported(self, state: Weights, shape: Architecture) -> tuple[Weights, Architecture]:
+    def exported(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
         for name in [name for name in state if name.endswith("norm.weight")]:
             state.setdefault(name.replace(".weight", ".bias"), torch.zeros_like(state[name]))
-        if shape.embedding_width:
+        if config.embedding_width:
             table = state["embedding.tokens.weight"]
             state["embedding.tokens.weight"] = table @ state.pop("embedding.widen.weight").T
-            if shape.token_head:
+            if config.token_head:
                 state["head.weight"] = table @ state.pop("transform.dense.weight")
-            shape = replace(shape, embedding_width=None, tied=False)
-        return state, replace(shape, norm_bias=True)
+            config = replace(config, embedding_width=None, tied=False)
+        return state, replace(config, norm_bias=True)

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import SIZES, Config, Format, within
+from shoestring.hub.formats.base import SIZES, Format, HFConfig, within
 from shoestring.settings.architecture import Architecture
 
 _BLOCK = {
@@ -33,7 +33,7 @@ class ModernBert(Format):
         *("deterministic_flash_attn", "sparse_prediction", "sparse_pred_ignore_index"),
     )
 
-    def names(self, shape: Architecture) -> dict[str, str]:
+    def names(self, config: Architecture) -> dict[str, str]:
         return within("stack.blocks.#", "~layers.#", _BLOCK) | {
             "embedding.tokens": "~embeddings.tok_embeddings",
             "embedding.norm": "~embeddings.norm",
@@ -45,29 +45,29 @@ class ModernBert(Format):
             "classifier": "classifier",
         }
 
-    def to_config(self, shape: Architecture) -> Config:
-        rope = {"rope_type": "default", "rope_theta": shape.rope_base}
-        return super().to_config(shape) | {
-            "classifier_activation": shape.activation,
-            "classifier_pooling": "mean" if shape.pooling == "mean" else "cls",
-            "layer_types": [_FULL] * shape.layers,
+    def to_config(self, config: Architecture) -> HFConfig:
+        rope = {"rope_type": "default", "rope_theta": config.rope_base}
+        return super().to_config(config) | {
+            "classifier_activation": config.activation,
+            "classifier_pooling": "mean" if config.pooling == "mean" else "cls",
+            "layer_types": [_FULL] * config.layers,
             "rope_parameters": {_FULL: rope, "sliding_attention": rope},
         }
 
-    def implied(self, shape: Architecture) -> Config:
-        return super().implied(shape) | {"head_dim": shape.head_width}
+    def implied(self, config: Architecture) -> HFConfig:
+        return super().implied(config) | {"head_dim": config.head_width}
 
-    def to_switches(self, config: Config) -> Config:
-        if set(config.get("layer_types") or ["local"]) != {_FULL}:
+    def to_switches(self, hf_config: HFConfig) -> HFConfig:
+        if set(hf_config.get("layer_types") or ["local"]) != {_FULL}:
             raise ValueError("layers with local attention are not supported")
-        if config["classifier_activation"] != config["hidden_activation"]:
+        if hf_config["classifier_activation"] != hf_config["hidden_activation"]:
             raise ValueError("a classifier_activation of its own is not supported")
-        rope = config["rope_parameters"][_FULL] | (config.get("rope_scaling") or {})
+        rope = hf_config["rope_parameters"][_FULL] | (hf_config.get("rope_scaling") or {})
         if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
             raise ValueError(f"rope_type={kind} is not supported")
-        return super().to_switches(config) | {
+        return super().to_switches(hf_config) | {
             "rope_base": rope["rope_theta"],
-            "pooling": "mean" if config["classifier_pooling"] == "mean" else "first",
+            "pooling": "mean" if hf_config["classifier_pooling"] == "mean" else "first",
         }
 
 
@@ -77,7 +77,7 @@ class CrammedBert(Format):
     dropouts = ("dropout",)
     modelling_file = "modeling_crammed_bert"
 
-    def names(self, shape: Architecture) -> dict[str, str]:
+    def names(self, config: Architecture) -> dict[str, str]:
         return within("stack.blocks.#", "~layers.#", {k: k.replace(".", "_") for k in _BLOCK}) | {
             "embedding.tokens": "~tokens",
             "embedding.positions.scale": "~position_scale",

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import SIZES, Config, Format, Weights, within
+from shoestring.hub.formats.base import SIZES, Format, HFConfig, Weights, within
 from shoestring.models.positions import BUCKETS, FARTHEST
 from shoestring.settings.architecture import Architecture
 
@@ -32,8 +32,8 @@ class T5(Format):
     dropouts = ("dropout_rate",)
     read = ("is_gated_act",)
 
-    def names(self, shape: Architecture) -> dict[str, str]:
-        prefix = "~" if shape.labels else ""
+    def names(self, config: Architecture) -> dict[str, str]:
+        prefix = "~" if config.labels else ""
         names = {
             "embedding.tokens": f"{prefix}shared",
             "head": "lm_head",
@@ -50,7 +50,7 @@ class T5(Format):
                 "cross.key_value": "1.EncDecAttention.{k,v}",
                 "cross.out": "1.EncDecAttention.o",
                 "feed_forward_norm": f"{last}.layer_norm",
-                "feed_forward.up": f"{last}.DenseReluDense.wi" + "_{0,1}" * shape.gated,
+                "feed_forward.up": f"{last}.DenseReluDense.wi" + "_{0,1}" * config.gated,
                 "feed_forward.out": f"{last}.DenseReluDense.wo",
             }
             stack = within("blocks.#", "block.#.layer", block) | {
@@ -60,46 +60,46 @@ class T5(Format):
             names |= within(ours, prefix + theirs, stack)
         return names
 
-    def to_config(self, shape: Architecture) -> Config:
-        is_usual = shape.gated and shape.activation == "gelu_new"  # which they call plain "gelu"
-        activation = "gelu" if is_usual else shape.activation
-        return super().to_config(shape) | {
-            "max_position_embeddings": shape.length,
-            "feed_forward_proj": "gated-" * shape.gated + activation,
-            "dense_act_fn": shape.activation,
-            "scale_decoder_outputs": shape.scaled_head,
+    def to_config(self, config: Architecture) -> HFConfig:
+        is_usual = config.gated and config.activation == "gelu_new"  # which they call plain "gelu"
+        activation = "gelu" if is_usual else config.activation
+        return super().to_config(config) | {
+            "max_position_embeddings": config.length,
+            "feed_forward_proj": "gated-" * config.gated + activation,
+            "dense_act_fn": config.activation,
+            "scale_decoder_outputs": config.scaled_head,
             "is_encoder_decoder": True,
         }
 
-    def implied(self, shape: Architecture) -> Config:
-        aliases = {SIZES[ours]: getattr(shape, ours) for ours in ("width", "layers", "heads")}
+    def implied(self, config: Architecture) -> HFConfig:
+        aliases = {SIZES[ours]: getattr(config, ours) for ours in ("width", "layers", "heads")}
         return (
-            super().implied(shape) | aliases | {"head_dim": shape.head_width, "is_decoder": False}
+            super().implied(config) | aliases | {"head_dim": config.head_width, "is_decoder": False}
         )
 
-    def to_switches(self, config: Config) -> Config:
-        kind = config["feed_forward_proj"]
+    def to_switches(self, hf_config: HFConfig) -> HFConfig:
+        kind = hf_config["feed_forward_proj"]
         activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-        return super().to_switches(config) | {
-            "decoder_layers": config["num_decoder_layers"] or config["num_layers"],
-            "gated": config.get("is_gated_act", kind.startswith("gated-")),
-            "activation": config.get("dense_act_fn", activation),
-            "scaled_head": config.get(
-                "scale_decoder_outputs", config.get("tie_word_embeddings", True)
+        return super().to_switches(hf_config) | {
+            "decoder_layers": hf_config["num_decoder_layers"] or hf_config["num_layers"],
+            "gated": hf_config.get("is_gated_act", kind.startswith("gated-")),
+            "activation": hf_config.get("dense_act_fn", activation),
+            "scaled_head": hf_config.get(
+                "scale_decoder_outputs", hf_config.get("tie_word_embeddings", True)
             ),
         }
 
-    def exported(self, state: Weights, shape: Architecture) -> tuple[Weights, Architecture]:
-        return _with_queries_scaled(state, shape, shape.head_width**-0.5), shape
+    def exported(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
+        return _with_queries_scaled(state, config, config.head_width**-0.5), config
 
-    def imported(self, state: Weights, shape: Architecture) -> Weights:
-        return _with_queries_scaled(state, shape, shape.head_width**0.5)
+    def imported(self, state: Weights, config: Architecture) -> Weights:
+        return _with_queries_scaled(state, config, config.head_width**0.5)
 
 
-def _with_queries_scaled(state: Weights, shape: Architecture, factor: float) -> Weights:
+def _with_queries_scaled(state: Weights, config: Architecture, factor: float) -> Weights:
     """We divide attention scores by √(head width). T5 keeps that factor in its queries."""
     for name in state:
         if name.endswith(("qkv.weight", "query.weight")):
             state[name] = state[name].clone()
-            state[name][: shape.attention_sizes[0]] *= factor
+            state[name][: config.attention_sizes[0]] *= factor
     return state
