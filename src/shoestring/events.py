@@ -13,6 +13,9 @@ Status = Literal["finished", "interrupted", "stopped_early", "diverged"]
 Problem = Literal["loss", "gradients", "weights", "spike", "overflow"]
 
 
+ScoresJSON = dict[str, Any]  # `examples`, each metric, any tables, and `sources`
+
+
 @dataclass(frozen=True)
 class Usage:
     """Compute spent, in every unit that a budget can have."""
@@ -49,7 +52,7 @@ class Scores:
     sources: dict[str, "Scores"] = field(default_factory=dict)  # of a mixture
     tables: dict[str, Any] = field(default_factory=dict)  # a classifier's confusion
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> ScoresJSON:
         sources = {name: scores.as_json() for name, scores in self.sources.items()}
         return {"examples": self.examples, **self.metrics, **self.tables} | (
             {"sources": sources} if sources else {}

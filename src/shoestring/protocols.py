@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
-from shoestring.events import Event, Scores, UpdatePlan
+from shoestring.events import Event, UpdatePlan
 
 if TYPE_CHECKING:
     import numpy as np
@@ -44,22 +44,6 @@ class Examples(Protocol):
     def per_epoch(self) -> int | None: ...
 
 
-class Task(Protocol):
-    """A torch module around the model, whose forward pass ends in named terms."""
-
-    def collate(self, examples: Any, plan: UpdatePlan) -> MicroBatches: ...
-
-    def __call__(self, batch: Any, sample_labels: bool = False) -> dict[str, Term]:
-        """With `sample_labels`, the targets are drawn from the model's own predictions."""
-
-
-@runtime_checkable
-class Summarises(Protocol):
-    """A task with metrics that need every example at once, such as a correlation."""
-
-    def summarise(self, scores: Scores) -> Scores: ...
-
-
 @runtime_checkable
 class UsesCurvature(Protocol):
     """An optimizer that is shown, now and then, the gradients of the model's own labels."""
@@ -73,6 +57,13 @@ class DepthPolicy(Protocol):
     """Which blocks run in this update? It must give every process the same answer."""
 
     def __call__(self, layers: int, plan: UpdatePlan) -> Sequence[int]: ...
+
+
+@runtime_checkable
+class Grows(Protocol):
+    """A depth policy whose new blocks start as copies of old ones, and which never shrinks."""
+
+    def originals(self, before: int, after: int) -> dict[int, int]: ...
 
 
 class Scored(NamedTuple):

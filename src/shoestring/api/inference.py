@@ -102,10 +102,10 @@ def generate(
 
     sampling = SamplingConfig(temperature or 0.0, top_k, top_p, seed)
     network, tokenizer = open_language_model(os.fspath(model))
-    if network.config.family == "seq2seq" and max_tokens > _LONGEST_ANSWER:
+    if network.config.decoder_layers and max_tokens > _LONGEST_ANSWER:
         raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
-    if temperature is None and network.config.family == "decoder":
-        sampling = replace(sampling, temperature=0.8)
+    if temperature is None:
+        sampling = replace(sampling, temperature=network.config.family_spec.temperature)
     with request.warning_of_unread("generate"):
         network.to(Hardware.choose(request.settings).device)
     return generate_text(network, tokenizer, prompt, max_tokens, sampling)

@@ -110,24 +110,17 @@ def finetune(
         )
     flags = {"budget": budget, "seed": seed, "from_model": to_model_name(model), "task.name": task}
     request = to_request(data, valid, config, settings, **flags)
-    name, where = request.settings.task.name, request.settings.corpus
+    where = request.settings.corpus
     if not where or not (
         where[0].startswith(HUB) or to_path(where[0]).exists() or matches(where[0])
     ):
         raise InputError(
             f"Cannot find --data {data}. Name a file or a folder or, for GLUE, hf:nyu-mll/glue."
         )
-    if request.settings.budget is None:
-        request = request.fixing({"budget": "2epochs" if name == "sni" else "5epochs"})
     command = _command(began, out, deadline, pause_after, control, observers, quiet)
-    from shoestring.runs.suite import run_suite
-    from shoestring.runs.train import train_run
+    from shoestring.runs.suite import finetune_run
 
-    return (
-        run_suite(request, command, seeds)
-        if seeds > 1 or name == "glue"
-        else train_run(request, command)
-    )
+    return finetune_run(request, command, seeds)
 
 
 @float32_by_default()
@@ -154,9 +147,9 @@ def plan(
     request = to_request(corpus, valid, config, settings, **flags)
     request.require_corpus_and_budget()
     from shoestring.distributed.device import Hardware
-    from shoestring.planning.pretrain import plan_run
+    from shoestring.planning.pretrain import plan_pretraining
 
-    return plan_run(request, Hardware.choose(request.settings), must_fit=False)[0]
+    return plan_pretraining(request, Hardware.choose(request.settings), must_fit=False).forecast
 
 
 @float32_by_default()

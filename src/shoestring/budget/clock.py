@@ -1,25 +1,50 @@
 """How much of the budget is spent."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import asdict, replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, TypedDict
 
 from shoestring.budget.plans import plan_update
 from shoestring.events import UpdatePlan, Usage
+from shoestring.records import Line
 from shoestring.settings.schema import Settings
 from shoestring.utils.units import Amount
 
 _ROUNDING = 1e-9  # sums of floats can fall a hair short of a whole number
 
 
+@dataclass(frozen=True)
+class Bill:
+    """What one update ran."""
+
+    plan: UpdatePlan  # with the rows that got a backward pass
+    layers: int | None
+    tokens: int = 0
+    flops: float = 0.0
+    has_extra_pass: bool = False
+    scored: Sequence[int] = ()  # the rows of each forward pass of a selector
+    scoring_layers: int = 0
+    free_seconds: float = 0.0  # that are not charged
+
+
+class ClockState(TypedDict):
+    budget: float
+    total: float
+    usage: dict[str, Any]
+    anchor: Sequence[float]
+    last: tuple[float, int]
+
+
 class Clock:
+    forced_saves: Collection[int] = ()  # steps: a replay saves where its original went back to
+
     def __init__(self, budget: Amount) -> None:
         self.budget = budget
         self.total = budget.size  # less, where a deadline cuts the budget
         self.usage = Usage()
-        self._anchor = (0.0, 0.0)  # progress and amount spent when the total last changed
+        self._anchor: Sequence[float] = (0, 0)  # progress and spent when the total last changed
         self._last_cost = 0.0
         self._last_rows = 1
 
@@ -53,7 +78,7 @@ class Clock:
         rows_left = (self.total - self.spent) / self._last_cost * self._last_rows
         return replace(plan, rows=max(1, min(plan.rows, math.ceil(rows_left - 1e-6))))
 
-    def charge(self, cost: Usage, rows: int) -> Usage:
+    def charge(self, cost: Usage, rows: int, bill: Bill) -> Usage:
         """Returns the cost as it was charged."""
         self.usage += cost
         self._last_cost, self._last_rows = getattr(cost, self.budget.unit), rows
@@ -69,7 +94,7 @@ class Clock:
         before, now = (int(getattr(use, unit) / size + _ROUNDING) for use in (since, self.usage))
         return now > before
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> ClockState:
         return {
             "budget": self.budget.size,
             "total": self.total,
@@ -78,7 +103,7 @@ class Clock:
             "last": (self._last_cost, self._last_rows),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: ClockState) -> None:
         self.usage = Usage(**state["usage"])
         self._last_cost, self._last_rows = state["last"]
         if state["budget"] == self.budget.size:  # else the run has been extended since
@@ -86,13 +111,15 @@ class Clock:
 
 
 class ReplayClock(Clock):
-    def __init__(self, budget: Amount, updates: Iterable[dict[str, Any]]) -> None:
+    def __init__(
+        self, budget: Amount, updates: Iterable[Line], saves: Collection[int] = ()
+    ) -> None:
         """`updates` are that run's lines of metrics.jsonl, one for each step.
 
         Only two are held at a time, so going back to an earlier step iterates over them again.
         """
         super().__init__(budget)
-        self._updates = updates
+        self._updates, self.forced_saves = updates, saves
         self._rewind()
 
     @property
@@ -106,15 +133,15 @@ class ReplayClock(Clock):
     def next_plan(self, settings: Settings) -> UpdatePlan:
         return UpdatePlan(self.usage.steps, **self._last_and_next()[1]["plan"])
 
-    def charge(self, cost: Usage, rows: int) -> Usage:
+    def charge(self, cost: Usage, rows: int, bill: Bill) -> Usage:
         seconds = self._last_and_next()[1]["seconds"] - self.usage.seconds
-        return super().charge(replace(cost, seconds=seconds), rows)
+        return super().charge(replace(cost, seconds=seconds), rows, bill)
 
     def _rewind(self) -> None:
         self._pairs = pairwise(chain([{"progress": 0.0}], self._updates, [{}]))
         self._step, self._pair = 0, next(self._pairs)
 
-    def _last_and_next(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _last_and_next(self) -> tuple[Line, Line]:
         if self.usage.steps < self._step:
             self._rewind()
         while self._step < self.usage.steps:

@@ -1,8 +1,6 @@
 """Floating-point operations of training: two per multiply-add, and three passes' worth."""
 
-from shoestring.objectives.span_corruption import fitted_spans, noise_rate
 from shoestring.settings.architecture import Architecture
-from shoestring.settings.schema import Settings
 
 
 def block_weights(config: Architecture) -> int:
@@ -34,12 +32,3 @@ def head_flops(config: Architecture, rows: float) -> float:
     """Per target, when that many rows of the head are scored."""
     has_map = config.head_transform or config.embedding_width is not None
     return 6.0 * config.table_width * (rows + has_map * config.width)
-
-
-def targets_per_row(settings: Settings, length: int) -> float:
-    if settings.model.family == "decoder":
-        return length
-    rate = noise_rate(settings, length)
-    if settings.model.family == "seq2seq":
-        return fitted_spans(length, rate, settings.objective.span).target_length
-    return length * rate

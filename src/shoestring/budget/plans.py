@@ -73,7 +73,7 @@ def _length(settings: Settings, progress: float) -> int:
     least = batch.short_length
     if batch.length_ramp:
         least <<= int(math.ceil(math.log2(full / least)) * progress / batch.short_until)
-    if settings.model.family != "decoder":
+    if not settings.model.family_spec.causal:
         least = max(least, _SHORTEST_FRAMED)
     return next((length for length in _divisors(full) if length >= least), full)
 

@@ -1,8 +1,7 @@
 """Reference time: each piece of work costs the seconds that it once took on one machine."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -10,32 +9,17 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from shoestring.budget.clock import Clock
-from shoestring.budget.plans import sample_plans
+from shoestring.budget.clock import Bill, Clock
 from shoestring.errors import InputError
-from shoestring.events import UpdatePlan, Usage
+from shoestring.events import Usage
 from shoestring.settings.keys import Flat, as_flat, require_known
 from shoestring.settings.schema import Settings
 from shoestring.settings.validators import Count, NonNegative, Section
 from shoestring.utils.files import read_json
-from shoestring.utils.units import Amount
 
 VERSION = 1
 _PUBLISHED = Path(__file__).parent / "published_prices"
 Kind = Literal["update", "curvature", "forward"]
-
-
-@dataclass
-class Bill:
-    """What one update ran."""
-
-    plan: UpdatePlan
-    layers: int
-    scoring_layers: int
-    is_sampled: bool
-    has_extra_pass: bool = False
-    scored: Sequence[int] = ()  # the rows of each forward pass of a selector
-    free_seconds: float = 0.0
 
 
 class Price(Section):
@@ -75,38 +59,24 @@ class Prices(BaseModel):
             raise InputError(f"{name} has an update that costs nothing. Run `calibrate` again.")
         return prices
 
-    def seconds(self, bill: Bill, optimizer: str) -> float:
-        layers, plan = max(1, bill.layers), bill.plan  # an update without any block counts as one
-        total = self._of("update", optimizer, layers, plan.length, bill.is_sampled, plan.rows)
+    def seconds(self, bill: Bill, settings: Settings) -> float:
+        layers, plan = bill.layers or 1, bill.plan  # an update without any block counts as one
+        work = (layers, plan.length, plan.progress < settings.softmax.sampled_until, plan.rows)
+        total = self._of("update", settings.optimizer.name, *work)
         if bill.has_extra_pass:
-            total += self._of("curvature", None, layers, plan.length, bill.is_sampled, plan.rows)
+            total += self._of("curvature", None, *work)
         return total + sum(
-            self._of("forward", None, bill.scoring_layers, plan.length, False, n)
-            for n in bill.scored
+            self._of("forward", None, bill.scoring_layers, plan.length, False, rows)
+            for rows in bill.scored
         )
 
-    def require_all(
-        self, settings: Settings, depths: Callable[[UpdatePlan], Sequence[int]]
-    ) -> None:
-        """Whatever the run may come to need."""
-        own, selection = as_flat(settings), settings.selection
+    def require_same_model(self, settings: Settings) -> None:
+        own = as_flat(settings)
         if other := [key for key, value in self.settings.items() if own[key] != value]:
             raise InputError(
                 f"The prices are for {other[0]}={self.settings[other[0]]}, not {own[other[0]]}. "
                 "Run `calibrate` with the settings of this run."
             )
-        for plan in sample_plans(settings, 1000):
-            drawn = round(plan.rows * (selection.pool if selection.policy == "rho" else 1))
-            scored = [drawn] if selection.policy != "all" and not selection.free else []
-            is_sampled, is_sophia = (
-                plan.progress < settings.softmax.sampled_until,
-                settings.optimizer.name == "sophia",
-            )
-            for layers in (possible := depths(plan)):
-                self.seconds(
-                    Bill(plan, layers, max(possible), is_sampled, is_sophia, scored),
-                    settings.optimizer.name,
-                )
 
     @cached_property
     def _table(self) -> dict[tuple[object, ...], list[tuple[int, float]]]:
@@ -130,16 +100,17 @@ class Prices(BaseModel):
         )
 
 
-class BilledClock(Clock):
-    """Charges the seconds that `billed` makes of those measured."""
+class ReferenceClock(Clock):
+    """Charges each update its price, whatever it took."""
 
-    def __init__(self, budget: Amount, billed: Callable[[float], float], is_exact: bool) -> None:
-        super().__init__(budget)
-        self._billed, self._is_exact = billed, is_exact
+    def __init__(self, settings: Settings, prices: Prices) -> None:
+        super().__init__(settings.required_budget())
+        self._settings, self._prices = settings, prices
 
     @property
     def exhausted(self) -> bool:
-        return self.progress == 1 if self._is_exact else super().exhausted
+        return self.progress == 1
 
-    def charge(self, cost: Usage, rows: int) -> Usage:
-        return super().charge(replace(cost, seconds=self._billed(cost.seconds)), rows)
+    def charge(self, cost: Usage, rows: int, bill: Bill) -> Usage:
+        seconds = self._prices.seconds(bill, self._settings)
+        return super().charge(replace(cost, seconds=seconds), rows, bill)

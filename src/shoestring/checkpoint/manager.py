@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
 
 from shoestring.budget.clock import Clock
 from shoestring.budget.schedules import decay_start
-from shoestring.checkpoint.store import Checkpoints, State
+from shoestring.checkpoint.state import Checkpoint, ManagerState
+from shoestring.checkpoint.store import Checkpoints
 from shoestring.distributed.group import ProcessGroup
 from shoestring.errors import ShoestringError
 from shoestring.events import Usage
@@ -26,7 +26,6 @@ class CheckpointManager:
         self.last_step: int | None = None
         self.kept: dict[str, int] = {}  # steps that pruning spares, by the reason why
         self.save_seconds = 0.0  # that a save is expected to take
-        self.scripted_steps: Collection[int] = ()  # a replay saves where its original went back to
         self._clock, self._enabled = clock, settings.checkpoint.enabled
         self._every = settings.checkpoint.every if self._enabled else None
         self._keep = settings.checkpoint.keep
@@ -38,7 +37,7 @@ class CheckpointManager:
     def is_due(self, before: Usage) -> bool:
         """Asked at the start, and after each update with the usage from before it."""
         clock, step = self._clock, self._clock.usage.steps
-        if step in self.scripted_steps or self.kept.get(BEST) == step:
+        if step in self._clock.forced_saves or self.kept.get(BEST) == step:
             return True
         if not self._enabled:
             return False
@@ -47,7 +46,7 @@ class CheckpointManager:
             return True
         if self.last_step is None:
             return True
-        if step < max(self.scripted_steps, default=0):
+        if step < max(self._clock.forced_saves, default=0):
             return False
         if self._every:
             return clock.crossed(self._every, before)
@@ -58,10 +57,11 @@ class CheckpointManager:
         if self._keeps_best and loss < self._best_loss:
             self._best_loss, self.kept[BEST] = loss, self._clock.usage.steps
 
-    def save(self, state: State) -> float:
+    def save(self, state: Checkpoint) -> tuple[Path, float]:
+        """Returns its folder, and the seconds that it took."""
         start, step = time.perf_counter(), self._clock.usage.steps
         keep = self._keep
-        spared = [*self.kept.values(), *self.scripted_steps]
+        spared = [*self.kept.values(), *self._clock.forced_saves]
 
         def write() -> float:
             self.checkpoints.save(step, state)
@@ -71,45 +71,41 @@ class CheckpointManager:
         seconds = self._group.on_main(write)
         self.save_seconds = seconds * (1 if step else 3)  # at first there is no optimizer state
         self.last_step, self._saved_at = step, self._clock.usage
-        return seconds
+        return self.checkpoints.path(step), seconds
 
-    def load_latest(self) -> tuple[int, State] | None:
+    def load_latest(self) -> tuple[int, Checkpoint] | None:
         start, found = time.perf_counter(), self._load_first(lambda steps: steps[::-1])
         # A fair guess, until there is a save.
         self.save_seconds = self._group.broadcast(time.perf_counter() - start)
         return found
 
-    def load_good(self, proven_step: int) -> tuple[int, State] | None:
+    def load_good(self, proven_step: int) -> tuple[int, Checkpoint] | None:
         """The latest with weights that proved sound or, failing that, the oldest."""
         return self._load_first(
             lambda steps: sorted(steps, key=lambda s: (s > proven_step, abs(s - proven_step)))
         )
 
-    def _load_first(self, ordered: Callable[[list[int]], list[int]]) -> tuple[int, State] | None:
-        """The leader finds a sound one, and the others then read it too."""
-        found: list[Any] = []
-
-        def search() -> int | None:
-            found.extend(self.checkpoints.load_first(ordered(self.checkpoints.steps())) or ())
-            return found[0] if found else None
-
-        def follow(step: int) -> None:
-            found.extend(() if found else self.checkpoints.load_first([step], False) or ())
-            if not found:
+    def _load_first(
+        self, ordered: Callable[[list[int]], list[int]]
+    ) -> tuple[int, Checkpoint] | None:
+        """The main process finds a sound one, and the others then read it too."""
+        group, checkpoints = self._group, self.checkpoints
+        with group.barrier():
+            found = checkpoints.load_first(ordered(checkpoints.steps())) if group.is_main else None
+        if (step := group.all_gather(found[0] if found else None)[0]) is None:
+            return None
+        with group.barrier():
+            if not (found := found or checkpoints.load_first([step], set_aside=False)):
                 raise ShoestringError(
-                    f"Process {self._group.rank} cannot read {self.checkpoints.path(step)}. "
+                    f"Process {group.rank} cannot read {checkpoints.path(step)}. "
                     "Check the shared storage."
                 )
+        return found
 
-        if (step := self._group.on_main(search)) is None:
-            return None
-        self._group.on_all(partial(follow, step))
-        return step, found[1]
-
-    def state_dict(self) -> State:
+    def state_dict(self) -> ManagerState:
         return {"kept": self.kept, "best_loss": None if BEST not in self.kept else self._best_loss}
 
-    def load_state_dict(self, state: State, extended: bool) -> None:
+    def load_state_dict(self, state: ManagerState, extended: bool) -> None:
         self.kept = state["kept"]
         if extended:
             self.kept.pop(BEFORE_DECAY, None)  # the decay now begins later

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack, cast
 
 from filelock import FileLock, Timeout
 
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.data.reading.sources import absolute
 from shoestring.errors import InputError
+from shoestring.records import RunRecord, Summary
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import build, updated
 from shoestring.settings.schema import Settings
@@ -64,12 +66,15 @@ class RunFolder:
         # A model that has gone missing is exported again, from the last checkpoint.
         return self.model.is_dir() if status == "finished" else status != "interrupted"
 
-    def read_record(self) -> dict[str, Any]:
-        return read_json(self.record, VERSION)
+    def read_record(self) -> RunRecord:
+        return cast(RunRecord, read_json(self.record, VERSION))
 
-    def update_record(self, **changes: Any) -> None:
+    def update_record(self, **changes: Unpack[RunRecord]) -> None:
         """A value of None removes its key."""
-        record = (self.read_record() if self.record.exists() else {"version": VERSION}) | changes
+        record = {
+            **(self.read_record() if self.record.exists() else {"version": VERSION}),
+            **changes,
+        }
         write_json(self.record, {key: value for key, value in record.items() if value is not None})
 
     def read_tokenizer(self) -> Tokenizer:
@@ -81,10 +86,10 @@ class RunFolder:
 
     def read_architecture(self) -> Architecture:
         stored = self.read_record()["architecture"]
-        return Architecture(**stored | {"labels": tuple(stored["labels"])})
+        return replace(Architecture(**stored), labels=tuple(stored["labels"]))
 
-    def read_summary(self) -> dict[str, Any]:
-        return read_json(self.summary, VERSION)
+    def read_summary(self) -> Summary:
+        return cast(Summary, read_json(self.summary, VERSION))
 
     def read_settings(self) -> Settings:
         return build(read_settings(self.config))
@@ -113,7 +118,7 @@ class RunFolder:
 class Run:
     """The result of `train`. It can stand wherever a path or a MODEL can."""
 
-    def __init__(self, folder: Path, summary: dict[str, Any], settings: Settings) -> None:
+    def __init__(self, folder: Path, summary: Summary, settings: Settings) -> None:
         self.folder, self.summary, self.settings = folder, summary, settings
         self.model = RunFolder(folder).model  # the transformers folder
 

@@ -13,13 +13,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from shoestring.checkpoint.state import Checkpoint
 from shoestring.errors import ShoestringError
 from shoestring.utils.files import PARTIAL, atomic_directory, file_sha256, read_json, remove
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-State = dict[str, Any]
 _STATE, _TENSORS, _CHECKSUMS = "state.json", "tensors.safetensors", "checksums.json"
 
 _TENSOR = "$tensor"
@@ -41,7 +41,7 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(self, step: int, state: State) -> None:
+    def save(self, step: int, state: Checkpoint) -> None:
         tensors: dict[str, Tensor] = {}
         outline = {"version": VERSION, **split(state, tensors)}
         try:
@@ -57,7 +57,7 @@ class Checkpoints:
                 "Make room, then run the same command to go on."
             ) from error
 
-    def load(self, step: int) -> State:
+    def load(self, step: int) -> Checkpoint:
         folder = self.path(step)
         try:
             sums = dict(json.loads((folder / _CHECKSUMS).read_bytes()))
@@ -70,7 +70,7 @@ class Checkpoints:
             raise DamagedError(f"The checkpoint {folder} is damaged: {error}.") from error
         return join(read_json(folder / _STATE, VERSION), tensors)
 
-    def load_first(self, steps: list[int], set_aside: bool = True) -> tuple[int, State] | None:
+    def load_first(self, steps: list[int], set_aside: bool = True) -> tuple[int, Checkpoint] | None:
         """The first of these that is sound. Only a run's owner may set the others aside."""
         for step in steps:
             try:

@@ -58,7 +58,7 @@ class Notices(logging.Handler):
             self._last_said, self._covered = record.created, 0
 
 
-def show(result: dict[str, Any], text: str, as_json: bool) -> None:
+def show(result: object, text: str, as_json: bool) -> None:
     say(to_json(result) if as_json else printable(text), sys.stdout)
 
 
@@ -134,7 +134,6 @@ def _describe(run: "shoestring.Run", dry_run: bool) -> str:
     elif run.settings.task.name and summary["weights_sha256"]:
         rows["Next"] = shlex.join(["shoestring", "predict", str(run.folder), "FILE"])
     elif summary["status"] == "finished" and not dry_run:
-        is_decoder = run.settings.model.family == "decoder"
-        prompt = "Once upon a time" if is_decoder else "It was a [MASK] day."
+        prompt = run.settings.model.family_spec.prompt
         rows["Next"] = shlex.join(["shoestring", "generate", str(run.folder), prompt])
     return "\n".join(f"{name:9} {text}" for name, text in rows.items())

@@ -8,7 +8,6 @@ import numpy as np
 
 from shoestring.data.token_store import TokenStore
 from shoestring.errors import InputError
-from shoestring.objectives.span_corruption import text_tokens
 from shoestring.protocols import Examples
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -126,10 +125,12 @@ class InterleavedSplit:
         return self._tokens[(5 * rounds + self._first) * self._size + within]
 
 
-def training_rows(store: TokenStore, settings: Settings, reader: str = "model") -> Rows | Mixture:
+def training_rows(
+    store: TokenStore, settings: Settings, length: int, reader: str = "model"
+) -> Rows | Mixture:
     """With selection by RHO-loss, a fifth of the text is for its "proxy" alone."""
-    data, length, sources = settings.data, text_tokens(settings), []
-    require_rows(store, settings)
+    data, sources = settings.data, []
+    require_rows(store, length)
     costs = (
         None
         if data.order == "random"
@@ -144,8 +145,7 @@ def training_rows(store: TokenStore, settings: Settings, reader: str = "model") 
     return Mixture(sources, data.weights) if len(sources) > 1 else sources[0]
 
 
-def require_rows(store: TokenStore, settings: Settings) -> None:
-    length = text_tokens(settings)
+def require_rows(store: TokenStore, length: int) -> None:
     require_one_row(len(store.train.tokens), length)
     for name, stream in store.train.sources.items():
         require_one_row(len(stream.own_tokens()), length, name)

@@ -1,10 +1,9 @@
 """The device, the precision that suits it, and what it can do at best."""
 
-import ctypes
+import math
 import os
-import platform
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +29,6 @@ class Hardware:
         device = _choose_device(settings.device, group)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-            torch.backends.cuda.matmul.allow_tf32 = True
-        _keep_freed_memory()
         if settings.precision != "auto":
             return cls(device, settings.precision, group)
         if has_native_bf16(device):
@@ -69,13 +66,13 @@ class Hardware:
             return rebuild(self.move(part) for part in batch)
         return batch
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         """Until the device has finished what it was given."""
         if self.device.type != "cpu":
             torch.get_device_module(self.device).synchronize()
 
     def now(self) -> float:
-        self.wait()
+        self.synchronize()
         return time.perf_counter()
 
     @contextmanager
@@ -85,16 +82,20 @@ class Hardware:
         with torch.random.fork_rng(devices, device_type=self.device.type):
             yield
 
+    def time(self, work: Callable[[], object], most: int, seconds: float = math.inf) -> list[float]:
+        """Repeat it twice at least, and up to `most` times or for about that long."""
+        times: list[float] = []
+        while len(times) < 2 or (sum(times) < seconds and len(times) < most):
+            start = self.now()
+            work()
+            times.append(self.now() - start)
+        return times
+
     def peak_flops(self) -> float:
         """The best rate of a few large matrix products."""
         size = {"cpu": 1024, "mps": 2048}.get(self.device.type, 8192)
         matrix = torch.full((size, size), 0.5, dtype=self.dtype, device=self.device)
-        times: list[float] = []
-        while len(times) < 2 or (sum(times) < 0.2 and len(times) < 20):
-            start = self.now()
-            torch.mm(matrix, matrix)
-            times.append(self.now() - start)
-        return 2 * size**3 / min(times)
+        return 2 * size**3 / min(self.time(lambda: torch.mm(matrix, matrix), 20, 0.2))
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -117,12 +118,3 @@ def _choose_device(name: str, group: ProcessGroup) -> torch.device:
     if wanted not in found:
         raise InputError(f"Setting device={name}: torch finds only {', '.join(found)} here.")
     return torch.device(wanted)
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc hands large blocks back after every update, and faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)  # the most that glibc allows

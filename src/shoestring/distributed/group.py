@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -59,27 +59,36 @@ class ProcessGroup:
         return tensor.tolist()
 
     def broadcast(self, value: float) -> float:
-        """The leader's, for a number that is never negative."""
+        """The main process's, for a number that is never negative."""
         return self.all_reduce_max(value if self.is_main else 0.0)[0]
 
     def on_main(self, work: Callable[[], Result]) -> Result:
-        nothing: Any = None
-        return self.on_all(work if self.is_main else lambda: nothing)[0]
+        """Every process gets the result."""
+        with self.barrier():
+            result = work() if self.is_main else None
+        return cast(Result, self.all_gather(result)[0])
 
     def on_all(self, work: Callable[[], Result]) -> list[Result]:
-        """It may take any time, but must not talk to the others. Its failure is everyone's."""
+        with self.barrier():
+            result = work()
+        return self.all_gather(result)
+
+    @contextmanager
+    def barrier(self) -> Iterator[None]:
+        """The block may take any time, but must use no collective. Its failure is everyone's."""
         if self.world_size == 1:
-            return [work()]
-        own, all_done = Future[tuple[Any, Exception | None]](), Future[list[Any]]()
+            yield
+            return
+        own, all_done = Future[tuple[Exception | None]](), Future[list[Any]]()
         threading.Thread(target=self._beat, args=(own, all_done), daemon=True).start()
         try:
-            own.set_result((work(), None))
+            yield
+            own.set_result((None,))
         except (ShoestringError, OSError) as error:
-            own.set_result((None, error))
-        for _, failure in all_done.result():
+            own.set_result((error,))
+        for (failure,) in all_done.result():
             if failure:
                 raise failure
-        return [result for result, _ in all_done.result()]
 
     def _beat(self, own: Future[Any], all_done: Future[list[Any]]) -> None:
         """Signs of life, so that the timeout tells a lost process from a busy one."""

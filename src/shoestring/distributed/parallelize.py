@@ -1,8 +1,8 @@
-"""How a task is spread over processes. Models know nothing of it."""
+"""DDP, FSDP and activation checkpointing, applied from outside the model."""
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from shoestring.distributed.device import DTYPES, Hardware
 from shoestring.distributed.dtensor import whole
-from shoestring.optim.muon import Muon
+from shoestring.models.train_module import TrainModule
 from shoestring.settings.schema import ParallelSettings, Settings
 
 
@@ -24,41 +24,42 @@ class Parallel:
 
     is_sharded = False
 
-    def __init__(self, task: nn.Module) -> None:
-        self.task = self.runner = task
+    def __init__(self, module: TrainModule) -> None:
+        self.module = module
+        self.wrapped: nn.Module = module  # the one to call
 
     def gradient_sync(self, now: bool) -> AbstractContextManager[object]:
         """Around a forward and a backward pass: are gradients averaged after it?"""
         return nullcontext()
 
-    def divides(self, optimizer: Optimizer) -> bool:
+    def shards(self, optimizer: Optimizer) -> bool:
         """Should each of its weights be stepped by one process, for all?"""
         return False
 
-    def unsharded(self) -> AbstractContextManager[nn.Module]:
+    def unsharded(self) -> AbstractContextManager[TrainModule]:
         """One that each process can use on its own. All of them have to ask."""
-        return nullcontext(self.task)
+        return nullcontext(self.module)
 
 
 class DDP(Parallel):
-    def __init__(self, task: nn.Module, settings: ParallelSettings, skips_blocks: bool) -> None:
-        super().__init__(task)
+    def __init__(self, module: TrainModule, settings: ParallelSettings, skips_blocks: bool) -> None:
+        super().__init__(module)
         # torch 2.13 has a new name for broadcast_buffers, which 2.11 does not know.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            self._wrapped = self.runner = nn.parallel.DistributedDataParallel(
-                task,
+            self._ddp = self.wrapped = nn.parallel.DistributedDataParallel(
+                module,
                 broadcast_buffers=False,
                 gradient_as_bucket_view=True,
                 find_unused_parameters=skips_blocks,
             )
         if settings.compress != "none":
-            self._wrapped.register_comm_hook(DTYPES[settings.compress], _compressed_mean)
+            self._ddp.register_comm_hook(DTYPES[settings.compress], _compressed_mean)
 
     def gradient_sync(self, now: bool) -> AbstractContextManager[object]:
-        return nullcontext() if now else self._wrapped.no_sync()
+        return nullcontext() if now else self._ddp.no_sync()
 
-    def divides(self, optimizer: Optimizer) -> bool:
-        return isinstance(optimizer, Muon)  # the others cost less than sending their result
+    def shards(self, optimizer: Optimizer) -> bool:
+        return getattr(optimizer, "has_costly_step", False)  # most cost less than a broadcast
 
 
 class FSDP(Parallel):
@@ -66,33 +67,32 @@ class FSDP(Parallel):
 
     def __init__(
         self,
-        task: nn.Module,
-        blocks: Sequence[nn.Module],
+        module: TrainModule,
         settings: ParallelSettings,
         hardware: Hardware,
     ) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        super().__init__(task)
-        shared = {id(value): value for name, value in vars(task).items() if name[0] != "_"}
-        hollow = {id(weight): nn.Parameter(weight.new_empty(0)) for weight in task.parameters()}
-        self._twin = copy.deepcopy(task, shared | hollow)
+        super().__init__(module)
+        shared = {id(value): value for name, value in vars(module).items() if name[0] != "_"}
+        hollow = {id(weight): nn.Parameter(weight.new_empty(0)) for weight in module.parameters()}
+        self._twin = copy.deepcopy(module, shared | hollow)
         mesh = dist.init_device_mesh(hardware.device.type, (hardware.group.world_size,))
         policy = MixedPrecisionPolicy(reduce_dtype=DTYPES.get(settings.compress))
-        for module in (*blocks, task):
-            self._root: Any = fully_shard(module, mesh=mesh, mp_policy=policy)
+        for part in (*module.blocks(), module):
+            self._root: Any = fully_shard(part, mesh=mesh, mp_policy=policy)
 
     def gradient_sync(self, now: bool) -> AbstractContextManager[object]:
         self._root.set_requires_gradient_sync(now)
         return nullcontext()
 
-    def divides(self, optimizer: Optimizer) -> bool:
+    def shards(self, optimizer: Optimizer) -> bool:
         return not isinstance(optimizer, torch.optim.AdamW)  # which needs no more than a shard
 
     @contextmanager
-    def unsharded(self) -> Iterator[nn.Module]:
+    def unsharded(self) -> Iterator[TrainModule]:
         """Scoring and writing make different numbers of passes in each process."""
-        for hollow, sharded in zip(self._twin.parameters(), self.task.parameters(), strict=True):
+        for hollow, sharded in zip(self._twin.parameters(), self.module.parameters(), strict=True):
             hollow.data = whole(sharded)
         try:
             yield self._twin
@@ -101,19 +101,17 @@ class FSDP(Parallel):
                 hollow.data = hollow.new_empty(0)
 
 
-def spread(
-    task: nn.Module, blocks: Sequence[nn.Module], whole_run: Settings, hardware: Hardware
-) -> Parallel:
-    settings = whole_run.parallel
+def parallelize(module: TrainModule, settings: Settings, hardware: Hardware) -> Parallel:
     if hardware.group.world_size == 1:
-        result = Parallel(task)
-    elif settings.strategy == "ddp":
-        result = DDP(task, settings, whole_run.depth.policy != "fixed")
+        parallel = Parallel(module)
+    elif settings.parallel.strategy == "ddp":
+        parallel = DDP(module, settings.parallel, skips_blocks=settings.depth.policy != "fixed")
     else:
-        result = FSDP(task, blocks, settings, hardware)
-    for block in blocks if settings.recompute else ():
-        block.forward = partial(_recomputed, block.forward)
-    return result
+        parallel = FSDP(module, settings.parallel, hardware)
+    if settings.parallel.recompute:
+        for block in module.blocks():
+            block.forward = partial(_recomputed, block.forward)
+    return parallel
 
 
 def _recomputed(forward: Callable[..., Tensor], *inputs: object) -> Tensor:

@@ -1,4 +1,4 @@
-"""Giving each weight of an optimizer to one process, which keeps its state and steps it whole.
+"""ZeRO-1: each weight goes to one process, which keeps its state and steps it whole.
 
 So any optimizer, however it uses norms or products, does on shards what it does alone.
 """

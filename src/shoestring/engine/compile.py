@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shoestring.errors import ShoestringError
+from shoestring.utils.global_state import reset_compiler
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,7 @@ def compile_blocks(blocks: Iterable[nn.Module], rehearse: Callable[[], None]) ->
     blocks = list(blocks)
     eager = [block.forward for block in blocks]
     try:
-        torch._dynamo.config.optimize_ddp = False  # a block is small enough to be one graph
-        torch.compiler.reset()  # earlier runs in this process count against a limit of shapes
+        reset_compiler()
         compiled = [torch.compile(forward, dynamic=False, fullgraph=True) for forward in eager]
         _set_forwards(blocks, compiled)
         with (

@@ -5,26 +5,26 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shoestring.distributed.dtensor import whole
-from shoestring.engine.evaluate import eval_mode
 from shoestring.engine.loop import Loop
 from shoestring.events import EpochEnded, Event, Histogram, Inspected, Sampled, Updated
+from shoestring.models.train_module import eval_mode
+from shoestring.models.transformer import Transformer
 
 _BINS = 32
 Past = Iterable[tuple[float, dict[str, float]]]  # each update's count of epochs, and its metrics
 
 
-class Watched:
+class Diagnostics:
     """The loop's events, and these. `past` completes the averages of an epoch that was resumed."""
 
     def __init__(
-        self, loop: Loop, sample: Callable[[Any], str] | None = None, past: Past = ()
+        self, loop: Loop, sample: Callable[[Transformer], str] | None = None, past: Past = ()
     ) -> None:
         self._loop, self._sample, settings = loop, sample, loop.settings.log
         self._inspect_every, self._sample_every = (
@@ -53,8 +53,8 @@ class Watched:
             if clock.crossed(self._inspect_every, before):
                 yield self._inspect(event)
             if self._sample and clock.crossed(self._sample_every, before) and not event.skipped:
-                with self._loop.updater.scored_task() as task, eval_mode(task):
-                    text = self._loop.group.on_main(partial(self._sample, task))
+                with self._loop.core.eval_module() as module, eval_mode(module):
+                    text = self._loop.group.on_main(partial(self._sample, module.model))
                 yield Sampled(event.progress, event.usage, text)
             before = event.usage
 
@@ -73,7 +73,7 @@ class Watched:
 
     @torch.no_grad()
     def _inspect(self, event: Updated) -> Inspected:
-        named = {k.removeprefix("model."): w for k, w in self._loop.updater.task.named_parameters()}
+        named = {k.removeprefix("model."): w for k, w in self._loop.core.module.named_parameters()}
         norm = float(whole(nn.utils.get_total_norm(named.values())))
         shown = named if self._histograms or self._tensors else {}
         weights = {name: whole(weight) for name, weight in shown.items()}

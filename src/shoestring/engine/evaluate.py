@@ -2,35 +2,34 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.group import ProcessGroup
 from shoestring.events import Scores
-from shoestring.protocols import FromSource, Summarises, Term
+from shoestring.models.train_module import TrainModule, eval_mode
+from shoestring.protocols import FromSource, Term
 
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module,
-    terms_of: Callable[[Any], dict[str, Term]],
+    module: TrainModule,
     batches: Iterable[tuple[Any, int]],
     hardware: Hardware,
     per_example: bool = False,
 ) -> Scores:
     """Always in float32, so that a score does not depend on the precision of training.
 
-    The processes take turns at the batches, so `model` must not need them to work together.
+    The processes take turns at the batches, so `module` must not need them to work together.
     """
     group, examples = hardware.group, Counter[str | None]()  # None stands for all sources
-    per_example |= isinstance(model, Summarises)
+    per_example |= module.needs_every_example
 
     def score_own_share() -> list[tuple[str | None, dict[str, Term]]]:
         scored = []
@@ -38,11 +37,11 @@ def evaluate(
             source, batch = batch if isinstance(batch, FromSource) else (None, batch)
             examples.update(dict.fromkeys({None, source}, size))
             if number % group.world_size == group.rank:
-                terms = terms_of(hardware.move(batch)).items()
+                terms = module(hardware.move(batch)).items()
                 scored.append((source, {name: _kept(term, per_example) for name, term in terms}))
         return scored
 
-    with eval_mode(model), hardware.fork_rng():
+    with eval_mode(module), hardware.fork_rng():
         shares = group.on_all(score_own_share)
     sums_by_source: dict[str | None, MetricSums] = defaultdict(MetricSums)
     kept: dict[str | None, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
@@ -56,7 +55,7 @@ def evaluate(
     def scores(key: str | None) -> Scores:
         each = {name: torch.cat(values) for name, values in kept[key].items()}
         means = Scores(examples[key], sums_by_source[key].means(), each)
-        return model.summarise(means) if isinstance(model, Summarises) else means
+        return module.summarise(means)
 
     return replace(scores(None), sources={key: scores(key) for key in sums_by_source if key})
 
@@ -66,22 +65,10 @@ def _kept(term: Term, per_example: bool) -> Term:
     return Term(term.total.cpu(), float(term.items), values)
 
 
-@contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """In evaluation mode, and afterwards each module as it was."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
 class MetricSums:
     def __init__(self) -> None:
-        self._totals: dict[str, Any] = defaultdict(int)
-        self._items: dict[str, Any] = defaultdict(int)
+        self._totals: dict[str, Tensor | float] = defaultdict(int)
+        self._items: dict[str, Tensor | float] = defaultdict(int)
 
     def add(self, terms: dict[str, Term], weight: int = 1) -> None:
         for name, term in terms.items():
@@ -90,11 +77,11 @@ class MetricSums:
             self._totals[name] += term.total.detach().to(dtype) * weight
             self._items[name] += term.items * weight
 
-    def add_up(self, group: ProcessGroup, norm: torch.Tensor) -> float:
+    def all_reduce(self, group: ProcessGroup, norm: torch.Tensor) -> float:
         """Over all processes, in one transfer. Returns the norm of all their norms."""
-        first = next(iter(self._totals.values()))
+        first = torch.as_tensor(next(iter(self._totals.values())))
         values = [*self._totals.values(), *self._items.values(), norm.to(first).square()]
-        tensors = [v.to(first) if torch.is_tensor(v) else first.new_full((), v) for v in values]
+        tensors = [v.to(first) if isinstance(v, Tensor) else first.new_full((), v) for v in values]
         sums = iter(group.all_reduce_sum(torch.stack(tensors)))
         for each in (self._totals, self._items):
             each.update({name: next(sums) for name in each})

@@ -1,176 +1,184 @@
-"""An updater that consults a depth policy and a selector, and keeps a bill of what ran."""
+"""Efficient-training methods, as wrappers around the training step."""
 
-import copy
-import re
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from shoestring.budget.plans import plan_update, split_evenly
-from shoestring.budget.prices import Bill
+from shoestring.checkpoint.state import StepState
 from shoestring.distributed.device import Hardware
-from shoestring.engine.evaluate import eval_mode
-from shoestring.engine.step import Outcome, Updater
+from shoestring.engine.step import Step, StepResult, TrainStep
 from shoestring.errors import InputError
-from shoestring.events import UpdatePlan
-from shoestring.protocols import DepthPolicy, Examples, MicroBatches, Scored, Selector
+from shoestring.events import UpdatePlan, Usage
+from shoestring.methods.depth import copy_blocks
+from shoestring.methods.registry import build_depth_policy, build_selector
+from shoestring.models.train_module import TrainModule, eval_mode
+from shoestring.objectives.base import Objective
+from shoestring.protocols import DepthPolicy, Examples, Grows, MicroBatches, Scored, Selector
+from shoestring.records import MethodSummary
 from shoestring.settings.schema import Settings
 
 
-@dataclass(frozen=True)
-class Unread:
-    """Examples for a selector, which decides for itself how many to read."""
+class Proxy(NamedTuple):
+    """A frozen reference model, and what training it cost."""
 
-    source: Examples
-
-    def per_epoch(self) -> int | None:
-        return self.source.per_epoch()
-
-    def read(self, start: int, count: int) -> tuple[Examples, int]:
-        return self.source, start
+    module: TrainModule
+    cost: Usage
 
 
-class MethodUpdater(Updater):
-    settings: Settings
-    policy: DepthPolicy | None = None
-    selector: Selector | None = None
-    is_scoring_free = False
-    proxy: Any = None  # a frozen task
-    bill: Bill  # of the latest update
-    grown = 0  # the depth that stacking has reached
-    proxy_seconds = 0.0
+def with_methods(core: TrainStep, settings: Settings, proxy: Proxy | None = None) -> Step:
+    step: Step = core
+    if selector := build_selector(settings):
+        step = WithSelection(core, selector, settings, proxy)
+    if policy := build_depth_policy(settings):
+        step = WithDepthPolicy(step, policy, settings)
+    return step
 
-    @property
-    def active_layers(self) -> int:
-        return self.bill.layers
 
-    def find_gradients(
-        self, examples: Any, plan: UpdatePlan
-    ) -> tuple[UpdatePlan, MicroBatches, Outcome]:
-        """The plan comes back with the rows that were read, which may be more than were used."""
-        model: Any = self.task.model
-        if self.policy:
-            self._set_depth(model, plan)
-        layers, scoring = (
-            len(model.depth.active(model.config.layers, mode)) for mode in (True, False)
-        )
-        self.bill = Bill(plan, layers, scoring, plan.progress < self.settings.softmax.sampled_until)
-        if self.selector is None:
-            result = super().find_gradients(examples, plan)
-        else:
-            result = self._on_selected(examples[0], examples[1], plan)
-        self.bill.has_extra_pass = self.had_extra_pass
-        return result
+class WithDepthPolicy:
+    """Runs only the blocks that the policy names. One that `Grows` also starts new ones."""
 
-    def proxy_losses(self, rows: np.ndarray) -> np.ndarray:
-        start = time.perf_counter()
-        losses, _ = row_losses(self.proxy, rows, self.bill.plan, self.hardware)
-        self.bill.free_seconds += (seconds := time.perf_counter() - start)
-        self.proxy_seconds += seconds
-        return losses
+    def __init__(self, inner: Step, policy: DepthPolicy, settings: Settings) -> None:
+        self.core, self._inner, self._policy = inner.core, inner, policy
+        self._model = inner.core.module.model
+        self._optimizer_state = settings.depth.state if isinstance(policy, Grows) else "keep"
+        self._grown = 0
 
-    def _on_selected(
-        self, source: Examples, start: int, plan: UpdatePlan
-    ) -> tuple[UpdatePlan, MicroBatches, Outcome]:
-        assert self.selector is not None
-        drawn, scored, is_free = list[int](), list[MicroBatches](), self.is_scoring_free
-
-        def draw(count: int) -> Scored:
-            rows, began = source.read(start + sum(drawn), count), time.perf_counter()
-            losses, work = row_losses(self.task, rows, plan, self.hardware)
-            drawn.append(count)
-            scored.append(work)
-            self.bill.free_seconds += is_free * (time.perf_counter() - began)
-            return Scored(rows, losses)
-
-        # A replayed plan has the rows that were read, and a trimmed one too few.
-        plan = replace(plan, rows=plan_update(self.settings, plan.step, plan.progress).rows)
-        chosen = self.selector(draw, plan.rows)
-        if not (isinstance(chosen, np.ndarray) and chosen.ndim == 2 and len(chosen)):
-            raise InputError("Setting selection.policy gave no rows. Return some of draw(n).rows.")
-        self.bill.plan = plan = replace(plan, rows=len(chosen))
-        plan, work, outcome = super().find_gradients(chosen, plan)
-        if not is_free:
-            self.bill.scored = drawn
-            tokens, flops = sum(w.tokens for w in scored), sum(w.flops for w in scored) / 3
-            work = replace(work, tokens=work.tokens + tokens, flops=work.flops + flops)
-        return replace(plan, rows=sum(drawn)), work, outcome
-
-    def _set_depth(self, model: Any, plan: UpdatePlan) -> None:
-        assert self.policy is not None
-        layers = model.config.layers
-        model.depth.in_training = active = self.policy(layers, plan)
-        if not isinstance(active, Collection) or any(
-            index not in range(layers) for index in active
-        ):
+    def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
+        layers = self._model.config.layers
+        active = self._policy(layers, plan)
+        if not isinstance(active, Collection) or any(i not in range(layers) for i in active):
             raise InputError(
                 f"Setting depth.policy gave {active!r}. Return a list from range({layers})."
             )
-        if originals := getattr(self.policy, "originals", None):  # it grows, and never shrinks
-            if 0 < self.grown < len(active):
-                self._copy_blocks(originals(self.grown, len(active)))
-            self._note_growth(max(self.grown, len(active)))
-
-    def _note_growth(self, depth: int) -> None:
-        model: Any = self.task.model
-        self.grown = depth
-        model.depth.in_training = model.depth.in_scoring = range(depth) if depth else None
-
-    def _copy_blocks(self, originals: dict[int, int]) -> None:
-        """By way of the whole state, which looks the same however it is sharded."""
-        state, mode = self.state_dict(), getattr(self.policy, "optimizer_state", "keep")
-        for part in ("weights", "optimizer", "lookahead") if mode == "copy" else ("weights",):
-            for name in state["weights"]:
-                block = re.search(r"(?<=blocks\.)\d+", name)
-                original = (
-                    name.replace(f"blocks.{block[0]}.", f"blocks.{originals.get(int(block[0]))}.")
-                    if block
-                    else ""
+        self._model.depth.choose(training=active)
+        if isinstance(self._policy, Grows):
+            if 0 < self._grown < len(active):
+                state, originals = (
+                    self.state_dict(),
+                    self._policy.originals(self._grown, len(active)),
                 )
-                if original in state[part]:
-                    state[part][name] = copy.deepcopy(state[part][original])
-        self.load_state_dict(
-            state | ({"optimizer": {}, "lookahead": {}} if mode == "clear" else {})
-        )
+                copy_blocks(state, originals, self._optimizer_state)  # alike however it is sharded
+                self.core.load_state_dict(state)
+            self._grow_to(max(self._grown, len(active)))
+        return self._inner(examples, cursor, plan)
 
-    def state_dict(self) -> dict[str, Any]:
-        parts: dict[str, Any] = {"policy": self.policy, "selector": self.selector}
-        own = {
-            name: part.state_dict() for name, part in parts.items() if hasattr(part, "state_dict")
-        }
-        return super().state_dict() | {
-            "methods": own | {"grown": self.grown, "proxy_seconds": self.proxy_seconds}
-        }
+    def _grow_to(self, depth: int) -> None:
+        self._grown, blocks = depth, range(depth) if depth else None
+        self._model.depth.choose(training=blocks, scoring=blocks)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        own = dict(state["methods"])
-        self._note_growth(own.pop("grown"))
-        self.proxy_seconds = own.pop("proxy_seconds")
-        for name, held in own.items():
-            getattr(self, name).load_state_dict(held)
+    def summary(self) -> MethodSummary:
+        return self._inner.summary()
+
+    def state_dict(self) -> StepState:
+        state = self._inner.state_dict()
+        state["methods"] |= {"grown": self._grown, **_own_state("policy", self._policy)}
+        return state
+
+    def load_state_dict(self, state: StepState) -> None:
+        self._inner.load_state_dict(state)
+        self._grow_to(state["methods"]["grown"])
+        _load_own_state("policy", self._policy, state)
+
+
+class WithSelection:
+    """Trains on the rows that the selector picks. With a proxy, it sees their excess loss."""
+
+    def __init__(
+        self, core: TrainStep, selector: Selector, settings: Settings, proxy: Proxy | None
+    ) -> None:
+        self.core, self._selector, self._settings, self._proxy = core, selector, settings, proxy
+        self._is_free, self._proxy_seconds = settings.selection.free, 0.0
+
+    def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
+        # A replayed plan has the rows that were read, and a trimmed one too few.
+        plan = replace(plan, rows=plan_update(self._settings, plan.step, plan.progress).rows)
+        pool = _Pool(self.core, self._proxy, examples, cursor, plan)
+        chosen = self._selector(pool.draw, plan.rows)
+        if not (isinstance(chosen, np.ndarray) and chosen.ndim == 2 and len(chosen)):
+            raise InputError("Setting selection.policy gave no rows. Return some of draw(n).rows.")
+        result = self.core.update(chosen, replace(plan, rows=len(chosen)))
+        self._proxy_seconds += pool.proxy_seconds
+        bill = replace(result.bill, free_seconds=pool.proxy_seconds)
+        if self._is_free:
+            bill = replace(bill, free_seconds=pool.proxy_seconds + pool.seconds)
+        else:
+            tokens, flops = bill.tokens + pool.tokens, bill.flops + pool.flops / 3  # no backward
+            bill = replace(bill, tokens=tokens, flops=flops, scored=pool.counts)
+            bill = replace(bill, scoring_layers=pool.layers)
+        return result._replace(plan=replace(result.plan, rows=sum(pool.counts)), bill=bill)
+
+    def summary(self) -> MethodSummary:
+        if self._proxy is None:
+            return {}
+        return {"proxy": asdict(self._proxy.cost) | {"scoring_seconds": self._proxy_seconds}}
+
+    def state_dict(self) -> StepState:
+        state = self.core.state_dict()
+        state["methods"] |= _own_state("selector", self._selector)
+        state["methods"]["proxy_seconds"] = self._proxy_seconds
+        return state
+
+    def load_state_dict(self, state: StepState) -> None:
+        self.core.load_state_dict(state)
+        self._proxy_seconds = state["methods"]["proxy_seconds"]
+        _load_own_state("selector", self._selector, state)
+
+
+class _Pool:
+    """The candidates of one update, and what scoring them has cost."""
+
+    def __init__(
+        self, core: TrainStep, proxy: Proxy | None, source: Examples, cursor: int, plan: UpdatePlan
+    ) -> None:
+        self._module, self._hardware, self._proxy = core.module, core.hardware, proxy
+        self._source, self._cursor, self._plan = source, cursor, plan
+        self.counts: list[int] = []
+        self.tokens, self.flops, self.seconds, self.proxy_seconds = 0, 0.0, 0.0, 0.0
+        model = core.module.model
+        self.layers = len(model.depth.active(model.config.layers, training=False))
+
+    def draw(self, count: int) -> Scored:
+        rows, start = self._source.read(self._cursor + sum(self.counts), count), time.perf_counter()
+        losses, batches = row_losses(self._module, rows, self._plan, self._hardware)
+        self.counts.append(count)
+        self.tokens, self.flops = self.tokens + batches.tokens, self.flops + batches.flops
+        self.seconds += (scored := time.perf_counter()) - start
+        if self._proxy:
+            losses = losses - row_losses(self._proxy.module, rows, self._plan, self._hardware)[0]
+            self.proxy_seconds += time.perf_counter() - scored
+        return Scored(rows, losses)
 
 
 @torch.no_grad()
 def row_losses(
-    task: Any, rows: np.ndarray, plan: UpdatePlan, hardware: Hardware
+    module: TrainModule, rows: np.ndarray, plan: UpdatePlan, hardware: Hardware
 ) -> tuple[np.ndarray, MicroBatches]:
     """With the full softmax and the masks that training would use. Every process gets them all."""
+    assert isinstance(module, Objective)  # the settings allow no selector elsewhere
     group, own = hardware.group, {}
-    with eval_mode(task), hardware.autocast():
-        work = task.collate(
-            rows, split_evenly(replace(plan, rows=len(rows), progress=1.0), group.world_size)
-        )
-        for place in group.turns(len(work.batches)):
-            batch = work.batches[place % len(work.batches)]
-            losses = task(hardware.move(batch))["loss"].per_example.float().cpu()
+    plan = split_evenly(replace(plan, rows=len(rows), progress=1.0), group.world_size)
+    with eval_mode(module), hardware.autocast():
+        batches = module.collate(rows, plan)
+        for turn in group.turns(len(batches.batches)):
+            batch = batches.batches[turn % len(batches.batches)]
+            losses = module(hardware.move(batch))["loss"].per_example.float().cpu()
             both = torch.stack([losses, torch.ones_like(losses)], dim=1)
-            own[place] = torch.zeros(len(batch.inputs), 2).index_add(0, task.owners(batch), both)
-    found = {place: sums for share in group.all_gather(own) for place, sums in share.items()}
-    pieces = torch.cat([found[place] for place in range(len(work.batches))])
+            own[turn] = torch.zeros(len(batch.inputs), 2).index_add(0, module.owners(batch), both)
+    found = {turn: sums for share in group.all_gather(own) for turn, sums in share.items()}
+    pieces = torch.cat([found[turn] for turn in range(len(batches.batches))])
     totals, counts = pieces.view(len(rows), -1, 2).sum(dim=1).T
-    return np.nan_to_num((totals / counts.clamp(min=1)).double().numpy()), work
+    return np.nan_to_num((totals / counts.clamp(min=1)).double().numpy()), batches
+
+
+def _own_state(key: str, method: Any) -> dict[str, object]:
+    return {key: method.state_dict()} if hasattr(method, "state_dict") else {}
+
+
+def _load_own_state(key: str, method: Any, state: StepState) -> None:
+    if key in state["methods"]:
+        method.load_state_dict(state["methods"][key])

@@ -1,94 +1,112 @@
-"""Telling bad updates from good, and deciding what to do about them."""
+"""Saving, resuming, and rolling back when the guard says so."""
 
-import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 
-from shoestring.events import Problem
-from shoestring.settings.schema import RecoverySettings
-
-Response = Literal["apply", "skip", "roll_back", "stop"]
-
-_MEMORY = 50  # updates that the running mean and variance of the loss reach back
-_SETTLING = 20  # updates before they are trusted
-_LEAST_SPIKE = 2.0  # nats; a very steady loss would otherwise make any step a spike
-_FORGIVING = 1000  # good updates that earn one roll-back again
+from shoestring.budget.clock import Clock
+from shoestring.checkpoint.manager import CheckpointManager
+from shoestring.checkpoint.rng import rng_states, set_rng_states
+from shoestring.checkpoint.state import Checkpoint
+from shoestring.engine.guard import GuardState, Response
+from shoestring.engine.step import Step
+from shoestring.events import Event, RolledBack, Saved, Usage
 
 
 @dataclass
-class GuardState:
-    """What the guard remembers. Checkpoints store it."""
+class TrainState:
+    """All that changes as a run goes on."""
 
-    mean: float = 0.0
-    variance: float = 0.0
-    samples: int = 0
-    length: int = 0  # of the rows that the mean describes
-    bad_in_a_row: int = 0
-    last_problem: Problem | None = None
-    good: int = 0  # since the start, or the last roll-back
-    roll_backs: int = 0
-    proven_step: int = 0  # the latest whose weights went on to give a sound loss
+    step: Step
+    clock: Clock
+    cursor: int = 0  # examples read so far
 
 
-class DivergenceGuard:
-    def __init__(self, settings: RecoverySettings, can_roll_back: bool) -> None:
-        self.record = GuardState()
-        self._stops, self._spike = settings.policy == "stop", settings.spike
-        self._max_skips = settings.max_skips if not self._stops else 0
-        self._skips = "skip" in settings.policy
-        may_roll_back = "rollback" in settings.policy and can_roll_back
-        self._max_rollbacks = settings.max_rollbacks if may_roll_back else 0
-        self._stop_above = settings.stop_above
-        self._stop_after = math.inf if self._stop_above is None else settings.stop_after
+class Recovery:
+    """Without a `manager`, nothing is saved, and there is nothing to roll back to."""
 
-    def problem(self, loss: float, gradient_norm: float, length: int) -> Problem | None:
-        record, deviations = self.record, self._spike
-        if not math.isfinite(loss):
-            return "loss"
-        if not math.isfinite(gradient_norm):
-            return "gradients"
-        if deviations is None or record.samples < _SETTLING or length != record.length:
+    def __init__(self, state: TrainState, manager: CheckpointManager | None) -> None:
+        self._state, self._clock, self._core = state, state.clock, state.step.core
+        self._manager, self._guard = manager, state.step.core.guard
+        self.has_diverged = False
+
+    @property
+    def save_seconds(self) -> float:
+        return self._manager.save_seconds if self._manager else 0.0
+
+    def resume(self) -> int | None:
+        """Load the latest sound checkpoint, and return its step."""
+        if not self._manager or not (found := self._manager.load_latest()):
             return None
-        excess = max(_LEAST_SPIKE, abs(record.mean) / 2, deviations * record.variance**0.5)
-        return "spike" if loss > record.mean + excess else None
+        (step, checkpoint), hardware = found, self._core.hardware
+        self._state.step.load_state_dict(checkpoint["updater"])
+        self._state.cursor = checkpoint["cursor"]
+        self._clock.load_state_dict(checkpoint["clock"])
+        self._guard.load(GuardState(**checkpoint["guard"]))
+        is_extended = checkpoint["clock"]["budget"] != self._clock.budget.size
+        self._manager.load_state_dict(checkpoint["saver"], is_extended)
+        if hardware.group.rank < len(checkpoint["random"]):  # one that is new keeps its own seed
+            set_rng_states(checkpoint["random"][hardware.group.rank], hardware.device)
+        return step
 
-    def respond(self, problem: Problem) -> Response:
-        record = self.record
-        record.bad_in_a_row += 1
-        record.last_problem = problem
-        if self._skips and problem != "weights" and record.bad_in_a_row <= self._max_skips:
-            return "skip"
-        if record.roll_backs < self._max_rollbacks:
-            return "roll_back"
-        if problem == "spike" and not self._stops:
-            record.samples = 0  # no remedy helped, so this is just how the data is now
-            return "apply"
-        return "stop"
+    def is_save_due(self, before: Usage) -> bool:
+        if self._manager is None or self._guard.state.bad_in_a_row:
+            return False
+        return self._manager.is_due(before)
 
-    def note_good(self, step: int, loss: float, length: int) -> None:
-        """The weights of `step` gave this loss, and its update was applied."""
-        record = self.record
-        record.samples = record.samples + 1 if length == record.length else 1
-        weight, change = 1 / min(record.samples, _MEMORY), loss - record.mean
-        record.mean += weight * change
-        record.variance = (1 - weight) * (record.variance + weight * change * change)
-        record.length, record.bad_in_a_row, record.proven_step = length, 0, step
-        record.good += 1
-        if record.good % _FORGIVING == 0:
-            record.roll_backs = max(0, record.roll_backs - 1)
+    def note_score(self, loss: float) -> None:
+        if self._manager:
+            self._manager.note_score(loss)
 
-    def note_roll_back(self, step: int, then: GuardState) -> None:
-        """At `step`, the weights went back to a checkpoint whose record was `then`."""
-        losses = (then.mean, then.variance, then.samples, then.length)
-        self.record = GuardState(*losses, roll_backs=self.record.roll_backs + 1, proven_step=step)
+    def save(self) -> Iterator[Event]:
+        """Only finite weights are ever saved."""
+        if self._has_news():
+            yield from self.check_weights()
+            yield from self._write()
 
-    def is_hopeless(self, progress: float) -> bool:
-        is_judged = progress >= self._stop_after and self.record.samples > 0
-        return is_judged and self.record.mean > (self._stop_above or 0)
+    def check_weights(self) -> Iterator[Event]:
+        if not self._core.optimizers.is_finite():
+            yield from self.respond(self._guard.respond("weights"))
 
-    def has_recovered(self) -> bool:
-        """At the end of the budget: is there reason to trust the weights?"""
-        record = self.record
-        if record.bad_in_a_row and record.last_problem != "spike":
-            return record.bad_in_a_row < min(2, record.good)
-        return not record.roll_backs or record.good > self._max_skips
+    def respond(self, response: Response) -> Iterator[Event]:
+        if response == "stop":
+            self.has_diverged = True
+        elif response == "roll_back":
+            yield from self._roll_back()
+            yield from self._write()
+
+    def give_up(self) -> Iterator[Event]:
+        """Leave the last good weights, if there are any."""
+        self.has_diverged = True
+        yield from self._roll_back()
+
+    def _roll_back(self) -> Iterator[Event]:
+        """To the last weights known to be good. The clock and the data go on."""
+        clock = self._clock
+        if not self._manager or not (
+            found := self._manager.load_good(self._guard.state.proven_step)
+        ):
+            self.has_diverged = True
+            return
+        step, checkpoint = found
+        self._state.step.load_state_dict(checkpoint["updater"])
+        self._guard.note_roll_back(clock.usage.steps, GuardState(**checkpoint["guard"]))
+        yield RolledBack(clock.progress, clock.usage, step)
+
+    def _has_news(self) -> bool:
+        if self._manager is None or self.has_diverged:
+            return False
+        return self._manager.last_step != self._clock.usage.steps
+
+    def _write(self) -> Iterator[Event]:
+        if self._manager is None or not self._has_news():
+            return
+        clock, hardware = self._clock, self._core.hardware
+        checkpoint: Checkpoint = {
+            "updater": self._state.step.state_dict(),
+            "clock": clock.state_dict(),
+            "cursor": self._state.cursor,
+            "guard": asdict(self._guard.state),
+            "saver": self._manager.state_dict(),
+            "random": hardware.group.all_gather(rng_states(hardware.device)),
+        }
+        yield Saved(clock.progress, clock.usage, *self._manager.save(checkpoint))

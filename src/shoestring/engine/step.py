@@ -1,148 +1,177 @@
-"""The gradients of one update: accumulate, average over processes, unscale, clip."""
+"""The training step."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoestring.budget.clock import Bill
 from shoestring.budget.plans import split_evenly
+from shoestring.checkpoint.state import StepState
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.parallelize import Parallel, spread
+from shoestring.distributed.parallelize import Parallel, parallelize
 from shoestring.engine.evaluate import MetricSums
-from shoestring.engine.methods import MethodUpdater
-from shoestring.engine.optimizers import Stepper
+from shoestring.engine.guard import DivergenceGuard
+from shoestring.engine.optimizers import LossScaler, Optimizers
 from shoestring.errors import ShoestringError, is_out_of_memory
-from shoestring.events import UpdatePlan
-from shoestring.models.transformer import Transformer
+from shoestring.events import Problem, UpdatePlan
+from shoestring.models.train_module import TrainModule
 from shoestring.optim.build import build_lookahead, build_optimizers
-from shoestring.optim.lookahead import Lookahead
-from shoestring.protocols import MicroBatches, Task, UsesCurvature
+from shoestring.protocols import Examples, MicroBatches
+from shoestring.records import MethodSummary
 from shoestring.settings.schema import Settings
+from shoestring.utils.global_state import configure_process
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
+    plan: UpdatePlan  # with the rows that were read, and the micro-batch that memory allowed
     metrics: dict[str, float]
     gradient_norm: float  # before clipping
+    skipped: Problem | None
+    bill: Bill
 
 
-class Updater(Stepper):
+class TrainStep:
     def __init__(
         self,
-        spread: Parallel,
-        optimizers: Sequence[Optimizer],
+        parallel: Parallel,
+        optimizers: Optimizers,
         hardware: Hardware,
         clip: float | None,
-        lookahead: Lookahead | None = None,
+        guard: DivergenceGuard,
     ) -> None:
-        super().__init__(spread, optimizers, hardware.group, lookahead)
-        self.spread, self.task, self.hardware, self.clip = spread, spread.task, hardware, clip
-        self.limit, self.had_extra_pass = MicroBatchLimit(), False
-        self._scaler = torch.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self._every_weight = torch.optim.SGD(self.weights)  # the scaler wants an optimizer
-        self.loss_scale = self._scaler.get_scale()
+        self.module, self.parallel, self.optimizers = parallel.module, parallel, optimizers
+        self.hardware, self.group, self.guard, self._clip = hardware, hardware.group, guard, clip
+        self.scaler = LossScaler(enabled=hardware.precision == "fp16")
+        self.micro_limit: int | None = None  # once memory has run out
+
+    def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
+        return self.update(examples.read(cursor, plan.rows), plan)
+
+    def update(self, rows: Any, plan: UpdatePlan) -> StepResult:
+        """Forward, backward, reduce, clip and step."""
+        passes = 2 if self._estimate_curvature(rows, plan) else 1
+        plan, batches, sums = self.forward_backward_in_memory(rows, plan)
+        norm = self.reduce_and_clip(batches, sums, self._clip)
+        metrics = sums.means() if sums.items("loss") else {"loss": 0.0}  # no targets is no fault
+        skipped = self.guard.check(plan, metrics["loss"], norm, self.optimizers, self.scaler.scale)
+        if not skipped:
+            self.optimizers.step(plan.rate)
+        self.scaler.update(overflowed=not math.isfinite(norm))
+        tokens, flops = passes * batches.tokens, passes * batches.flops
+        bill = Bill(plan, self.module.active_layers(), tokens, flops, has_extra_pass=passes > 1)
+        return StepResult(plan, metrics, norm, skipped, bill)
+
+    def forward_backward(
+        self, rows: Any, plan: UpdatePlan, sync: bool = True
+    ) -> tuple[MicroBatches, MetricSums]:
+        """Accumulate gradients. The whole update's counts divide them, so any split is alike."""
+        self.optimizers.zero_grad()
+        world_size, sums = self.group.world_size, MetricSums()
+        batches = self.module.collate(rows, split_evenly(plan, world_size))
+        turns = self.group.turns(len(batches.batches))
+        for turn in turns:
+            weight = 1 if turn < len(batches.batches) else 0  # an idle process still takes part
+            batch = self.hardware.move(batches.batches[turn % len(batches.batches)])
+            with self.parallel.gradient_sync(sync and turn == turns[-1]):
+                with self.hardware.autocast():
+                    terms = self.parallel.wrapped(batch)
+                losses = [terms[name].total / max(1, n) for name, n in batches.counts.items()]
+                (torch.stack(losses).sum() * (weight * world_size * self.scaler.scale)).backward()
+            sums.add(terms, weight)
+        return batches, sums
+
+    def reduce_and_clip(self, batches: MicroBatches, sums: MetricSums, clip: float | None) -> float:
+        """Returns the gradient norm. This is the update's only wait for a GPU."""
+        gradients = self.optimizers.gradients()
+        own_part = gradients if self.group.is_main or self.parallel.is_sharded else []
+        norm = sums.all_reduce(self.group, nn.utils.get_total_norm(own_part))
+        # The counts differ only for a user's own loss, which tells its count once it has run.
+        factor = batches.counts["loss"] / max(1, sums.items("loss")) / self.scaler.scale
+        return clip_gradients(gradients, norm, clip, factor)
+
+    def forward_backward_in_memory(
+        self, rows: Any, plan: UpdatePlan, sync: bool = True
+    ) -> tuple[UpdatePlan, MicroBatches, MetricSums]:
+        """Halve the micro-batch until it fits, and remember what did."""
+        while True:
+            plan = replace(plan, micro=min(plan.micro, plan.rows, self.micro_limit or plan.micro))
+            try:
+                return plan, *self.forward_backward(rows, plan, sync)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if sync and self.group.world_size > 1:  # the others are in mid-exchange
+                    raise ShoestringError(
+                        "Out of memory. Run the same command with a lower batch.micro, or with "
+                        "--set parallel.recompute=true."
+                    ) from error
+                if plan.micro == 1:
+                    raise ShoestringError(
+                        "Out of memory, even with the smallest micro-batch. Free some memory, or "
+                        "choose a smaller model or shorter rows."
+                    ) from error
+            torch.cuda.empty_cache()  # only out here has the traceback let go of the tensors
+            self.micro_limit = (plan.micro + 1) // 2
+            log.warning(f"Out of memory: going on with batch.micro={self.micro_limit}.")
+
+    def agree_on_micro_limit(self) -> None:
+        limits = self.group.all_gather(self.micro_limit)
+        self.micro_limit = min(filter(None, limits), default=None)
+
+    def _estimate_curvature(self, rows: Any, plan: UpdatePlan) -> bool:
+        """An extra pass for an optimizer that asks, before the rows are trained on."""
+        if not self.optimizers.want_curvature(plan.step):
+            return False
+        with self.module.sampling_labels():
+            _, batches, sums = self.forward_backward_in_memory(rows, plan)
+        if math.isfinite(self.reduce_and_clip(batches, sums, clip=None)):
+            self.optimizers.note_curvature(sums.items("loss"))
+        return True
 
     @contextmanager
-    def scored_task(self) -> Iterator[nn.Module]:
-        """Whole, and with the weights to score or export. Every process has to ask."""
-        with self.scored_weights(), self.spread.unsharded() as task:
-            yield task
+    def eval_module(self) -> Iterator[TrainModule]:
+        """Unsharded, and with the weights to score or export. Every process has to ask."""
+        with self.optimizers.eval_weights(), self.parallel.unsharded() as module:
+            yield module
 
     @property
-    def active_layers(self) -> int | None:
-        return None
+    def core(self) -> "TrainStep":
+        return self
 
-    def find_gradients(
-        self, examples: Any, plan: UpdatePlan
-    ) -> tuple[UpdatePlan, MicroBatches, Outcome]:
-        """Leave clipped gradients on the weights. The plan comes back as memory allowed it."""
-        has_extra_pass = self.had_extra_pass = self._measure_curvature(examples, plan)
-        plan, (work, sums) = self.accumulate(examples, plan)
-        self._scaler.unscale_(self._every_weight)
-        norm = self._settle(work, sums, self.clip)
-        metrics = sums.means() if sums.items("loss") else {"loss": 0.0}  # no targets is no fault
-        if has_extra_pass:
-            work = replace(work, tokens=2 * work.tokens, flops=2 * work.flops)
-        return plan, work, Outcome(metrics, norm)
+    def summary(self) -> MethodSummary:
+        return {}
 
-    def accumulate(
-        self, examples: Any, plan: UpdatePlan, sample_labels: bool = False, rehearsal: bool = False
-    ) -> tuple[UpdatePlan, tuple[MicroBatches, MetricSums]]:
-        """Add up gradients. Dividing by the whole update's counts makes the split irrelevant."""
-        group = self.hardware.group
-        is_alone = group.world_size == 1 or (rehearsal and not self.spread.is_sharded)
+    def state_dict(self) -> StepState:
+        own = self.optimizers.state_dict()
+        return {**own, "loss_scale": self.scaler.state_dict(), "methods": {}}
 
-        def attempt(plan: UpdatePlan) -> tuple[MicroBatches, MetricSums]:
-            self.discard_gradients()
-            work, sums = (
-                cast(Task, self.task).collate(examples, split_evenly(plan, group.world_size)),
-                MetricSums(),
-            )
-            places = group.turns(len(work.batches))
-            for place in places:  # a process with nothing to do must still take part
-                batch, weight = work.batches[place % len(work.batches)], place < len(work.batches)
-                with self.spread.gradient_sync(place == places[-1] and not is_alone):
-                    with self.hardware.autocast():
-                        terms = self.spread.runner(self.hardware.move(batch), sample_labels)
-                    shares = [terms[name].total / max(1, n) for name, n in work.counts.items()]
-                    self._scaler.scale(
-                        torch.stack(shares).sum() * (weight * group.world_size)
-                    ).backward()
-                sums.add(terms, weight)
-            return work, sums
+    def load_state_dict(self, state: StepState) -> None:
+        self.optimizers.load_state_dict(state)
+        self.scaler.load_state_dict(state["loss_scale"])
 
-        return self.limit.fit(plan, attempt, may_retry=is_alone)
 
-    def adjust_loss_scale(self) -> None:
-        """Once per update: halve it after an overflow, double it after 2,000 without."""
-        self._scaler.update()
-        if self._scaler.get_scale() < 1:
-            self._scaler.update(new_scale=1.0)
-        self.loss_scale = self._scaler.get_scale()
+class Step(Protocol):
+    """A `TrainStep`, or a method around one: see `engine.methods`."""
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"loss_scale": self._scaler.state_dict()}
+    @property
+    def core(self) -> TrainStep: ...
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        if state["loss_scale"]:
-            self._scaler.load_state_dict(state["loss_scale"])
-        self.loss_scale = self._scaler.get_scale()
+    def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult: ...
 
-    def _settle(
-        self, work: MicroBatches, sums: MetricSums, limit: float | None, factor: float = 1.0
-    ) -> float:
-        """Sum the terms and the norm over all processes, and clip. Only this waits for a GPU."""
-        gradients, group = self.gradients(), self.hardware.group
-        own_part = gradients if group.is_main or self.spread.is_sharded else []
-        norm = sums.add_up(group, nn.utils.get_total_norm(own_part))
-        # 1 for our own tasks. A user's loss tells its count only once it has run.
-        factor *= work.counts["loss"] / max(1, sums.items("loss"))
-        return clip_gradients(gradients, norm, limit, factor)
+    def summary(self) -> MethodSummary: ...
 
-    def _measure_curvature(self, examples: Any, plan: UpdatePlan) -> bool:
-        """An extra pass for the optimizers that ask, over examples not yet trained on."""
-        asking = [
-            optimizer
-            for optimizer in self.optimizers
-            if isinstance(optimizer, UsesCurvature) and optimizer.wants_curvature(plan.step)
-        ]
-        if not asking:
-            return False
-        _, (work, sums) = self.accumulate(examples, plan, sample_labels=True)
-        if math.isfinite(self._settle(work, sums, None, 1 / self.loss_scale)):
-            for optimizer in asking:
-                self.call(optimizer, partial(optimizer.note_curvature, sums.items("loss")))
-        return True
+    def state_dict(self) -> StepState: ...
+
+    def load_state_dict(self, state: StepState) -> None: ...
 
 
 def clip_gradients(
@@ -157,61 +186,32 @@ def clip_gradients(
     return norm
 
 
-class MicroBatchLimit:
-    """Halves the micro-batch until it fits, and remembers what did."""
-
-    def __init__(self) -> None:
-        self.rows: int | None = None
-
-    def fit(
-        self, plan: UpdatePlan, attempt: Callable[[UpdatePlan], Result], may_retry: bool
-    ) -> tuple[UpdatePlan, Result]:
-        while True:
-            plan = replace(plan, micro=min(plan.micro, plan.rows, self.rows or plan.micro))
-            try:
-                return plan, attempt(plan)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if not may_retry:  # the other processes are in the middle of an exchange
-                    raise ShoestringError(
-                        "Out of memory. Run the same command with a lower batch.micro, or with "
-                        "--set parallel.recompute=true."
-                    ) from error
-                if plan.micro == 1:
-                    raise ShoestringError(
-                        "Out of memory, even with the smallest micro-batch. Free some memory, or "
-                        "choose a smaller model or shorter rows."
-                    ) from error
-            # Only out here has the traceback let go of the failed pass's tensors.
-            torch.cuda.empty_cache()
-            self.rows = (plan.micro + 1) // 2
-            log.warning(f"Out of memory: going on with batch.micro={self.rows}.")
+def build_train_step(
+    settings: Settings,
+    module: TrainModule,
+    hardware: Hardware,
+    can_roll_back: bool = False,
+    optimizer: Optimizer | None = None,
+) -> TrainStep:
+    """An `optimizer` takes the place of those that the settings name."""
+    configure_process()
+    parallel = parallelize(module.to(hardware.device).train(), settings, hardware)
+    if optimizer is not None:
+        optimizers = Optimizers(parallel, [optimizer], hardware.group)
+    else:
+        is_one_cpu = hardware.device.type == "cpu" and hardware.group.world_size == 1
+        if settings.optimizer.tables == "rows" and is_one_cpu:
+            module.use_sparse_gradients()  # elsewhere a dense one costs less than finding its rows
+        scaled = settings.optimizer.model_copy(update={"lr": _scaled_lr(settings)})
+        built = build_optimizers(module.model, scaled, hardware.dtype)
+        optimizers = Optimizers(parallel, built, hardware.group, build_lookahead(scaled))
+    guard = DivergenceGuard(settings.recovery, can_roll_back)
+    return TrainStep(parallel, optimizers, hardware, settings.optimizer.clip, guard)
 
 
-def build_updater(
-    settings: Settings, model: Transformer, task: nn.Module, hardware: Hardware
-) -> MethodUpdater:
-    """It has no methods yet."""
-    parallel, optimizer = settings.parallel, settings.optimizer
-    spread_out = spread(task.to(hardware.device).train(), model.blocks(), settings, hardware)
-    if (
-        optimizer.tables == "rows"
-        and hardware.device.type == "cpu"
-        and hardware.group.world_size == 1
-    ):
-        model.use_sparse_gradients()  # elsewhere a dense one costs less than finding its rows
-    power = {"none": 0, "sqrt": 0.5, "linear": 1}[parallel.rate_scaling]
-    factor = (parallel.processes or 1) ** power if power else 1
+def _scaled_lr(settings: Settings) -> float:
+    power = {"none": 0, "sqrt": 0.5, "linear": 1}[settings.parallel.rate_scaling]
+    factor = (settings.parallel.processes or 1) ** power if power else 1
     if factor != 1:
         log.info(f"parallel.rate_scaling multiplies every rate by {factor:.3g}.")
-    scaled = optimizer.model_copy(update={"lr": optimizer.lr * factor})
-    updater = MethodUpdater(
-        spread_out,
-        build_optimizers(model, scaled, hardware.dtype),
-        hardware,
-        optimizer.clip,
-        build_lookahead(optimizer),
-    )
-    updater.settings = settings
-    return updater
+    return settings.optimizer.lr * factor

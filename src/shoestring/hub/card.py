@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from shoestring.hub.formats.registry import FORMATS
+from shoestring.records import Summary
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -74,7 +75,7 @@ def model_card(config: Architecture, tokenizer: Tokenizer, history: str) -> str:
     ).rstrip() + "\n"
 
 
-def training_section(settings: Settings, summary: dict[str, Any], hardware: str) -> str:
+def training_section(settings: Settings, summary: Summary, hardware: str) -> str:
     rows = {
         "Task" if settings.task.name else "Recipe": settings.task.name or settings.recipe,
         "Started from": _public_name(settings.from_model),

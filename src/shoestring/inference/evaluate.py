@@ -1,7 +1,7 @@
 """Scoring a language model on text: as a whole, or token by token."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -14,16 +14,23 @@ from shoestring.errors import InputError
 from shoestring.events import Scores
 from shoestring.models.loss import token_scores
 from shoestring.models.transformer import Transformer
-from shoestring.objectives.base import TASKS
+from shoestring.objectives.base import objective_spec
 from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.global_state import configure_process
 
 _LONGEST_WINDOW = 2048  # unless data.length asks for more
 
 _MOST_TOKENS, _LONGEST, _ROWS = 100_000, 512, 16
+
+
+class TokenLoss(TypedDict):
+    token: str
+    id: int
+    loss: float
 
 
 def score_text(model: Transformer, tokenizer: Tokenizer, request: Request) -> Scores:
@@ -34,16 +41,15 @@ def score_text(model: Transformer, tokenizer: Tokenizer, request: Request) -> Sc
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
     ordering = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
     settings = updated(settings, {"data.length": length, "model.design": config.design} | ordering)
-    task = TASKS[config.family](
+    module = objective_spec(settings).module(
         model, settings, Vocabulary.of(tokenizer), np.ones(config.vocab_size)
     )
-    batches = task.validation(stream, tokenizer)(settings.eval.max_examples)
-    return evaluate(task.to(hardware.device), task, batches, hardware)
+    batches = module.validation(stream, tokenizer)(settings.eval.max_examples)
+    configure_process()
+    return evaluate(module.to(hardware.device), batches, hardware)
 
 
-def corpus_losses(
-    model: Transformer, tokenizer: Tokenizer, settings: Settings
-) -> list[dict[str, Any]]:
+def corpus_losses(model: Transformer, tokenizer: Tokenizer, settings: Settings) -> list[TokenLoss]:
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
     if stream.text_tokens() > _MOST_TOKENS:
         raise InputError(
@@ -55,11 +61,11 @@ def corpus_losses(
 
 
 @torch.no_grad()
-def _losses(model: Transformer, vocab: Vocabulary, document: list[int]) -> Iterator[dict[str, Any]]:
+def _losses(model: Transformer, vocab: Vocabulary, document: list[int]) -> Iterator[TokenLoss]:
     """A decoder predicts each from those before it. The others restore each, hidden on its own."""
     ids = [vocab.end, *document]
-    is_decoder = model.config.family == "decoder"
-    size = min(model.config.length, 4 * _LONGEST if is_decoder else _LONGEST) - 2 * (not is_decoder)
+    is_decoder, length = model.config.causal, model.config.length
+    size = min(length, 4 * _LONGEST) if is_decoder else min(length, _LONGEST) - 2
     for start in range(0, len(ids) - 1, size):
         window = torch.tensor(ids[start : start + size + 1], device=model.device)
         if is_decoder:

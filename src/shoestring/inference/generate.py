@@ -21,10 +21,10 @@ def generate_text(
 ) -> str:
     """A decoder continues the prompt, an encoder fills its masks, an encoder-decoder answers."""
     prompt = prompt.encode(errors="replace").decode()
-    if model.config.family == "encoder":
+    if not model.config.family_spec.generates:
         return _filled(model, tokenizer, prompt, sampling)
     banned, start = suppressed_ids(model, tokenizer), model.config.start_id
-    if model.config.family == "decoder":
+    if model.config.causal:
         ids = [*([] if start is None else [start]), *tokenizer.encode(prompt)]
         tokens = continuation(model, ids or [tokenizer.end_id], sampling, banned)
         ended = takewhile(tokenizer.end_id.__ne__, islice(tokens, max_tokens))
@@ -37,6 +37,20 @@ def generate_text(
     return tokenizer.backend.decode(
         answer, skip_special_tokens="<extra_id_" not in _numbered_gaps(prompt)
     )
+
+
+def sample_text(model: Transformer, tokenizer: Tokenizer, prompt: str | None) -> str:
+    """To show how a run is doing. It never fails, since a prompt is no reason to lose a run."""
+    family = model.config.family_spec
+    prompt = prompt or ("" if family.causal else family.prompt)
+    if not family.generates and not _MASK.search(prompt):
+        prompt += " [MASK]"
+    try:
+        return generate_text(
+            model, tokenizer, prompt, 80, SamplingConfig(family.temperature, 50, 1.0, 0)
+        )
+    except InputError as error:
+        return f"Setting log.prompt: {error}"
 
 
 def _filled(model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: SamplingConfig) -> str:

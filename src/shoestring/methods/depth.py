@@ -1,6 +1,9 @@
 """Depth policies: which blocks run in an update."""
 
+import copy
 import math
+import re
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +12,11 @@ from shoestring.settings.schema import DepthSettings
 
 
 class Stacking:
+    """Layer stacking (Gong et al., 2019): train a shallow model first, and copy it upwards."""
+
     def __init__(self, settings: DepthSettings) -> None:
         self._first, self._grow_at = settings.first, settings.grow_at
-        self._adds, self.optimizer_state = settings.growth == "add", settings.state
+        self._adds = settings.growth == "add"
 
     def __call__(self, layers: int, plan: UpdatePlan) -> range:
         first = min(layers, self._first or math.ceil(layers / 4))
@@ -26,7 +31,9 @@ class Stacking:
         return {new: (new - before + skipped) % before for new in range(before, after)}
 
 
-class Dropping:
+class LayerDropping:
+    """Progressive layer dropping (Zhang and He, 2020), without rescaling the blocks that run."""
+
     def __init__(self, gamma: float, seed: int) -> None:
         self._gamma, self._seed = gamma, seed
 
@@ -38,3 +45,16 @@ class Dropping:
     def __call__(self, layers: int, plan: UpdatePlan) -> list[int]:
         draws = np.random.default_rng([self._seed, plan.step, 1]).random(layers)
         return np.flatnonzero(draws < self.chances(layers, plan.progress)).tolist()
+
+
+def copy_blocks(state: Any, originals: dict[int, int], mode: str) -> None:
+    """In a checkpoint's state, start each new block as its original. `mode` is depth.state."""
+    for part in ("weights", "optimizer", "lookahead") if mode == "copy" else ("weights",):
+        for name in state["weights"]:
+            block = re.search(r"(?<=blocks\.)\d+", name)
+            if block and int(block[0]) in originals:
+                original = f"{name[: block.start()]}{originals[int(block[0])]}{name[block.end() :]}"
+                if original in state[part]:
+                    state[part][name] = copy.deepcopy(state[part][original])
+    if mode == "clear":
+        state.update(optimizer={}, lookahead={})

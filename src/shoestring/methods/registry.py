@@ -2,38 +2,29 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
-from shoestring.methods.depth import Dropping, Stacking
-from shoestring.methods.selection import ReducibleLoss, SelectiveBackprop
+from shoestring.methods.depth import LayerDropping, Stacking
+from shoestring.methods.selection import RhoLoss, SelectiveBackprop
 from shoestring.protocols import DepthPolicy, Selector
 from shoestring.settings.schema import Settings
 from shoestring.utils import plugins
 
-Proxy = Callable[[np.ndarray], np.ndarray]
 DEPTH_POLICIES: dict[str, Callable[[Settings], DepthPolicy | None]] = {
     "fixed": lambda _: None,
     "stack": lambda s: Stacking(s.depth),
-    "drop": lambda s: Dropping(
-        s.depth.gamma or (100 if s.model.family == "encoder" else 20), s.seed
-    ),
+    "drop": lambda s: LayerDropping(s.depth.gamma or s.model.family_spec.drop_gamma, s.seed),
 }
-SELECTORS: dict[str, Callable[[Settings, Proxy], Selector | None]] = {
-    "all": lambda *_: None,
-    "backprop": lambda s, _: SelectiveBackprop(s.selection.beta, s.seed),
-    "rho": lambda s, proxy: ReducibleLoss(s.selection.pool, proxy),
+SELECTORS: dict[str, Callable[[Settings], Selector | None]] = {
+    "all": lambda _: None,
+    "backprop": lambda s: SelectiveBackprop(s.selection.beta, s.seed),
+    "rho": lambda s: RhoLoss(s.selection.pool),
 }
 
 
-def depth_policy(settings: Settings) -> DepthPolicy | None:
+def build_depth_policy(settings: Settings) -> DepthPolicy | None:
     name = settings.depth.policy
     return plugins.instance(name, "depth.policy") if ":" in name else DEPTH_POLICIES[name](settings)
 
 
-def selector(settings: Settings, proxy: Proxy) -> Selector | None:
+def build_selector(settings: Settings) -> Selector | None:
     name = settings.selection.policy
-    return (
-        plugins.instance(name, "selection.policy")
-        if ":" in name
-        else SELECTORS[name](settings, proxy)
-    )
+    return plugins.instance(name, "selection.policy") if ":" in name else SELECTORS[name](settings)

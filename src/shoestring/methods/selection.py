@@ -12,6 +12,8 @@ _HISTORY = 5000
 
 
 class SelectiveBackprop:
+    """Mostly the rows with the highest loss (Jiang et al., 2019)."""
+
     def __init__(self, beta: float, seed: int) -> None:
         self._beta, self._seed, self._rounds = beta, seed, 0
         self._history, self._queue = np.empty(0), list[np.ndarray]()
@@ -40,10 +42,15 @@ class SelectiveBackprop:
         self._queue = [*state["queue"].numpy()]
 
 
-class ReducibleLoss:
-    def __init__(self, pool: float, proxy_losses: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._pool, self._proxy_losses = pool, proxy_losses
+class RhoLoss:
+    """Rows that a proxy has learnt, and the model has not yet (Mindermann et al., 2022).
+
+    Where there is a proxy, `draw` gives each row's loss in excess of the proxy's.
+    """
+
+    def __init__(self, pool: float) -> None:
+        self._pool = pool
 
     def __call__(self, draw: Callable[[int], Scored], count: int) -> np.ndarray:
-        rows, losses = draw(round(self._pool * count))
-        return rows[np.argsort(self._proxy_losses(rows) - losses, kind="stable")[:count]]
+        rows, excess = draw(round(self._pool * count))
+        return rows[np.argsort(-excess, kind="stable")[:count]]

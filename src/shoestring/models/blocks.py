@@ -49,14 +49,16 @@ class Depth:
     """The blocks that run, or None for all. Every stack and copy of a model shares one."""
 
     def __init__(self) -> None:
-        self.in_training: Sequence[int] | None = None
-        self.in_scoring: Sequence[int] | None = None
+        self.choose(None)
+
+    def choose(self, training: Sequence[int] | None, scoring: Sequence[int] | None = None) -> None:
+        self._training, self._scoring = training, scoring
 
     def __deepcopy__(self, _: object) -> "Depth":
         return self
 
     def active(self, layers: int, training: bool) -> list[int]:
-        chosen = self.in_training if training else self.in_scoring
+        chosen = self._training if training else self._scoring
         return [layer for layer in range(layers) if chosen is None or layer in chosen]
 
 
@@ -64,7 +66,7 @@ class Stack(nn.Module):
     def __init__(self, config: Architecture, layers: int, causal: bool, depth: Depth) -> None:
         super().__init__()
         self.layers, self._causal, self._depth = layers, causal, depth
-        reads_source = causal and config.family == "seq2seq"
+        reads_source = causal and config.decoder_layers > 0
         self.blocks = nn.ModuleList(
             Block(config, index == 0, reads_source)
             for index in range(1 if config.shared_blocks else layers)

@@ -25,7 +25,7 @@ class Transformer(nn.Module):
         self.config, width = config, config.width
         self.depth = Depth()
         self.embedding = Embedding(config)
-        self.stack = Stack(config, config.layers, config.family == "decoder", self.depth)
+        self.stack = Stack(config, config.layers, config.causal, self.depth)
         self.decoder = (
             Stack(config, config.decoder_layers, True, self.depth)
             if config.decoder_layers
@@ -47,7 +47,7 @@ class Transformer(nn.Module):
         self.order = Projection(width, 2, bias=True) if config.order_head else None
         self.classifier = None
         if config.labels:
-            self.classifier = Projection(width, len(config.labels), bias=config.family != "decoder")
+            self.classifier = Projection(width, len(config.labels), bias=not config.causal)
 
     @property
     def head_weight(self) -> Tensor:

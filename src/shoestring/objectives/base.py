@@ -1,30 +1,24 @@
-"""What the pretraining objectives share: the loss of the head at the positions with a target."""
+"""What the pretraining objectives share, and what each says of itself."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoestring.budget.flops import head_flops
-from shoestring.budget.plans import sample_plans
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
 from shoestring.models.embedding import assign_subwords
+from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
-from shoestring.objectives.causal_lm import CausalLM
 from shoestring.objectives.loss import Candidates, SampledSoftmax
-from shoestring.objectives.masked_lm import MaskedLM
-from shoestring.objectives.span_corruption import (
-    SpanCorruption,
-    fitted_spans,
-    held_out_spans,
-    noise_rate,
-    require_sentinels,
-)
-from shoestring.protocols import MicroBatches, Validation
+from shoestring.protocols import Validation
 from shoestring.settings.architecture import Family
+from shoestring.settings.registry import OBJECTIVES, load_spec
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -46,21 +40,23 @@ class Targets(NamedTuple):
         return [group._replace(targets=count) for group, count in shares if count]
 
 
-class Objective(nn.Module):
+class Objective(TrainModule):
+    """A subclass has `collate`, `forward` and `validation`."""
+
     def __init__(
         self, model: Transformer, settings: Settings, vocab: Vocabulary, counts: np.ndarray
     ) -> None:
-        super().__init__()
-        self.model, self.settings, self.vocab = model, settings, vocab
-        always = [vocab.end, *vocab.sentinels] if model.config.family == "seq2seq" else []
+        super().__init__(model)
+        self.settings, self.vocab = settings, vocab
         if settings.softmax.sampled_until:
             negatives, self._group = settings.softmax.negatives, settings.softmax.group
-            self._softmax = SampledSoftmax(counts, negatives, settings.seed, always)
+            self._softmax = SampledSoftmax(counts, negatives, settings.seed, self.added_targets())
         if model.config.spelling:
             assign_subwords(model, vocab.token_strings)
 
-    def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
-        raise NotImplementedError
+    def added_targets(self) -> Sequence[int]:
+        """Ids that are targets although the text does not hold them."""
+        return ()
 
     def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
         raise NotImplementedError
@@ -89,20 +85,42 @@ class Objective(nn.Module):
         return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-TASKS: dict[Family, type[Objective]] = {
-    "decoder": CausalLM,
-    "encoder": MaskedLM,
-    "seq2seq": SpanCorruption,
-}
+class Sizing(NamedTuple):
+    """How an objective's needs differ from those of predicting the next token."""
+
+    tokens_per_parameter: float = 1  # a factor
+    least_layers: int = 1
+    length: int = 256
+    longest: int = 2048
+    shortest: int = 64
+    target_share: float = 1  # of the tokens, about. The rest may be read again without harm
 
 
-def require_tokens(settings: Settings, vocab: Vocabulary) -> None:
-    """The special ones that the objective will need, before any folder is made."""
-    if settings.model.family == "encoder":
-        _ = vocab.mask
-    if settings.model.family == "seq2seq":
-        for length in {plan.length for plan in sample_plans(settings)}:
-            rate, mean = noise_rate(settings, length), settings.objective.span
-            require_sentinels(fitted_spans(length, rate, mean), vocab)
-        if settings.eval.enabled:
-            require_sentinels(held_out_spans(settings), vocab)
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    """All that the rest of shoestring knows of an objective. Functions take a row's length."""
+
+    module: type[Objective]
+    family: Family
+    sizing: Sizing = field(default_factory=Sizing)
+    text_tokens: Callable[[Settings, int], int] = lambda _, length: length  # that a row is made of
+    targets_per_row: Callable[[Settings, int], float] = lambda _, length: length
+    require_tokens: Callable[[Settings, Vocabulary], object] = lambda *_: None  # special ones
+    is_random: bool = False  # each example then comes with a key: see `randomness`
+    metric: str = "loss"  # that `compare` judges by
+    score_depends_on: tuple[str, ...] = ()  # settings that compared runs have to share
+
+
+def objective_spec(settings: Settings) -> ObjectiveSpec:
+    return load_spec(OBJECTIVES[settings.model.family_spec.objective])
+
+
+def text_tokens(settings: Settings, length: int | None = None) -> int:
+    """Those that a row of this length, or of full length, is made from."""
+    return objective_spec(settings).text_tokens(settings, length or settings.data.length)
+
+
+def noise_rate(settings: Settings, length: int) -> float:
+    """The share of tokens to corrupt, in a row of this length."""
+    objective = settings.objective
+    return (length < settings.data.length and objective.short_rate) or objective.rate

@@ -11,7 +11,7 @@ from torch import Tensor
 from shoestring.budget.flops import row_flops
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
-from shoestring.objectives.base import NO_TARGET, Objective
+from shoestring.objectives.base import NO_TARGET, Objective, ObjectiveSpec
 from shoestring.objectives.loss import Candidates, token_terms
 from shoestring.objectives.validation import Window, Windows
 from shoestring.protocols import MicroBatches, Term, Validation
@@ -55,16 +55,19 @@ class CausalLM(Objective):
 
         return Windows(stream, self.settings.data.length, self.settings.eval, to_batch)
 
-    def forward(self, batch: CausalBatch, sample_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: CausalBatch) -> dict[str, Term]:
         model, targets = self.model, batch.targets.flatten()
         hidden = model.hidden(batch.inputs)
         hidden, copies = hidden.flatten(0, 1), model.copies(hidden, batch.inputs)
         if batch.target_bytes is None:
-            return token_terms(model, hidden, targets, batch.candidates, sample_labels, copies)
+            return token_terms(self, hidden, targets, batch.candidates, copies)
         has_target = targets != NO_TARGET
         terms = token_terms(
-            model, hidden[has_target], targets[has_target], copies=copies and copies.at(has_target)
+            self, hidden[has_target], targets[has_target], copies=copies and copies.at(has_target)
         )
         return terms | {
             "bits_per_byte": Term(terms["loss"].total / math.log(2), batch.target_bytes)
         }
+
+
+CAUSAL_LM = ObjectiveSpec(CausalLM, "decoder", metric="bits_per_byte")

@@ -10,9 +10,8 @@ from shoestring.data.sampler import Prefetched, mixed_counts, training_rows
 from shoestring.data.token_store import TokenStore
 from shoestring.events import UpdatePlan
 from shoestring.models.transformer import Transformer
-from shoestring.objectives.base import TASKS, Objective
+from shoestring.objectives.base import Objective, objective_spec, text_tokens
 from shoestring.objectives.randomness import SeededRows
-from shoestring.objectives.span_corruption import text_tokens
 from shoestring.objectives.validation import by_source
 from shoestring.protocols import Examples, Validation
 from shoestring.settings.schema import Settings
@@ -26,22 +25,24 @@ class PretrainDataModule:
     def __init__(self, store: TokenStore) -> None:
         self.store, self.tokenizer = store, store.tokenizer
 
-    def task(self, model: Transformer, settings: Settings) -> Objective:
+    def module(self, model: Transformer, settings: Settings) -> Objective:
         if not settings.objective.sentence_order:  # a model from elsewhere may have these heads
             for head in filter(None, (model.pooler, model.order)):
                 head.requires_grad_(False)
         counts = mixed_counts(self.store, settings.data.weights)
         counts = np.pad(counts, (0, model.config.vocab_size - len(counts)))
-        return TASKS[model.config.family](model, settings, Vocabulary.of(self.tokenizer), counts)
+        return objective_spec(settings).module(
+            model, settings, Vocabulary.of(self.tokenizer), counts
+        )
 
     def examples(self, settings: Settings, reader: str = "model") -> Examples:
-        rows: Examples = training_rows(self.store, settings, reader)
-        if settings.model.family != "decoder":
+        rows: Examples = training_rows(self.store, settings, text_tokens(settings), reader)
+        if objective_spec(settings).is_random:
             rows = SeededRows(rows, settings.seed)
         return Prefetched(rows, max(settings.batch.size, _PREFETCH_TOKENS // settings.data.length))
 
-    def validation(self, task: Objective) -> Validation | None:
-        return by_source(self.store.valid, lambda stream: task.validation(stream, self.tokenizer))
+    def validation(self, module: Objective) -> Validation | None:
+        return by_source(self.store.valid, lambda stream: module.validation(stream, self.tokenizer))
 
     def rehearsals(
         self, settings: Settings, processes: int
@@ -53,7 +54,7 @@ class PretrainDataModule:
                 blank = np.zeros((rows * processes, text_tokens(settings) + 1), dtype=np.int64)
                 yield blank, UpdatePlan(0, 0.0, 0.0, len(blank), rows, length)
 
-    def facts(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, int]:
         train = self.store.train
         return {
             "documents": len(train.offsets) - 1,
@@ -61,5 +62,5 @@ class PretrainDataModule:
             "tokens": train.text_tokens(),
         }
 
-    def conclude(self, *_: object) -> None:
-        """Pretraining leaves nothing more."""
+    def write_predictions(self, *_: object) -> None:
+        """A corpus has no test split."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shoestring.models.loss import drawn_targets, summed_cross_entropy, token_scores
 from shoestring.models.pointer import PointerWeights
+from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
 from shoestring.protocols import Term
 
@@ -51,14 +52,14 @@ class SampledSoftmax:
 
 
 def token_terms(
-    model: Transformer,
+    module: TrainModule,
     hidden: Tensor,
     targets: Tensor,
     groups: Sequence[Candidates] = (),
-    sample_labels: bool = False,
     copies: PointerWeights | None = None,
 ) -> dict[str, Term]:
     """For [targets, width] states. In evaluation they are exact, and include the accuracy."""
+    model, sample_labels = module.model, module.sample_labels
     hidden, bias = model.head_input(hidden), model.head_bias
     if not model.training:
         losses, hits = token_scores(hidden, model.head_weight, targets, bias, copies)

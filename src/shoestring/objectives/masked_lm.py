@@ -11,12 +11,19 @@ from torch import Tensor
 from shoestring.budget.flops import row_flops
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
-from shoestring.objectives.base import NO_TARGET, Objective
+from shoestring.objectives.base import (
+    NO_TARGET,
+    Objective,
+    ObjectiveSpec,
+    Sizing,
+    noise_rate,
+    text_tokens,
+)
 from shoestring.objectives.loss import Candidates, token_terms
 from shoestring.objectives.randomness import folded, uniforms
-from shoestring.objectives.span_corruption import noise_rate, text_tokens
 from shoestring.objectives.validation import Window, Windows
 from shoestring.protocols import MicroBatches, Term, Validation
+from shoestring.settings.schema import Settings
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
@@ -160,15 +167,15 @@ class MaskedLM(Objective):
 
         return batches
 
-    def forward(self, batch: MaskedBatch, sample_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: MaskedBatch) -> dict[str, Term]:
         hidden = self.model.hidden(batch.inputs, batch.attention_mask, batch.segments)
         states = hidden.flatten(0, 1).index_select(0, batch.places)
-        terms = token_terms(self.model, states, batch.targets, batch.candidates, sample_labels)
+        terms = token_terms(self, states, batch.targets, batch.candidates)
         if batch.swapped is None or self.model.order is None:
             return terms
         logits, labels = self.model.order(self.model.pooled(hidden)).float(), batch.swapped
         count = (labels != NO_TARGET).sum()
-        if sample_labels:
+        if self.sample_labels:
             drawn = (torch.rand_like(logits[:, 1]) < logits.softmax(dim=1)[:, 1]).long()
             labels = torch.where(labels == NO_TARGET, labels, drawn)
         loss = F.cross_entropy(logits, labels, ignore_index=NO_TARGET, reduction="sum")
@@ -232,3 +239,20 @@ def _runs_of_words(
         if not left:
             break
     return is_text & ~np.array(free)
+
+
+def _text_tokens(settings: Settings, length: int) -> int:
+    """With sentence order, the broken sentences at either end are left out."""
+    return length + length // 8 if settings.objective.sentence_order else length - 2
+
+
+MASKED_LM = ObjectiveSpec(
+    MaskedLM,
+    "encoder",
+    Sizing(1.5, least_layers=2, length=128, longest=512, shortest=32, target_share=0.3),
+    text_tokens=_text_tokens,
+    targets_per_row=lambda settings, length: length * noise_rate(settings, length),
+    require_tokens=lambda _, vocab: vocab.mask,
+    is_random=True,
+    score_depends_on=("eval.rate",),
+)

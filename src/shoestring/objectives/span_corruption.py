@@ -1,4 +1,4 @@
-"""How many tokens of text a row holds, and how many of them are targets."""
+"""T5's span corruption: sentinels replace spans of the input, and the decoder spells them out."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from shoestring.budget.flops import row_flops
+from shoestring.budget.plans import sample_plans
 from shoestring.data.token_store import Stream
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
-from shoestring.objectives.base import NO_TARGET, Objective
+from shoestring.objectives.base import NO_TARGET, Objective, ObjectiveSpec, Sizing, noise_rate
 from shoestring.objectives.loss import Candidates, token_terms
 from shoestring.objectives.randomness import folded, uniforms
 from shoestring.objectives.validation import Window, Windows
@@ -52,19 +53,8 @@ def fitted_spans(length: int, rate: float, mean: float) -> Spans:
     return next(spans for spans in rows if spans.input_length <= length)
 
 
-def noise_rate(settings: Settings, length: int) -> float:
-    objective = settings.objective
-    return (length < settings.data.length and objective.short_rate) or objective.rate
-
-
-def text_tokens(settings: Settings, length: int | None = None) -> int:
-    """What a row of this length, or of full length, is made from."""
-    length = length or settings.data.length
-    if settings.model.family == "seq2seq":
-        return fitted_spans(length, noise_rate(settings, length), settings.objective.span).raw
-    if settings.objective.sentence_order:
-        return length + length // 8  # the broken sentences at either end are left out
-    return length - 2 if settings.model.family == "encoder" else length
+def training_spans(settings: Settings, length: int) -> Spans:
+    return fitted_spans(length, noise_rate(settings, length), settings.objective.span)
 
 
 class SpanBatch(NamedTuple):
@@ -76,9 +66,12 @@ class SpanBatch(NamedTuple):
 
 
 class SpanCorruption(Objective):
+    def added_targets(self) -> Sequence[int]:
+        return [self.vocab.end, *self.vocab.sentinels]
+
     def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         settings, length = self.settings, plan.length
-        spans = fitted_spans(length, noise_rate(settings, length), settings.objective.span)
+        spans = training_spans(settings, length)
         text, keys = folded(examples, settings.data.length // length, spans.raw)
         spans = Spans.of(text.shape[1], noise_rate(settings, length), settings.objective.span)
         inputs, outputs = corrupt(text, keys, spans, self.vocab)
@@ -122,7 +115,7 @@ class SpanCorruption(Objective):
 
         return Windows(stream, held_out_spans(settings).raw, settings.eval, to_batch)
 
-    def forward(self, batch: SpanBatch, sample_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: SpanBatch) -> dict[str, Term]:
         source = self.model.hidden(batch.inputs, batch.attention_mask)
         hidden = self.model.decoded(batch.decoder_inputs, source, batch.attention_mask).flatten(
             0, 1
@@ -130,7 +123,7 @@ class SpanCorruption(Objective):
         targets = batch.targets.flatten()
         if batch.attention_mask is not None:
             hidden, targets = hidden[targets != NO_TARGET], targets[targets != NO_TARGET]
-        return token_terms(self.model, hidden, targets, batch.candidates, sample_labels)
+        return token_terms(self, hidden, targets, batch.candidates)
 
 
 def corrupt(
@@ -179,3 +172,22 @@ def _random_parts(total: int, count: int, keys: np.ndarray, purpose: int) -> np.
 def _padded(rows: tuple[np.ndarray, ...]) -> np.ndarray:
     width = max(row.size for row in rows)
     return np.array([np.pad(r[0], (0, width - r.size), constant_values=NO_TARGET) for r in rows])
+
+
+def _require_tokens(settings: Settings, vocab: Vocabulary) -> None:
+    for length in {plan.length for plan in sample_plans(settings)}:
+        require_sentinels(training_spans(settings, length), vocab)
+    if settings.eval.enabled:
+        require_sentinels(held_out_spans(settings), vocab)
+
+
+SPAN_CORRUPTION = ObjectiveSpec(
+    SpanCorruption,
+    "seq2seq",
+    Sizing(3, length=128, longest=512, shortest=32, target_share=0.3),
+    text_tokens=lambda settings, length: training_spans(settings, length).raw,
+    targets_per_row=lambda settings, length: training_spans(settings, length).target_length,
+    require_tokens=_require_tokens,
+    is_random=True,
+    score_depends_on=("eval.rate", "data.length"),
+)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from shoestring.errors import ShoestringError
 from shoestring.events import (
@@ -21,10 +21,10 @@ from shoestring.events import (
     Started,
     Updated,
 )
+from shoestring.records import Line
 from shoestring.utils.files import PARTIAL, sync, to_csv, to_json, write_text
 
 VERSION = 1
-Line = dict[str, Any]
 
 
 class MetricsFile:

@@ -1,14 +1,43 @@
-"""What the hand-written optimizers share, so that each is only its own equation."""
+"""What an optimizer says of itself, and what the hand-written ones share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoestring.optim.groups import Group
+from shoestring.settings.schema import OptimizerSettings
 
 State = dict[str, Any]
+
+
+ADAMW_LR = 1e-3
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """All that the rest of shoestring knows of an optimizer. Only `build` and `lr` are needed."""
+
+    build: Callable[[list[Group], OptimizerSettings, torch.dtype], torch.optim.Optimizer]
+    lr: float  # the usual rate, for a model of about BERT's size
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    moments: int = 2  # tensors of state for each weight, at least
+    matrices_only: bool = False  # AdamW then steps the other weights
+    spectral: bool = False  # the rate is a step's spectral norm, so it holds at any width
+    pretraining_lr: float | None = None  # if it is not `lr`
+    extra_passes: Callable[[OptimizerSettings], float] = lambda _: 0  # per update
+    # For one whose steps are a share of each weight's own size:
+    relative: Callable[[OptimizerSettings], bool] = lambda _: False
+    relative_lr: float | None = None  # if it is not `lr`
+    width_power: float = 0.45  # how fast the rate rises as the model gets narrower
+    plain_vectors: Callable[[OptimizerSettings], bool] = lambda _: False  # they step as in Adam
+
+    def defaults(self) -> dict[str, float]:
+        return {f"optimizer.{k}": getattr(self, k) for k in ("lr", "beta1", "beta2", "epsilon")}
 
 
 class PerMatrixOptimizer(torch.optim.Optimizer):

@@ -8,20 +8,25 @@ import torch
 from torch.optim import Optimizer
 
 from shoestring.errors import InputError
+from shoestring.optim.base import ADAMW_LR, OptimizerSpec
 from shoestring.optim.groups import Group
 from shoestring.utils import plugins
 
 log = logging.getLogger(__name__)
 
 
-def load_optimizer(path: str) -> Callable[[list[Group]], Optimizer]:
-    return plugins.load(path, "optimizer.name")
-
-
 @cache
-def takes_only_matrices(path: str) -> bool:
+def imported_spec(path: str) -> OptimizerSpec:
+    """It is taken to want AdamW's rates."""
+    build = plugins.load(path, "optimizer.name")
+    matrices_only = _takes_only_matrices(build, path)
+    return OptimizerSpec(
+        lambda groups, *_: build(groups), ADAMW_LR, moments=0, matrices_only=matrices_only
+    )
+
+
+def _takes_only_matrices(build: Callable[[list[Group]], Optimizer], path: str) -> bool:
     """Found by a trial step, which also refuses one that cannot run in our loop at all."""
-    build = load_optimizer(path)
     if _failure(build, [(8, 8), (8,)]) is None:
         return False
     if error := _failure(build, [(8, 8)]):

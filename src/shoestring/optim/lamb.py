@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shoestring.optim.base import PerMatrixOptimizer, State, advance_moments
+from shoestring.optim.base import OptimizerSpec, PerMatrixOptimizer, State, advance_moments
 from shoestring.optim.groups import Group
 
 
@@ -20,3 +20,15 @@ class Lamb(PerMatrixOptimizer):
             size, length = weight.norm(), direction.norm()
             direction.mul_(torch.where((size > 0) & (length > 0), size / length, 1.0))
         weight.sub_(direction, alpha=group["lr"])
+
+
+LAMB = OptimizerSpec(
+    lambda groups, s, _: Lamb(
+        groups, s.lr, betas=(s.beta1, s.beta2), eps=s.epsilon, plain_undecayed=s.plain_undecayed
+    ),
+    lr=1e-2,
+    epsilon=1e-6,
+    relative=lambda _: True,
+    width_power=0.25,
+    plain_vectors=lambda s: s.plain_undecayed,
+)

@@ -16,6 +16,9 @@ class Lookahead:
         self._every, self._share = every, share
         self.state: dict[Tensor, State] = {}
 
+    def load(self, state: dict[Tensor, State]) -> None:
+        self.state = state
+
     @contextmanager
     def around_step(self, weights: Iterable[Tensor]) -> Iterator[None]:
         stepped = [weight for weight in weights if weight.grad is not None]

@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoestring.optim.base import OptimizerSpec
+from shoestring.optim.groups import Group
+from shoestring.settings.schema import OptimizerSettings
+
 _STACK_ELEMENTS = 2**24  # bounds the memory that one batch of matrices takes
 
 
@@ -36,6 +40,8 @@ class Muon(torch.optim.Optimizer):
     A group's `parts` gives the rows of the matrices that each weight holds, one above another.
     Over the first `ramp` updates μ rises from 0.85, since early gradients soon go stale.
     """
+
+    has_costly_step = True  # so under DDP the processes share it out
 
     def __init__(
         self,
@@ -84,3 +90,21 @@ class Muon(torch.optim.Optimizer):
         state["step"] += 1
         state["momentum"].lerp_(weight.grad, 1 - momentum)
         return weight.grad.lerp(state["momentum"], momentum).to(self._dtype)
+
+
+def _build(groups: list[Group], s: OptimizerSettings, dtype: torch.dtype) -> Muon:
+    dtype = torch.float32 if dtype == torch.float16 else dtype  # too narrow a range to iterate in
+    return Muon(groups, momentum=s.momentum, ramp=200, rounds=s.rounds, dtype=dtype)
+
+
+# The betas and epsilon are those of the AdamW beside it.
+MUON = OptimizerSpec(
+    _build,
+    lr=2e-2,
+    beta1=0.8,
+    beta2=0.99,
+    epsilon=1e-10,
+    moments=1,
+    matrices_only=True,
+    spectral=True,
+)

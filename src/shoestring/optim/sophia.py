@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shoestring.optim.base import PerMatrixOptimizer, State, decay_and_step
+from shoestring.optim.base import OptimizerSpec, PerMatrixOptimizer, State, decay_and_step
 from shoestring.optim.groups import Group
 
 
@@ -31,3 +31,21 @@ class Sophia(PerMatrixOptimizer):
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 curvature = self.state_of(weight)["curvature"].mul_(beta)
                 curvature.addcmul_(weight.grad, weight.grad, value=(1 - beta) * targets)
+
+
+SOPHIA = OptimizerSpec(
+    lambda groups, s, _: Sophia(
+        groups,
+        s.lr,
+        betas=(s.beta1, s.beta2),
+        relative=s.relative,
+        rho=s.rho,
+        every=s.curvature_every,
+    ),
+    lr=5e-4,
+    beta1=0.965,
+    beta2=0.99,
+    extra_passes=lambda s: 1 / s.curvature_every,
+    relative=lambda s: s.relative,
+    relative_lr=0.01,
+)

@@ -2,9 +2,10 @@
 
 import math
 
+from shoestring.optim.base import ADAMW_LR
+from shoestring.optim.build import optimizer_spec
 from shoestring.settings.architecture import DESIGNS
 from shoestring.settings.keys import Flat
-from shoestring.settings.optimizers import USUAL, usual_for
 from shoestring.settings.schema import Settings
 from shoestring.settings.validators import FACTORS
 from shoestring.utils.units import between, rounded
@@ -13,47 +14,39 @@ _UNIT_TABLES = ("speedrun", "fan_in", "t5")  # first weights whose table has a d
 _CONTINUED = 0.1  # of a fresh model's rate
 
 
-def is_relative(asked: Settings) -> bool:
-    optimizer = asked.optimizer
-    return usual_for(optimizer.name).relative or (
-        optimizer.name in ("lion", "sophia") and optimizer.relative
-    )
-
-
 def rates(chosen: Flat, steps: float, asked: Settings) -> Flat:
-    name, width, usual = (
-        asked.optimizer.name,
-        chosen["model.width"],
-        usual_for(asked.optimizer.name),
-    )
+    optimizer, design, width = asked.optimizer, DESIGNS[asked.model.design], chosen["model.width"]
+    spec = optimizer_spec(optimizer)
     narrowness = 128 / width
     adam = 0.003 * min(2, narrowness**0.75)  # a matrix's rate falls as it gets wider
-    adam /= 3 if DESIGNS[asked.model.design].get("post_norm") else 1
+    adam /= 3 if design.has("post_norm") else 1
     # The rates of the other roles under AdamW. Published designs use one rate for all.
     roles = {"embedding": adam, "head": adam, "vector": adam}
     if chosen["model.init"] in _UNIT_TABLES and not asked.from_model:
         roles = {"embedding": 0.4, "head": 0.009 * narrowness**0.5, "vector": 0.01}
-        if DESIGNS[asked.model.design].get("tied"):
+        if design.has("tied"):
             roles["embedding"] = roles["head"]
         elif asked.model.spelling:  # a token's vector then moves with several rows
             roles |= {"embedding": 0.16, "head": 0.005 * narrowness**0.5}
-    if is_relative(asked):
-        lr = {"lion": 0.004, "sophia": 0.01}.get(name, usual.lr)
-        lr *= max(1, 768 / width) ** (0.25 if name == "lamb" else 0.45)
-        lr /= asked.optimizer.lookahead_share if asked.optimizer.lookahead else 1
-        plain = name == "lamb" and asked.optimizer.plain_undecayed
-        scales = {"embedding": 1, "head": 1, "vector": adam / lr if plain else 1}
-    elif name == "muon":  # its rate holds for any width, but goes by the size of the weights
-        lr = usual.lr if chosen["model.init"] in _UNIT_TABLES else usual.lr / 4
+    if spec.relative(optimizer):
+        lr = (spec.relative_lr or spec.lr) * max(1, 768 / width) ** spec.width_power
+        lr /= optimizer.lookahead_share if optimizer.lookahead else 1
+        scales = {
+            "embedding": 1,
+            "head": 1,
+            "vector": adam / lr if spec.plain_vectors(optimizer) else 1,
+        }
+    elif spec.spectral:  # the rate holds for any width, but goes by the size of the weights
+        lr = spec.lr if chosen["model.init"] in _UNIT_TABLES else spec.lr / 4
         scales = {role: rate / lr for role, rate in roles.items()}
     else:
-        lr = adam * {"adamw": 1, "lion": 0.2}.get(name, usual.lr / USUAL["adamw"].lr)
+        lr = adam * ((spec.pretraining_lr or spec.lr) / ADAMW_LR)
         scales = {role: rate / adam for role, rate in roles.items()}
     schedule = _schedule(chosen, steps, asked)
     if "rsqrt_decay" in asked.schedule.name.split("*"):  # whose peak is 1/√W
         lr *= math.sqrt((schedule | chosen)["schedule.warmup_steps"])
     return {
-        **usual.as_settings(),
+        **spec.defaults(),
         "optimizer.lr": rounded(lr * (_CONTINUED if asked.from_model else 1)),
         **{f"optimizer.{role}_scale": rounded(scale) for role, scale in scales.items()},
         **schedule,
@@ -61,7 +54,7 @@ def rates(chosen: Flat, steps: float, asked: Settings) -> Flat:
 
 
 def regularization(chosen: Flat, steps: float, epochs: float) -> Flat:
-    """Against overfitting: weights that fade within an epoch cannot hold the text by heart."""
+    """Dropout and weight decay. Weights that decay within an epoch cannot memorize the text."""
     repeats_per_step = max(0, epochs - 1) / steps
     usual = min(0.1, 0.05 * (1000 / steps) ** 0.5)
     matrix_rate = chosen["optimizer.lr"]
@@ -69,12 +62,12 @@ def regularization(chosen: Flat, steps: float, epochs: float) -> Flat:
         matrix_rate * chosen[f"optimizer.{role}_scale"] for role in ("head", "embedding")
     )
 
-    def decay(fades_per_repeat: float, rate: float, least: float = usual) -> float:
-        shrink_per_step = min(fades_per_repeat * repeats_per_step, steps / 4000, 0.15)
+    def decay(decay_per_epoch: float, rate: float, least: float = usual) -> float:
+        shrink_per_step = min(decay_per_epoch * repeats_per_step, steps / 4000, 0.15)
         return rounded(least + (shrink_per_step / rate if rate else 0))
 
     dropout = round(min(0.3, 0.05 * math.log2(epochs / 2)), 2) if epochs > 5 else 0.0
-    if chosen.get("from_model"):  # fading would erase what it knows
+    if chosen.get("from_model"):  # weight decay would erase what it knows
         return {"model.dropout": dropout}
     decays = {
         "optimizer.weight_decay": decay(0.4, matrix_rate),
@@ -88,7 +81,7 @@ def regularization(chosen: Flat, steps: float, epochs: float) -> Flat:
 def _schedule(chosen: Flat, steps: float, asked: Settings) -> Flat:
     name = asked.schedule.name
     is_tuned = chosen["model.init"] == "speedrun" and not asked.from_model
-    if is_tuned and asked.optimizer.name == "muon" and name != "inverse_root":
+    if is_tuned and optimizer_spec(asked.optimizer).spectral and name != "inverse_root":
         warmup = 0.0 if chosen["model.width"] < 512 else 0.01
     else:
         warmup = rounded(between(0.01, 200 / steps, 0.1))

@@ -13,15 +13,14 @@ import torch
 from shoestring.budget.flops import block_weights
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
-from shoestring.objectives.span_corruption import text_tokens
+from shoestring.objectives.base import text_tokens
+from shoestring.optim.build import optimizer_spec
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import as_flat
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import recording
-from shoestring.utils.units import format_count
 
 # Float32 tensors kept for each weight. An optimizer that is not listed may keep none.
-_MOMENTS = {"adamw": 2, "adamwscale": 2, "lamb": 2, "sophia": 2, "muon": 1, "lion": 1}
 _BYTES_PER_ID = 32  # int64, in two prefetched blocks, the update's rows and its targets
 _BLOCKS = "model.width model.layers model.feed_forward model.heads model.head_width"
 
@@ -54,8 +53,8 @@ def memory_shortage(settings: Settings, config: Architecture, hardware: Hardware
             largest, flat = max(held), as_flat(settings)
             named = ", ".join(f"{key}={flat[key]}" for key in largest.keys.split() if flat[key])
             return (
-                f"Training needs at least {format_count(total / 1e9)} GB of memory, most of all "
-                f"for {largest.purpose}, and {place} allows {format_count(capacity / 1e9)} GB. "
+                f"Training needs at least {total / 1e9:,.1f} GB of memory, most of all "
+                f"for {largest.purpose}, and {place} allows {capacity / 1e9:,.1f} GB. "
                 f"Lower one of {named}."
             )
     return None
@@ -68,7 +67,7 @@ def _needs(settings: Settings, config: Architecture, hardware: Hardware) -> Iter
         config.layers + config.decoder_layers,
     )
     shards = hardware.group.world_size if settings.parallel.strategy == "fsdp" else 1
-    per_weight = 8 / shards + 4 * _MOMENTS.get(optimizer.name, 0) / hardware.group.world_size
+    per_weight = 8 / shards + 4 * optimizer_spec(optimizer).moments / hardware.group.world_size
     blocks = block_weights(config) * (1 if config.shared_blocks else layers)
     yield _Need(per_weight * blocks, "the blocks", _BLOCKS)
 

@@ -1,43 +1,46 @@
 """What planning hands to a run: its settings, its model's architecture and its data."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from torch import nn
-
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.distributed.device import Hardware
 from shoestring.events import UpdatePlan
+from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
 from shoestring.protocols import Examples, Validation
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
 
+Forecast = TypeVar("Forecast", covariant=True)
+
 
 class DataModule(Protocol):
+    """All that pretraining and fine-tuning differ in."""
+
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    def task(self, model: Transformer, settings: Settings) -> nn.Module: ...
+    def module(self, model: Transformer, settings: Settings) -> TrainModule: ...
 
     def examples(self, settings: Settings) -> Examples: ...
 
-    def validation(self, task: Any) -> Validation | None: ...
+    def validation(self, module: Any) -> Validation | None: ...
 
     def rehearsals(self, settings: Settings, processes: int) -> Iterable[tuple[Any, UpdatePlan]]:
         """Updates in the shapes that are worth warming up, or compiling."""
 
-    def facts(self) -> dict[str, int]:
-        """Its sizes, for the summary and the model card."""
+    def sizes(self) -> dict[str, int]:
+        """For the summary and the model card."""
 
-    def conclude(self, folder: RunFolder, task: Any, hardware: Hardware) -> None:
-        """Write whatever else a finished run leaves."""
+    def write_predictions(self, folder: Path, module: Any, hardware: Hardware) -> None:
+        """For any test splits."""
 
 
-class Planned(NamedTuple):
+class Planned(NamedTuple, Generic[Forecast]):
     settings: Settings
-    description: str
+    config: Architecture
     data_module: DataModule
     identity: str  # of the data
-    config: Architecture
+    forecast: Forecast  # which the user is shown

@@ -14,19 +14,18 @@ from shoestring.errors import InputError
 from shoestring.kernels.build import available
 from shoestring.models.embedding import parameter_count
 from shoestring.models.init import meta_model
-from shoestring.objectives.base import require_tokens
+from shoestring.objectives.base import objective_spec, text_tokens
 from shoestring.objectives.data_module import PretrainDataModule
-from shoestring.objectives.span_corruption import text_tokens
 from shoestring.planning.corpus import fit_corpus
 from shoestring.planning.memory import memory_shortage
 from shoestring.planning.plan import Planned
 from shoestring.planning.probe import flops_per_second
 from shoestring.planning.reference_time import at_reference_speed, checked_prices, for_prices
 from shoestring.planning.sizing import (
-    NEEDS,
     USEFUL_EPOCHS,
     Resources,
     mean_flops_per_token,
+    passes_per_update,
     settings_for,
     size_run,
     tokens_bought,
@@ -44,7 +43,6 @@ log = logging.getLogger(__name__)
 _COMPILE_SECONDS, _COMPILE_GAIN = 90, 1.25
 _TYPICAL_FLOPS = {"cpu": 1e11, "cuda": 2e13}  # per second, for budgets that take no probe
 
-_RECIPES = {"decoder": "gpt", "encoder": "encoder", "seq2seq": "seq2seq"}
 # Steps in proportion to each weight suit a model of any origin. The short cuts would harm it.
 _GENTLE = {
     "optimizer.name": "adamwscale",
@@ -89,7 +87,7 @@ class Plan:
         )
 
 
-def plan_run(request: Request, hardware: Hardware, must_fit: bool = True) -> tuple[Plan, Planned]:
+def plan_pretraining(request: Request, hardware: Hardware, must_fit: bool = True) -> Planned[Plan]:
     """Without `must_fit`, a run that is too large for this machine gets only a warning."""
     source = tokenizer = None
     if request.settings.prices:
@@ -102,26 +100,26 @@ def plan_run(request: Request, hardware: Hardware, must_fit: bool = True) -> tup
         request, partial(measured, hardware), tokenizer
     )
     settings = size_run(request, resources)
-    require_rows(store, settings)
+    require_rows(store, text_tokens(settings))
     if settings.prices:
         checked_prices(settings)
     if settings.depth.policy in ("stack", "drop") and settings.model.layers == 1:
         log.warning("depth.policy has little to work with in one layer. Set model.layers.")
-    config = _config(settings, store.tokenizer, source)
+    config = _architecture(settings, store.tokenizer, source)
     if shortage := memory_shortage(settings, config, hardware):
         if must_fit:
             raise InputError(shortage)
         log.warning(shortage)
     steps, tokens = _forecast(settings, resources)
     flops = tokens * mean_flops_per_token(settings)
-    resolved: dict[str, Any] = {
+    resolved: Flat = {
         "device": str(hardware.device),
         "precision": hardware.precision,
         "parallel.processes": settings.parallel.processes or hardware.group.world_size,
         "compile": worth_compiling(settings, hardware, flops),
     }
     if settings.selection.policy == "rho":
-        training_rows(store, settings, "proxy")  # which refuses a text that is too short to share
+        training_rows(store, settings, text_tokens(settings), "proxy")  # refuses too little text
         resolved["selection.proxy_tokens"] = settings.selection.proxy_tokens or min(
             math.ceil(tokens / 2), MOST_PROXY_TOKENS
         )
@@ -136,20 +134,20 @@ def plan_run(request: Request, hardware: Hardware, must_fit: bool = True) -> tup
         epochs=tokens * text_tokens(settings) / settings.data.length / resources.corpus_tokens,
         flops=flops,
     )
-    useful = USEFUL_EPOCHS / NEEDS[config.family].target_share
+    useful = USEFUL_EPOCHS / objective_spec(settings).sizing.target_share
     if plan.epochs > 2 * useful:
         log.warning(
             f"This budget reads the corpus {plan.epochs:,.0f} times. Passes after about "
             f"{useful:.0f} add little: more text would help more than more compute."
         )
-    return plan, Planned(plan.settings, str(plan), PretrainDataModule(store), identity, config)
+    return Planned(plan.settings, config, PretrainDataModule(store), identity, plan)
 
 
 def measured(hardware: Hardware, request: Request, resources: Resources) -> Resources:
     if request.settings.prices:
         return at_reference_speed(request, resources)
     resources = replace(
-        resources, accelerators=hardware.group.world_size * (hardware.device.type != "cpu")
+        resources, accelerators=0 if hardware.device.type == "cpu" else hardware.group.world_size
     )
     timed = request.settings.required_budget().unit == "seconds"
     return _with_speed(request, resources, hardware) if timed else resources
@@ -170,10 +168,9 @@ def worth_compiling(settings: Settings, hardware: Hardware, flops: float) -> boo
 
 def _forecast(settings: Settings, resources: Resources) -> tuple[int, float]:
     """The updates and their tokens."""
-    tokens, optimizer = tokens_bought(settings, resources), settings.optimizer
-    passes = 1.0
-    if optimizer.name == "sophia" and settings.required_budget().unit == "tokens":
-        passes += 1 / optimizer.curvature_every  # each is charged its tokens again
+    is_charged_twice = settings.required_budget().unit == "tokens"  # for an extra pass
+    tokens = tokens_bought(settings, resources)
+    passes = passes_per_update(settings) if is_charged_twice else 1
     steps, read = count_updates(settings, tokens / passes, settings.max_steps or math.inf)
     return steps, read * passes
 
@@ -194,27 +191,29 @@ def _with_speed(request: Request, resources: Resources, hardware: Hardware) -> R
     return resources
 
 
-def _config(settings: Settings, tokenizer: Tokenizer, source: Architecture | None) -> Architecture:
+def _architecture(
+    settings: Settings, tokenizer: Tokenizer, source: Architecture | None
+) -> Architecture:
     vocab, ordering = Vocabulary.of(tokenizer), settings.objective.sentence_order
-    require_tokens(settings, vocab)
+    objective_spec(settings).require_tokens(settings, vocab)
     if source:
-        heads: dict[str, Any] = {"pooler": True, "order_head": True} if ordering else {}
-        return replace(source, dropout=settings.model.dropout, **heads)
-    is_published = settings.model.size == "published"
-    config = settings.architecture(max(tokenizer.size, is_published * settings.data.vocab_size))
+        config = replace(source, dropout=settings.model.dropout)
+        return replace(config, pooler=True, order_head=True) if ordering else config
+    least = settings.data.vocab_size if settings.model.size == "published" else 0
+    config = settings.architecture(max(tokenizer.size, least))
     return replace(config, first_position=vocab.pad + 1) if config.first_position else config
 
 
 def fitted_to(request: Request, config: Architecture) -> Request:
     name, given = request.settings.from_model, request.given
-    recipe = given.get("recipe", _RECIPES[config.family])
-    if DESIGNS[read_recipe(recipe)["model.design"]].get("family", "decoder") != config.family:
+    recipe = given.get("recipe", config.family_spec.recipe)
+    if DESIGNS[read_recipe(recipe)["model.design"]].family != config.family:
         raise InputError(f"The recipe {recipe} is for another family than {name}. Leave it out.")
     if given.get("data.length", 0) > config.length:
         raise InputError(f"Setting data.length: {name} takes {config.length} tokens at most.")
     decided = decided_by(config, request)
     gentle: Flat = {"recipe": recipe, **_GENTLE}
-    if config.design not in ("bert", "albert"):
+    if not DESIGNS[config.design].sentence_order:
         gentle["objective.sentence_order"] = False
     return replace(Request.gather({}, overrides=gentle | given | decided), given=given)
 

@@ -5,6 +5,7 @@ import platform
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,15 +15,15 @@ import torch
 from shoestring.budget.plans import plan_update, sample_plans
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.group import SINGLE_PROCESS
-from shoestring.engine.step import Updater, build_updater
+from shoestring.engine.step import TrainStep, build_train_step
 from shoestring.errors import InputError
+from shoestring.events import UpdatePlan
 from shoestring.models.init import init_model
-from shoestring.models.transformer import Transformer
-from shoestring.objectives.base import TASKS
-from shoestring.objectives.span_corruption import text_tokens
+from shoestring.objectives.base import objective_spec, text_tokens
 from shoestring.planning.memory import memory_shortage
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
+from shoestring.settings.usage import recording
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.utils.files import cache_root, fingerprint, read_json, write_json
 
@@ -92,7 +93,7 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
         known = read_json(path, _VERSION)
         if 0 <= time.time() - known["measured_at"] < _FRESH_SECONDS:
             return _Timing(*(known[name] for name in _Timing._fields))
-    with hardware.fork_rng():
+    with hardware.fork_rng(), recording(None):
         timing = _measure(settings, hardware, rows)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -100,13 +101,13 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
     return timing
 
 
-def throwaway(settings: Settings, hardware: Hardware) -> tuple[Transformer, Updater]:
+def throwaway(settings: Settings, hardware: Hardware) -> TrainStep:
     model, vocab = (
         init_model(settings.architecture()),
         Vocabulary.stand_in(settings.data.vocab_size),
     )
-    task = TASKS[model.config.family](model, settings, vocab, _zipf(settings) * 1e9)
-    return model, build_updater(settings, model, task, hardware)
+    module = objective_spec(settings).module(model, settings, vocab, _zipf(settings) * 1e9)
+    return build_train_step(settings, module, hardware)
 
 
 def random_rows(settings: Settings, count: int) -> np.ndarray:
@@ -123,18 +124,19 @@ def _zipf(settings: Settings) -> np.ndarray:
 
 
 def _measure(settings: Settings, hardware: Hardware, count: int) -> _Timing:
-    rows, (_, updater) = random_rows(settings, count), throwaway(settings, hardware)
+    rows, step = random_rows(settings, count), throwaway(settings, hardware)
+
+    def passes(plan: UpdatePlan) -> None:
+        _, batches, sums = step.forward_backward_in_memory(rows, plan)
+        step.reduce_and_clip(batches, sums, settings.optimizer.clip)
+
     micro, mean = min(settings.batch.micro, count), np.zeros(3)
     for progress, weight in ((0.0, 0.7), (0.8, 0.3)):
         plan = replace(plan_update(settings, 0, progress), rows=count, micro=micro)
-        times: list[tuple[float, float]] = []
-        while len(times) < 2 or (np.sum(times) < 0.3 and len(times) < 8):
-            start = hardware.now()
-            _, work, _ = updater.find_gradients(rows, plan)
-            passed = hardware.now()
-            updater.step(plan.rate)
-            updater.adjust_loss_scale()
-            times.append((passed - start, hardware.now() - passed))
-        passes, step = np.median(times[1:], axis=0)
-        mean += weight * np.array([work.flops / count, passes / count, step])
+        flops = step.module.collate(rows, plan).flops
+        pass_seconds, step_seconds = (
+            np.median(hardware.time(work, 8, 0.2)[1:])
+            for work in (partial(passes, plan), partial(step.optimizers.step, 0.0))
+        )
+        mean += weight * np.array([flops / count, pass_seconds / count, step_seconds])
     return _Timing(*mean.tolist())

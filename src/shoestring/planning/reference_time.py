@@ -8,18 +8,25 @@ from functools import partial
 from itertools import product
 from statistics import fmean
 
+from shoestring.budget.clock import Bill
 from shoestring.budget.plans import sample_plans
-from shoestring.budget.prices import Bill, Price, Prices
+from shoestring.budget.prices import Price, Prices
 from shoestring.distributed.device import Hardware
 from shoestring.engine.methods import row_losses
 from shoestring.events import UpdatePlan
 from shoestring.methods.depth import Stacking
-from shoestring.optim.build import OPTIMIZERS
 from shoestring.planning.memory import require_memory
 from shoestring.planning.pretrain import measured
 from shoestring.planning.probe import random_rows, throwaway
-from shoestring.planning.sizing import Resources, mean_flops_per_token, settings_for, size_run
+from shoestring.planning.sizing import (
+    Resources,
+    mean_flops_per_token,
+    passes_per_update,
+    settings_for,
+    size_run,
+)
 from shoestring.settings.keys import as_flat, updated
+from shoestring.settings.registry import OPTIMIZERS
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 
@@ -57,12 +64,7 @@ def _prices(settings: Settings, hardware: Hardware) -> Iterator[Price]:
     """An update is a forward and a backward pass, and a step that depends on no row."""
 
     def timed(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(1 + _REPEATS):
-            start = hardware.now()
-            work()
-            times.append(hardware.now() - start)
-        return statistics.median(times[1:])
+        return statistics.median(hardware.time(work, 1 + _REPEATS)[1:])
 
     size, depths, steps = settings.batch.size, range(1, settings.model.layers + 1), {}
     phases = {
@@ -70,31 +72,34 @@ def _prices(settings: Settings, hardware: Hardware) -> Iterator[Price]:
         for p in sample_plans(settings, 1000)
     }
     for name in dict.fromkeys([*OPTIMIZERS, settings.optimizer.name]):
-        model, updater = throwaway(updated(settings, {"optimizer.name": name}), hardware)
+        step = throwaway(updated(settings, {"optimizer.name": name}), hardware)
         for layers in depths:
-            model.depth.in_training = range(layers)
-            updater.accumulate(random_rows(settings, 1), replace(sample_plans(settings)[0], rows=1))
-            steps[name, layers] = timed(partial(updater.step, 0.0))
+            step.module.model.depth.choose(range(layers))
+            step.forward_backward_in_memory(
+                random_rows(settings, 1), replace(sample_plans(settings)[0], rows=1)
+            )
+            steps[name, layers] = timed(partial(step.optimizers.step, 0.0))
     counts = sorted({1, size, round(size * max(2, settings.selection.pool))})
     for layers, (length, sampled), count in product(depths, phases, counts):
-        model.depth.in_training = model.depth.in_scoring = range(layers)
+        step.module.model.depth.choose(range(layers), range(layers))
         rows, plan = (
             random_rows(settings, count),
             replace(phases[length, sampled], rows=count, micro=settings.batch.micro),
         )
         price = partial(Price, layers=layers, length=length, rows=count)
-        passes = timed(partial(updater.accumulate, rows, plan))
+        passes = timed(partial(step.forward_backward_in_memory, rows, plan))
         yield from (
-            price(kind="update", optimizer=name, sampled=sampled, seconds=passes + step)
-            for (name, depth), step in steps.items()
+            price(kind="update", optimizer=name, sampled=sampled, seconds=passes + seconds)
+            for (name, depth), seconds in steps.items()
             if depth == layers
         )
-        extra = timed(partial(updater.accumulate, rows, plan, sample_labels=True))
+        with step.module.sampling_labels():
+            extra = timed(partial(step.forward_backward_in_memory, rows, plan))
         yield price(kind="curvature", sampled=sampled, seconds=extra)
         if not sampled or (length, False) not in phases:
             yield price(
                 kind="forward",
-                seconds=timed(partial(row_losses, updater.task, rows, plan, hardware)),
+                seconds=timed(partial(row_losses, step.module, rows, plan, hardware)),
             )
 
 
@@ -113,16 +118,15 @@ def for_prices(request: Request) -> Request:
 def at_reference_speed(request: Request, resources: Resources) -> Resources:
     settings = settings_for(1e6, request, resources)
     prices, layers = checked_prices(settings), settings.model.layers
-    sampled_until, name = settings.softmax.sampled_until, settings.optimizer.name
     seconds_per_token = fmean(
-        prices.seconds(Bill(plan, layers, layers, plan.progress < sampled_until), name)
-        / (plan.rows * settings.data.length)
+        prices.seconds(Bill(plan, layers), settings) / (plan.rows * settings.data.length)
         for plan in sample_plans(settings, 20)
     )
     return replace(resources, flops_per_second=mean_flops_per_token(settings) / seconds_per_token)
 
 
 def checked_prices(settings: Settings) -> Prices:
+    """With a price for whatever the run may come to need."""
     prices, layers = Prices.read(str(settings.prices)), settings.model.layers
 
     def depths(plan: UpdatePlan) -> Sequence[int]:
@@ -130,5 +134,11 @@ def checked_prices(settings: Settings) -> Prices:
             return [len(Stacking(settings.depth)(layers, plan))]
         return [layers] if settings.depth.policy == "fixed" else range(1, layers + 1)
 
-    prices.require_all(settings, depths)
+    prices.require_same_model(settings)
+    selection, has_extra_pass = settings.selection, passes_per_update(settings) > 1
+    for plan in sample_plans(settings, 1000):
+        drawn = round(plan.rows * (selection.pool if selection.policy == "rho" else 1))
+        scored = [drawn] if selection.policy != "all" and not selection.free else []
+        for depth in (possible := depths(plan)):
+            prices.seconds(Bill(plan, depth, 0, 0, has_extra_pass, scored, max(possible)), settings)
     return prices

@@ -7,18 +7,19 @@ what the budget buys for the model that the rules give, so `size_run` solves for
 import math
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
 
-from shoestring.budget.flops import head_flops, row_flops, targets_per_row
+from shoestring.budget.flops import head_flops, row_flops
 from shoestring.budget.plans import count_updates, sample_plans
 from shoestring.events import UpdatePlan
-from shoestring.objectives.span_corruption import text_tokens
-from shoestring.planning.hyperparameters import is_relative, rates, regularization
-from shoestring.settings.architecture import DESIGNS, NARROW_TABLES, Architecture
+from shoestring.objectives.base import Sizing, objective_spec, text_tokens
+from shoestring.optim.build import optimizer_spec
+from shoestring.planning.hyperparameters import rates, regularization
+from shoestring.settings.architecture import DESIGNS, Architecture, Design
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.settings.validators import LARGEST
+from shoestring.settings.usage import recording
+from shoestring.settings.validators import LARGEST, SMALLEST
 from shoestring.utils.units import between, power_of_two
 
 # (width, layers), each with roughly 1.5 to 2 times the weights of the one before.
@@ -28,24 +29,6 @@ SHAPES = [
     (1280, 20), (1536, 24), (1792, 28), (2048, 32), (2560, 40), (3072, 48), (4096, 48),
 ]  # fmt: skip
 USEFUL_EPOCHS = 16  # beyond these, more passes add next to nothing
-
-
-class Needs(NamedTuple):
-    """How a family differs from a decoder."""
-
-    tokens_per_parameter: float = 1  # times the tokens per weight
-    least_layers: int = 1
-    length: int = 256
-    longest: int = 2048
-    shortest: int = 64
-    target_share: float = 1  # of the tokens, about. The rest may be read again without harm
-
-
-NEEDS = {
-    "decoder": Needs(),
-    "encoder": Needs(1.5, 2, 128, 512, 32, 0.3),
-    "seq2seq": Needs(3, 1, 128, 512, 32, 0.3),
-}
 
 
 @dataclass(frozen=True)
@@ -94,7 +77,7 @@ def _updates(settings: Settings, tokens: float) -> float:
 def settings_for(tokens: float, request: Request, resources: Resources) -> Settings:
     """Each group of rules sees the choices before it, and gives way to whatever is fixed."""
     asked = request.settings
-    needs = NEEDS[asked.model.family]
+    needs = objective_spec(asked).sizing
     epochs = tokens / resources.corpus_tokens * resources.crowding * needs.target_share
     useful = tokens * min(1, USEFUL_EPOCHS / epochs)
     chosen = _data(useful, resources, needs, request.fixed, asked) | request.fixed
@@ -102,20 +85,21 @@ def settings_for(tokens: float, request: Request, resources: Resources) -> Setti
     chosen = _batch(tokens, chosen, needs, resources, asked) | chosen
     steps = _updates(request.filled(chosen), tokens)
     chosen = rates(chosen, steps, asked) | chosen
-    # A decay is divided by its rate, which may be next to nothing.
+    # A decay is divided by its rate, which may be next to nothing, or huge.
     regularizers = {
-        key: min(value, LARGEST) for key, value in regularization(chosen, steps, epochs).items()
+        key: min(value, LARGEST) if value >= SMALLEST else 0.0
+        for key, value in regularization(chosen, steps, epochs).items()
     }
     return request.filled(regularizers | chosen)
 
 
 def tokens_wanted(width: int, layers: int) -> float:
     """The tokens that a decoder of this shape is the best size for."""
-    weights = layers * width * (4 * width + 3 * _feed_forward(width, "qwen3"))
+    weights = layers * width * (4 * width + 3 * _feed_forward(width, DESIGNS["qwen3"]))
     return weights * between(20, 30 * (1e5 / weights) ** 0.15, 30)
 
 
-def _data(tokens: float, resources: Resources, needs: Needs, fixed: Flat, asked: Settings) -> Flat:
+def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked: Settings) -> Flat:
     targets = tokens * needs.target_share
     vocab_size, uses = 16_384 if targets < 4e6 else 32_768.0, 32  # of an entry, on average
     if asked.optimizer.tables == "rows" and not resources.accelerators:  # an idle row costs nothing
@@ -134,7 +118,7 @@ def _data(tokens: float, resources: Resources, needs: Needs, fixed: Flat, asked:
     }
 
 
-def _model(tokens: float, fixed: Flat, needs: Needs, asked: Settings) -> Flat:
+def _model(tokens: float, fixed: Flat, needs: Sizing, asked: Settings) -> Flat:
     def around_fixed(width: int, layers: int) -> tuple[int, int]:
         if "model.width" in fixed:
             width = fixed["model.width"]
@@ -147,26 +131,28 @@ def _model(tokens: float, fixed: Flat, needs: Needs, asked: Settings) -> Flat:
         return abs(math.log(needs.tokens_per_parameter * tokens_wanted(*config) / tokens))
 
     width, layers = min((around_fixed(*config) for config in SHAPES), key=misfit)
-    design, head_width = asked.model.design, 64 if width < 1024 else 128
-    if asked.model.family != "decoder" and width < 256:
+    design, head_width = DESIGNS[asked.model.design], 64 if width < 1024 else 128
+    if not asked.model.family_spec.causal and width < 256:
         head_width = 32 if width >= 64 else 16  # a gap has two sides to look at
     unit = 2 if width % 16 else 16  # as the attention kernel needs
     divisors = (heads for heads in range(1, width // unit + 1) if width % (unit * heads) == 0)
-    table = between(min(width, 64), width // 2, 128 if design == "albert" else width)
+    table = design.table_limit and between(min(width, 64), width // 2, design.table_limit)
     return {
         "model.width": width,
         "model.layers": layers,
         "model.heads": min(divisors, key=lambda heads: abs(math.log(width / heads / head_width))),
         "model.feed_forward": _feed_forward(width, design),
-        "model.embedding_width": table if design in NARROW_TABLES else None,
+        "model.embedding_width": table,
         "model.pair_rows": power_of_two(between(1024, tokens / 4, 2**26 / width)),
         # A step that is a share of the weight would take long to leave zero.
-        "model.init": "fan_in" if is_relative(asked) else "speedrun",
+        "model.init": "fan_in"
+        if optimizer_spec(asked.optimizer).relative(asked.optimizer)
+        else "speedrun",
     }
 
 
 def _batch(
-    tokens: float, chosen: Flat, needs: Needs, resources: Resources, asked: Settings
+    tokens: float, chosen: Flat, needs: Sizing, resources: Resources, asked: Settings
 ) -> Flat:
     length, table = chosen["data.length"], asked.batch.accumulation
     per_update = max(min(2048, tokens / 100), 0.58 * tokens**0.571)
@@ -197,27 +183,31 @@ def _batch(
     }
 
 
-def _feed_forward(width: int, design: str) -> int:
-    if not DESIGNS[design].get("gated", True):
-        return 4 * width
-    is_wide = design == "stablelm" or (width >= 512 and design != "crammed-bert")
-    return width * (3 if is_wide else 2)
+def _feed_forward(width: int, design: Design) -> int:
+    narrow, wide = design.feed_forward
+    return width * (wide if width >= 512 else narrow)
 
 
 def mean_flops_per_token(settings: Settings) -> float:
     """The average over a whole run, whose rows and head change with progress."""
-    config, plans = settings.architecture(), sample_plans(settings, 20)
+    with recording(None):  # a run may take its architecture from a model instead
+        config, plans = settings.architecture(), sample_plans(settings, 20)
     return sum(_flops_per_token(settings, config, plan) for plan in plans) / len(plans)
 
 
 def _flops_per_token(settings: Settings, config: Architecture, plan: UpdatePlan) -> float:
-    targets, rows = targets_per_row(settings, plan.length), float(config.vocab_size)
+    targets, rows = (
+        objective_spec(settings).targets_per_row(settings, plan.length),
+        float(config.vocab_size),
+    )
     if plan.progress < settings.softmax.sampled_until:
         in_update = targets * plan.rows * settings.data.length / plan.length
         in_group = in_update / math.ceil(in_update / (settings.softmax.group or in_update))
         distinct = 1 / (1 / (3 * in_group**0.75) + 1 / rows)  # Heaps' law, as measured on prose
         rows = min(rows, distinct + settings.softmax.negatives * (1 - distinct / rows))
     flops = row_flops(config, plan.length, round(targets)) + targets * head_flops(config, rows)
-    optimizer = settings.optimizer
-    extra_passes = 1 / optimizer.curvature_every if optimizer.name == "sophia" else 0
-    return flops / plan.length * (1 + extra_passes)
+    return flops / plan.length * passes_per_update(settings)
+
+
+def passes_per_update(settings: Settings) -> float:
+    return 1 + optimizer_spec(settings.optimizer).extra_passes(settings.optimizer)

@@ -68,8 +68,8 @@ class Deadline:
             time.perf_counter(),
             validation(loop.settings.eval.batch * loop.group.world_size),
         )
-        with loop.updater.spread.unsharded() as task:
-            scored = evaluate(task, task, some, loop.hardware).examples
+        with loop.core.eval_module() as module:
+            scored = evaluate(module, some, loop.core.hardware).examples
         each = 1.25 * (time.perf_counter() - start) / scored
         most = max(scored, int(loop.group.broadcast(_SCORING_SHARE * self.seconds_left() / each)))
         self._scoring_seconds = each * sum(size for _, size in validation(most))
@@ -79,7 +79,7 @@ class Deadline:
             yield next(batches)
             yield from takewhile(lambda _: self.seconds_left() > self._writing_seconds(), batches)
 
-        loop.validation = in_time
+        loop.replace_validation(in_time)
 
     def __call__(self, event: Event) -> None:
         clock, now = self._loop.clock, time.time()
@@ -92,11 +92,12 @@ class Deadline:
                 pace = (clock.spent - self._start_spent) / elapsed
                 fits = max(0.0, left - event.cost.seconds) * pace
                 whole = math.floor(fits) if clock.budget.unit == "steps" else fits
-                total = self._loop.orders.wanted_total = min(clock.budget.size, clock.spent + whole)
+                total = min(clock.budget.size, clock.spent + whole)
+                self._loop.control.cut_budget(total)
                 self._warn_of_a_cut(total)
 
     def _writing_seconds(self) -> float:
-        return 2 * self._loop.saver.save_seconds if self._loop.saver else 0.0
+        return 2 * self._loop.recovery.save_seconds
 
     def _warn_of_a_cut(self, total: float) -> None:
         budget = self._loop.clock.budget

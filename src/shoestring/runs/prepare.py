@@ -10,8 +10,11 @@ from shoestring.checkpoint.run_folder import NEW_FOLDER
 from shoestring.data.reading.hub_datasets import SHARD_COUNTS
 from shoestring.data.sampler import training_rows
 from shoestring.data.token_store import ARRAYS, MANIFEST, TokenStore, is_token_store
+from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
+from shoestring.objectives.base import text_tokens
 from shoestring.planning.corpus import Fitted, fit_corpus
+from shoestring.planning.pretrain import measured
 from shoestring.planning.sizing import size_run
 from shoestring.settings.request import Request
 from shoestring.utils.files import atomic_directory, read_json, require_vacant, writing
@@ -39,7 +42,8 @@ def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]
             _copy(store, out)
         report = _report(TokenStore(out))
     if examples:
-        rows = training_rows(store, size_run(request, resources)).read(0, examples).tolist()
+        settings = size_run(request, resources)
+        rows = training_rows(store, settings, text_tokens(settings)).read(0, examples).tolist()
         report["examples"] = store.tokenizer.backend.decode_batch(rows, skip_special_tokens=False)
     return report
 
@@ -57,10 +61,7 @@ def _essence(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def _fit(request: Request) -> Fitted:
     if request.settings.required_budget().unit != "seconds":
-        return fit_corpus(request)  # which does without torch, and its memory
-    from shoestring.distributed.device import Hardware
-    from shoestring.planning.pretrain import measured
-
+        return fit_corpus(request)
     return fit_corpus(request, partial(measured, Hardware.choose(request.settings)))
 
 

@@ -17,7 +17,7 @@ from shoestring.errors import InputError
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.finetune import plan_finetuning
 from shoestring.planning.plan import DataModule
-from shoestring.planning.pretrain import plan_run
+from shoestring.planning.pretrain import plan_pretraining
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.extend import complete_extension, extend
 from shoestring.runs.identity import (
@@ -28,11 +28,12 @@ from shoestring.runs.identity import (
     require_same_inputs,
     resumed_settings,
 )
-from shoestring.runs.setup import Opened
+from shoestring.runs.setup import RunContext
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tasks.data_module import FinetuneDataModule, identity_of, load_task
+from shoestring.tasks.base import task_spec
+from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.utils.files import require_vacant, sync, write_json
 from shoestring.utils.units import Amount
 
@@ -40,31 +41,31 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Opener:
+class RunStarter:
     folder: RunFolder
     request: Request
     stack: ExitStack  # holds the folder's lock until the command ends
     deadline: Deadline | None
     group: ProcessGroup
 
-    def open(self, original: RunFolder | None, more: Amount | None) -> Opened | None:
-        """The leader alone prepares and writes. None if the run has ended and is to stay so."""
-        folder, opened = self.folder, list[Opened | None]()
+    def open(self, original: RunFolder | None, more: Amount | None) -> RunContext | None:
+        """The main process alone plans and writes. None if the run has ended and is to stay so."""
+        with self.group.barrier():
+            context = self._begin_or_resume(original, more) if self.group.is_main else None
+        settings = self.group.all_gather(context.settings if context else None)[0]
+        with self.group.barrier():
+            return context if self.group.is_main else self._follow(settings)
 
-        def lead() -> Settings | None:
-            if more and not folder.has_begun():
-                raise InputError(
-                    f"There is no run to extend in {folder.path}. Name one with --out."
-                )
-            if original and folder.has_begun() and not folder.replayed.exists():
-                raise InputError(f"{folder.path} holds a run that is not a replay. {NEW_FOLDER}")
-            resumes = folder.has_begun() and (more or not self._replaces_a_false_start())
-            opened.append(own := self._resume(more) if resumes else self._begin(original))
-            return own.settings if own else None
-
-        settings = self.group.on_main(lead)
-        self.group.on_all(lambda: None if opened else opened.append(self._follow(settings)))
-        return opened[0]
+    def _begin_or_resume(
+        self, original: RunFolder | None, more: Amount | None
+    ) -> RunContext | None:
+        folder = self.folder
+        if more and not folder.has_begun():
+            raise InputError(f"There is no run to extend in {folder.path}. Name one with --out.")
+        if original and folder.has_begun() and not folder.replayed.exists():
+            raise InputError(f"{folder.path} holds a run that is not a replay. {NEW_FOLDER}")
+        resumes = folder.has_begun() and (more or not self._replaces_a_false_start())
+        return self._resume(more) if resumes else self._begin(original)
 
     def _replaces_a_false_start(self) -> bool:
         """A run that failed before its first update does not stand in the way of another."""
@@ -78,7 +79,7 @@ class Opener:
             return True
         return False
 
-    def _follow(self, settings: Settings | None) -> Opened | None:
+    def _follow(self, settings: Settings | None) -> RunContext | None:
         if not self.folder.has_begun():
             raise InputError(
                 f"Process {self.group.rank} does not see the run in {self.folder.path}. Put --out "
@@ -86,11 +87,14 @@ class Opener:
             )
         if settings is None:
             return None
-        return Opened(
-            settings, _same_data(self.folder, settings)(), Hardware.choose(settings, self.group)
+        return RunContext(
+            self.folder,
+            settings,
+            _same_data(self.folder, settings)(),
+            Hardware.choose(settings, self.group),
         )
 
-    def _begin(self, original: RunFolder | None) -> Opened:
+    def _begin(self, original: RunFolder | None) -> RunContext:
         """The folder is made only once all input has passed. `original` is a run to replay."""
         folder, request = self.folder, self.request
         request.require_corpus_and_budget()
@@ -98,12 +102,10 @@ class Opener:
             require_vacant(folder.path, NEW_FOLDER)
         hardware, replaces = Hardware.choose(request.settings, self.group), folder.has_begun()
         sizing = self.deadline.for_sizing(request) if self.deadline else request
-        plan = (
-            plan_finetuning(sizing, hardware)
-            if sizing.settings.task.name
-            else plan_run(sizing, hardware)[1]
+        plan = (plan_finetuning if sizing.settings.task.name else plan_pretraining)(
+            sizing, hardware
         )
-        _, description, data_module, identity, config = plan
+        _, config, data_module, identity, forecast = plan
         if original:
             require_same_corpus(original, identity)
             require_same_inputs(original, plan.settings, INPUTS)
@@ -117,7 +119,7 @@ class Opener:
         if folder.has_begun() and (folder.has_trained() or not replaces):
             raise InputError(f"Another process has just begun a run in {folder.path}. {NEW_FOLDER}")
         folder.clear()
-        log.info(description)
+        log.info(str(forecast))
         automatic = [key for key in ("device", "precision") if key not in request.given]
         folder.update_record(
             corpus=identity,
@@ -134,9 +136,9 @@ class Opener:
             sync(Path(shutil.copyfile(original.metrics, folder.replayed)))
         folder.write_settings(settings)
         self._note_start(hardware, {})
-        return Opened(settings, data_module, hardware)
+        return RunContext(self.folder, settings, data_module, hardware)
 
-    def _resume(self, more: Amount | None) -> Opened | None:
+    def _resume(self, more: Amount | None) -> RunContext | None:
         folder, request = self.folder, self.request
         settings = resumed_settings(folder, request)
         if folder.has_ended() and more is None:
@@ -167,7 +169,7 @@ class Opener:
             and "compile" not in request.given
         ):
             settings = updated(settings, {"compile": False})
-        return Opened(settings, data_module, hardware)
+        return RunContext(self.folder, settings, data_module, hardware)
 
     def _note_start(self, hardware: Hardware, changes: dict[str, list[object]]) -> None:
         starts = self.folder.read_record()["starts"]
@@ -182,8 +184,8 @@ def _same_data(folder: RunFolder, settings: Settings) -> Callable[[], DataModule
     """Checks at once, and leaves the tokenizing for when it is needed."""
     tokenizer = folder.read_tokenizer()
     if settings.task.name:
-        data = load_task(settings, tokenizer)
-        require_same_corpus(folder, identity_of(data))
+        data = task_spec(settings.task.name).load(settings, tokenizer)
+        require_same_corpus(folder, data.identity)
         return lambda: FinetuneDataModule(data, tokenizer, folder.read_architecture(), settings)
     # Release 0.1.0, which recorded no inputs, read at most 64 shards of a Hub dataset.
     corpus = open_corpus(settings, tokenizer, sample_only="inputs" not in folder.read_record())

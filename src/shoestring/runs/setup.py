@@ -1,28 +1,32 @@
 """Assembling a run's model and loop from its settings."""
 
 import logging
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 
 from shoestring.budget.clock import Clock, ReplayClock
-from shoestring.budget.prices import BilledClock, Prices
+from shoestring.budget.plans import sample_plans
+from shoestring.budget.prices import Prices, ReferenceClock
 from shoestring.checkpoint.load_model import open_model
+from shoestring.checkpoint.manager import CheckpointManager
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.distributed.device import Hardware
 from shoestring.engine.compile import compile_blocks
 from shoestring.engine.loop import Loop
-from shoestring.engine.methods import MethodUpdater, Unread
-from shoestring.engine.step import Updater, build_updater
+from shoestring.engine.methods import Proxy, with_methods
+from shoestring.engine.recovery import Recovery, TrainState
+from shoestring.engine.step import TrainStep, build_train_step
 from shoestring.errors import ShoestringError
-from shoestring.events import Finished, Usage
-from shoestring.methods.registry import depth_policy, selector
+from shoestring.events import Finished
 from shoestring.models.init import inherited, init_model
-from shoestring.models.transformer import Transformer
+from shoestring.models.train_module import TrainModule
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.observers.files import read_metrics
 from shoestring.planning.plan import DataModule
+from shoestring.protocols import Examples, Validation
 from shoestring.runs.identity import require_same_inputs
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
@@ -30,128 +34,153 @@ from shoestring.utils.signals import Control
 
 log = logging.getLogger(__name__)
 
-_PLAIN = {"prices": None, "max_steps": None, "depth.policy": "fixed", "parallel.strategy": "ddp"}
+_PROXY = {
+    "prices": None,
+    "max_steps": None,
+    "depth.policy": "fixed",
+    "parallel.strategy": "ddp",
+    "checkpoint.enabled": True,
+    "checkpoint.keep": 2,
+}
 
 
-class Opened(NamedTuple):
+class RunContext(NamedTuple):
     """All that a run is built from."""
 
+    folder: RunFolder
     settings: Settings
     data_module: DataModule
     hardware: Hardware
 
 
-def build_loop(opened: Opened, folder: RunFolder, control: Control) -> tuple[Transformer, Loop]:
-    settings, data_module, hardware = opened
+def build_loop(
+    settings: Settings,
+    module: TrainModule,
+    examples: Examples,
+    validation: Validation | None,
+    hardware: Hardware,
+    control: Control,
+    checkpoints: Checkpoints | None,
+    *,
+    clock: Clock | None = None,
+    proxy: Proxy | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> Loop:
+    """For pretraining, fine-tuning, a proxy model and `Trainer` alike."""
+    sample_plans(settings)  # as each update will, so that these settings count as used
+    can_roll_back = checkpoints is not None and settings.checkpoint.enabled
+    core = build_train_step(settings, module, hardware, can_roll_back, optimizer)
+    state = TrainState(
+        with_methods(core, settings, proxy), clock or Clock(settings.required_budget())
+    )
+    manager = (
+        CheckpointManager(checkpoints, settings, state.clock, hardware.group)
+        if checkpoints
+        else None
+    )
+    return Loop(settings, state, Recovery(state, manager), examples, validation, control)
+
+
+def set_up_run(context: RunContext, control: Control) -> Loop:
+    folder, settings, data_module, hardware = context
+    proxy = _train_proxy(context) if settings.selection.policy == "rho" else None
     torch.manual_seed(settings.seed)
     model = init_model(
         folder.read_architecture(), "normal" if settings.from_model else settings.model.init
     )
-    task = data_module.task(model, settings)
+    module = data_module.module(model, settings)
     if not hardware.group.is_main:  # so that dropout differs
         torch.manual_seed(hash((settings.seed, hardware.group.rank)))
-    updater, examples = (
-        build_updater(settings, model, task, hardware),
-        data_module.examples(settings),
-    )
-    updater.policy, updater.selector = (
-        depth_policy(settings),
-        selector(settings, updater.proxy_losses),
-    )
-    updater.is_scoring_free = bool(updater.selector) and settings.selection.free
-    loop = Loop(
+    examples, validation = data_module.examples(settings), data_module.validation(module)
+    checkpoints = Checkpoints(folder.checkpoints)
+    loop = build_loop(
         settings,
-        updater,
-        Unread(examples) if updater.selector else examples,
-        data_module.validation(task),
-        _clock(settings, folder, updater),
+        module,
+        examples,
+        validation,
+        hardware,
         control,
-        Checkpoints(folder.checkpoints),
+        checkpoints,
+        clock=_clock(context),
+        proxy=proxy,
     )
-    if folder.replayed.exists() and loop.saver:
-        roll_backs = read_metrics(folder.replayed, "rollback")
-        loop.saver.scripted_steps = {line["to_step"] for line in roll_backs}
-    return model, loop
+    _warm_up_shapes(context, loop.core)
+    return loop
 
 
-def _clock(settings: Settings, folder: RunFolder, updater: MethodUpdater) -> Clock:
-    budget = settings.required_budget()
-    if folder.replayed.exists():
-        return ReplayClock(budget, read_metrics(folder.replayed, "update"))
-    if settings.prices:
-        prices = Prices.read(str(folder.prices))
-        return BilledClock(
-            budget, lambda _: prices.seconds(updater.bill, settings.optimizer.name), True
-        )
-    if updater.selector is None:
-        return Clock(budget)
-    broadcast = updater.hardware.group.broadcast
-    return BilledClock(
-        budget, lambda seconds: max(1e-6, seconds - broadcast(updater.bill.free_seconds)), False
-    )
-
-
-def warm_up_shapes(opened: Opened, model: Transformer, updater: Updater) -> None:
-    """Run the planned shapes off the clock, compiling them if so set. No weight changes."""
-    settings, group = opened.settings, opened.hardware.group
-
-    def rehearse() -> None:
-        for examples, plan in opened.data_module.rehearsals(settings, group.world_size):
-            updater.accumulate(examples, plan, rehearsal=True)
-
-    def prepare() -> int | None:
-        if settings.compile == "true":
-            log.info("Compiling, off the clock.")
-        if settings.compile != "true" or not compile_blocks(model.blocks(), rehearse):
-            rehearse()
-        return updater.limit.rows
-
-    with updater.hardware.fork_rng():
-        limits = [prepare()] if updater.spread.is_sharded else group.on_all(prepare)
-    updater.limit.rows = min(filter(None, limits), default=None)
-    if group.world_size > 1:  # until its first exchange, DDP counts every block rehearsed as in use
-        with updater.hardware.fork_rng():
-            updater.accumulate(
-                *next(iter(opened.data_module.rehearsals(settings, group.world_size)))
-            )
-    updater.discard_gradients()
-
-
-def resume_or_load(opened: Opened, folder: RunFolder, model: Transformer, loop: Loop) -> int | None:
+def resume_or_load(context: RunContext, loop: Loop) -> int | None:
     """Load the latest checkpoint and return its step, or else load the model to start from."""
-    step, name = loop.resume(), opened.settings.from_model
-
-    def inherit() -> None:
-        require_same_inputs(folder, opened.settings, ["from_model"])
-        weights = inherited(model.config, open_model(str(name), quiet=True)[0])
-        loop.updater.load_weights({f"model.{key}": w for key, w in weights.items()}, strict=False)
-
+    step, name = loop.recovery.resume(), context.settings.from_model
+    if step is None and context.folder.metrics.exists() and context.folder.metrics.stat().st_size:
+        log.warning("There is no sound checkpoint, so the run starts from the beginning.")
     if step is None and name:
-        loop.group.on_all(inherit)
+        with loop.group.barrier():
+            require_same_inputs(context.folder, context.settings, ["from_model"])
+            weights = inherited(loop.core.module.model.config, open_model(name, quiet=True)[0])
+            named = {f"model.{key}": weight for key, weight in weights.items()}
+            loop.core.optimizers.load_weights(named, strict=False)
     return step
 
 
-def train_proxy(opened: Opened, folder: RunFolder) -> tuple[Any, Usage]:
-    """Its task and its cost. It has checkpoints of its own, so a resume does not train it again."""
-    settings, data_module, hardware = opened
+def _clock(context: RunContext) -> Clock:
+    folder, settings = context.folder, context.settings
+    if folder.replayed.exists():
+        saves = {line["to_step"] for line in read_metrics(folder.replayed, "rollback")}
+        return ReplayClock(
+            settings.required_budget(), read_metrics(folder.replayed, "update"), saves
+        )
+    if settings.prices:
+        return ReferenceClock(settings, Prices.read(str(folder.prices)))
+    return Clock(settings.required_budget())
+
+
+def _warm_up_shapes(context: RunContext, step: TrainStep) -> None:
+    """Run the planned shapes off the clock, compiling them if so set. No weight changes."""
+    settings, group, is_sharded = context.settings, step.group, step.parallel.is_sharded
+    rehearsals = [*context.data_module.rehearsals(settings, group.world_size)]
+
+    def rehearse() -> None:
+        for rows, plan in rehearsals:
+            step.forward_backward_in_memory(rows, plan, sync=is_sharded)
+
+    # FSDP exchanges weights in every pass. Under DDP each process may take its own time.
+    with step.hardware.fork_rng(), nullcontext() if is_sharded else group.barrier():
+        if settings.compile == "true":
+            log.info("Compiling, off the clock.")
+        if settings.compile != "true" or not compile_blocks(step.module.blocks(), rehearse):
+            rehearse()
+    step.agree_on_micro_limit()
+    if group.world_size > 1:  # until its first exchange, DDP counts every block rehearsed as in use
+        with step.hardware.fork_rng():
+            step.forward_backward_in_memory(*rehearsals[0])
+    step.optimizers.zero_grad()
+
+
+def _train_proxy(context: RunContext) -> Proxy:
+    """For RHO-loss: the same model, trained plainly on a fifth of the text, off the clock.
+
+    It has checkpoints of its own, so a resume does not train it again.
+    """
+    folder, settings, data_module, hardware = context
     assert isinstance(data_module, PretrainDataModule)
-    own = {
-        "budget": f"{settings.selection.proxy_tokens}tokens",
-        "seed": (settings.seed + 1) % 2**63,
-    }
-    settings = updated(settings, _PLAIN | own | {"checkpoint.enabled": True, "checkpoint.keep": 2})
-    torch.manual_seed(settings.seed)
-    model = init_model(folder.read_architecture(), settings.model.init)
-    updater = build_updater(settings, model, data_module.task(model, settings), hardware)
-    examples, clock = data_module.examples(settings, "proxy"), Clock(settings.required_budget())
-    loop = Loop(settings, updater, examples, None, clock, Control(), Checkpoints(folder.proxy))
-    loop.resume()
-    if not clock.exhausted:
-        log.info(f"Training the proxy model for {settings.budget}, off the clock.")
+    budget, seed = f"{settings.selection.proxy_tokens}tokens", (settings.seed + 1) % 2**63
+    settings = updated(settings, _PROXY | {"budget": budget, "seed": seed})
+    examples = data_module.examples(settings, "proxy")
+    settings = updated(settings, {"selection.policy": "all"})
+    torch.manual_seed(seed)
+    module = data_module.module(
+        init_model(folder.read_architecture(), settings.model.init), settings
+    )
+    loop = build_loop(
+        settings, module, examples, None, hardware, Control(), Checkpoints(folder.proxy)
+    )
+    loop.recovery.resume()
+    if not loop.clock.exhausted:
+        log.info(f"Training the proxy model for {budget}, off the clock.")
     for event in loop:
         if isinstance(event, Finished) and event.status != "finished":
             raise ShoestringError(
                 "The proxy model diverged. Start again with a lower optimizer.lr."
             )
-    updater.discard_gradients()
-    return updater.task.eval(), clock.usage
+    loop.core.optimizers.zero_grad()
+    return Proxy(module.eval(), loop.clock.usage)

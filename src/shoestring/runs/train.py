@@ -2,42 +2,39 @@
 
 import logging
 import math
-import re
 import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
 
-from shoestring.budget.plans import sample_plans
 from shoestring.checkpoint.run_folder import NEW_FOLDER, VERSION, Run, RunFolder
 from shoestring.distributed.group import init_process_group, reporting_lost_contact
-from shoestring.engine.diagnostics import Watched
+from shoestring.engine.diagnostics import Diagnostics
 from shoestring.engine.loop import Loop
-from shoestring.engine.methods import MethodUpdater
 from shoestring.errors import InputError
-from shoestring.events import Evaluated, Finished, Saved, Status
+from shoestring.events import Evaluated, Event, Finished, Saved, ScoresJSON, Status
 from shoestring.hub.card import training_section
 from shoestring.hub.folder import WEIGHTS, save_model
-from shoestring.inference.generate import generate_text
+from shoestring.inference.generate import sample_text
 from shoestring.models.embedding import parameter_count
-from shoestring.models.generation import SamplingConfig
-from shoestring.models.transformer import Transformer
+from shoestring.models.train_module import TrainModule
 from shoestring.observers.background import BackgroundObserver
 from shoestring.observers.console import ProgressDisplay, report_trouble
 from shoestring.observers.files import MetricsFile, past_updates
 from shoestring.observers.trackers import build_trackers, require_packages
-from shoestring.optim.imported import takes_only_matrices
+from shoestring.optim.build import optimizer_spec
 from shoestring.protocols import Observer
+from shoestring.records import Summary
 from shoestring.runs.deadline import Deadline, Pause
 from shoestring.runs.identity import default_folder, resumed_settings
-from shoestring.runs.resume import Opener, replay_source
-from shoestring.runs.setup import Opened, build_loop, resume_or_load, train_proxy, warm_up_shapes
+from shoestring.runs.resume import RunStarter, replay_source
+from shoestring.runs.setup import RunContext, resume_or_load, set_up_run
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
+from shoestring.settings.schema import Settings
 from shoestring.settings.usage import Reads, recording
 from shoestring.utils.files import file_sha256, require_vacant, write_json
 from shoestring.utils.signals import Control, failing_after, stopping_on_signals
@@ -73,8 +70,7 @@ class Command:
 
 def train_run(request: Request, command: Command) -> Run:
     require_packages(request.settings)
-    if ":" in request.settings.optimizer.name:
-        takes_only_matrices(request.settings.optimizer.name)  # which refuses one that cannot run
+    optimizer_spec(request.settings.optimizer)  # so that one which cannot run is refused at once
     with reporting_lost_contact():
         return (_dry_run if command.dry_run else _run)(request, command)
 
@@ -85,35 +81,32 @@ def _run(request: Request, command: Command) -> Run:
         original, request = replay_source(command.replay, request)
     folder = RunFolder(command.out or default_folder(request))
     deadline = Deadline(command.deadline, command.began) if command.deadline else None
-    reads = Reads()
     with ExitStack() as stack:
-        with _in_time(deadline), recording(reads):
+        with _in_time(deadline), recording(reads := Reads()):
             group = init_process_group(request.settings.parallel)
-            opened = Opener(folder, request, stack, deadline, group).open(original, command.extend)
-            if opened is None:
+            context = RunStarter(folder, request, stack, deadline, group).open(
+                original, command.extend
+            )
+            if context is None:
                 log.info(f"The run in {folder.path} has already ended. Its summary:")
                 return Run(folder.path, folder.read_summary(), folder.read_settings())
             if command.dry_run:  # only now, so that the plan on show is the real one
-                opened = opened._replace(settings=updated(opened.settings, _DRY_RUN))
-            is_rho = opened.settings.selection.policy == "rho"
-            proxy, proxy_cost = train_proxy(opened, folder) if is_rho else (None, None)
-            model, loop = build_loop(opened, folder, command.control)
-            cast(MethodUpdater, loop.updater).proxy = proxy
-            facts: dict[str, Any] = {"proxy": asdict(proxy_cost)} if proxy_cost else {}
-            warm_up_shapes(opened, model, loop.updater)
-            resumed_from = facts["resumed_from_step"] = resume_or_load(opened, folder, model, loop)
-            if resumed_from is None and folder.metrics.exists() and folder.metrics.stat().st_size:
-                log.warning("There is no sound checkpoint, so the run starts from the beginning.")
+                context = context._replace(settings=updated(context.settings, _DRY_RUN))
+            loop = set_up_run(context, command.control)
+            resumed_from = resume_or_load(context, loop)
             if deadline:
                 deadline.govern(loop)
             observers = _observers(folder, loop, command, deadline, stack) if group.is_main else []
-            events = _events(folder, opened, model, loop)
-            sample_plans(opened.settings)  # every update's plan will read these
+            events = _with_diagnostics(context, loop)
         if len(folder.read_record()["starts"]) == 1 and not original:
             request.warn_of_unread(reads, "this run")
         with stopping_on_signals(command.control):
-            summary = _train(folder, opened, model, loop, events, observers, command, facts)
-    return Run(folder.path, summary, opened.settings)
+            outcome = _Outcome(resumed_from, setup_seconds=time.time() - command.began)
+            for event in events:
+                for observer in (*observers, outcome):
+                    observer(event)
+            summary = _finish(context, loop, outcome)
+    return Run(folder.path, summary, context.settings)
 
 
 def _dry_run(request: Request, command: Command) -> Run:
@@ -132,7 +125,7 @@ def _dry_run(request: Request, command: Command) -> Run:
             lambda: stack.enter_context(tempfile.TemporaryDirectory(dir=shared))
         )
         run = _run(request, replace(command, out=Path(scratch)))
-    return Run(real.path, run.summary | {"dry_run": True}, run.settings)
+    return Run(real.path, {**run.summary, "dry_run": True}, run.settings)
 
 
 def _in_time(deadline: Deadline | None) -> AbstractContextManager[None]:
@@ -154,108 +147,96 @@ def _observers(
     if deadline:
         observers.append(deadline)
     if not command.quiet:
-        observers.append(stack.enter_context(closing(ProgressDisplay(loop.hardware.peak_flops()))))
+        observers.append(
+            stack.enter_context(closing(ProgressDisplay(loop.core.hardware.peak_flops())))
+        )
     return observers
 
 
-def _events(folder: RunFolder, opened: Opened, model: Transformer, loop: Loop) -> Watched:
-    settings, sample = opened.settings, None
-    writes_at_the_end = model.config.family == "decoder" and not settings.task.name
-    if model.config.token_head and (writes_at_the_end or settings.log.samples):
-        sample = partial(sample_text, opened, settings.log.prompt)
-    past = past_updates(folder.metrics, loop.clock.usage.steps) if loop.group.is_main else ()
-    return Watched(loop, sample, past)
+def _with_diagnostics(context: RunContext, loop: Loop) -> Diagnostics:
+    settings, tokenizer = context.settings, context.data_module.tokenizer
+    has_samples = loop.core.module.model.config.token_head and settings.log.samples
+    prompt = settings.log.prompt if has_samples or _ends_with_a_sample(settings) else None
+    past = (
+        past_updates(context.folder.metrics, loop.clock.usage.steps) if loop.group.is_main else ()
+    )
+    return Diagnostics(
+        loop,
+        partial(sample_text, tokenizer=tokenizer, prompt=prompt) if has_samples else None,
+        past,
+    )
 
 
-def _train(
-    folder: RunFolder,
-    opened: Opened,
-    model: Transformer,
-    loop: Loop,
-    events: Watched,
-    observers: Sequence[Observer],
-    command: Command,
-    facts: dict[str, Any],
-) -> dict[str, Any]:
-    facts["setup_seconds"] = time.time() - command.began
-    valid, saving_seconds, scoring_seconds = None, 0.0, 0.0
-    for event in events:
-        for observer in observers:
-            observer(event)
+def _ends_with_a_sample(settings: Settings) -> bool:
+    return settings.model.family_spec.causal and not settings.task.name
+
+
+@dataclass
+class _Outcome:
+    """An observer that gathers what the summary says of this command."""
+
+    resumed_from: int | None
+    setup_seconds: float
+    saving_seconds: float = 0.0
+    evaluation_seconds: float = 0.0
+    valid: ScoresJSON | None = None
+    status: Status = "interrupted"
+
+    def __call__(self, event: Event) -> None:
         if isinstance(event, Saved):
-            saving_seconds += event.seconds
+            self.saving_seconds += event.seconds
         elif isinstance(event, Evaluated):
-            scoring_seconds += event.seconds
-            valid = event.scores.as_json() if event.final else None
-    assert isinstance(event, Finished)
-    if "proxy" in facts:
-        facts["proxy"]["scoring_seconds"] = cast(MethodUpdater, loop.updater).proxy_seconds
-    facts |= {"saving_seconds": saving_seconds, "evaluation_seconds": scoring_seconds}
-    if (
-        valid
-        and event.status == "finished"
-        and model.config.token_head
-        and valid["loss"] > 1.05 * math.log(model.config.vocab_size)
-    ):
-        log.warning("The model is worse than a blind guess. Try a lower optimizer.lr.")
-    return export_and_summarise(folder, opened, loop, event.status, facts | {"valid": valid})
+            self.evaluation_seconds += event.seconds
+            self.valid = event.scores.as_json() if event.final else None
+        elif isinstance(event, Finished):
+            self.status = event.status
 
 
-def export_and_summarise(
-    folder: RunFolder, opened: Opened, loop: Loop, status: Status, facts: dict[str, Any]
-) -> dict[str, Any]:
-    exports = status != "interrupted" and loop.updater.is_finite()
-    summary = _summary(opened, loop, status) | facts
-
-    def conclude(task: Any) -> dict[str, Any]:
-        if exports:
-            summary.update(_export(folder, opened, task, summary))
-        write_json(folder.summary, summary)
-        return summary
-
-    with loop.updater.scored_task() as task:
-        return loop.group.on_main(partial(conclude, task))
-
-
-def _summary(opened: Opened, loop: Loop, status: Status) -> dict[str, Any]:
+def _finish(context: RunContext, loop: Loop, outcome: _Outcome) -> Summary:
+    """Export the model, if there is one to trust, and write the summary."""
     clock, usage = loop.clock, loop.clock.usage
-    return {
+    summary: Summary = {
         "version": VERSION,
-        "status": status,
+        "status": outcome.status,
         "steps": usage.steps,
         "tokens": usage.tokens,
         "epochs": usage.epochs,
         "flops": usage.flops,
-        "parameters": parameter_count(loop.updater.task),
+        "parameters": parameter_count(loop.core.module),
         "budget": {"unit": clock.budget.unit, "total": clock.total, "spent": clock.spent},
         "training_seconds": usage.seconds,
+        "setup_seconds": outcome.setup_seconds,
+        "saving_seconds": outcome.saving_seconds,
+        "evaluation_seconds": outcome.evaluation_seconds,
+        "resumed_from_step": outcome.resumed_from,
         "weights_sha256": None,
         "sample": None,
-        "data": opened.data_module.facts(),
+        "data": context.data_module.sizes(),
+        "valid": outcome.valid,
+        **loop.state.step.summary(),
     }
+    exports = outcome.status != "interrupted" and loop.core.optimizers.is_finite()
+    with loop.core.eval_module() as module, loop.group.barrier():
+        if loop.group.is_main:
+            summary = _export(context, module, summary) if exports else summary
+            write_json(context.folder.summary, summary)
+    return loop.group.all_gather(summary)[0]
 
 
-def _export(
-    folder: RunFolder, opened: Opened, task: Any, summary: dict[str, Any]
-) -> dict[str, Any]:
-    (settings, data_module, hardware), sample = opened, None
-    history = training_section(settings, summary, str(hardware))
-    save_model(folder.model, task.eval().model, data_module.tokenizer, history)
+def _export(context: RunContext, module: TrainModule, summary: Summary) -> Summary:
+    (folder, settings, data_module, hardware), model = context, module.eval().model
+    save_model(
+        folder.model,
+        model,
+        data_module.tokenizer,
+        training_section(settings, summary, str(hardware)),
+    )
+    summary["weights_sha256"] = file_sha256(folder.model / WEIGHTS)
     if summary["status"] == "finished":
-        data_module.conclude(folder, task, hardware)
-        if task.model.config.family == "decoder" and not settings.task.name:
-            sample = sample_text(opened, settings.log.prompt, task)
-    return {"weights_sha256": file_sha256(folder.model / WEIGHTS), "sample": sample}
-
-
-def sample_text(opened: Opened, prompt: str | None, task: Any) -> str:
-    model = task.model
-    is_decoder = model.config.family == "decoder"
-    prompt = prompt or ("" if is_decoder else "It was a [MASK] day.")
-    if model.config.family == "encoder" and not re.search(r"\[MASK\]|<mask>", prompt):
-        prompt += " [MASK]"
-    sampling = SamplingConfig(0.8 if is_decoder else 0, 50, 1.0, 0)
-    try:
-        return generate_text(model, opened.data_module.tokenizer, prompt, 80, sampling)
-    except InputError as error:  # a prompt is no reason to lose a run
-        return f"Setting log.prompt: {error}"
+        valid, blind = summary["valid"], math.log(model.config.vocab_size)
+        if valid and model.config.token_head and valid["loss"] > 1.05 * blind:
+            log.warning("The model is worse than a blind guess. Try a lower optimizer.lr.")
+        data_module.write_predictions(folder.predictions, module, hardware)
+        if _ends_with_a_sample(settings):
+            summary["sample"] = sample_text(model, data_module.tokenizer, settings.log.prompt)
+    return summary

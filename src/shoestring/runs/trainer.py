@@ -9,30 +9,25 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shoestring.budget.clock import Clock
-from shoestring.budget.plans import sample_plans
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.parallelize import Parallel
-from shoestring.engine.diagnostics import Watched
+from shoestring.engine.diagnostics import Diagnostics
 from shoestring.engine.evaluate import evaluate
-from shoestring.engine.loop import Loop
-from shoestring.engine.step import Updater
 from shoestring.errors import InputError
 from shoestring.events import Event, Finished, Scores
 from shoestring.observers.background import BackgroundObserver
 from shoestring.observers.console import report_trouble
 from shoestring.observers.trackers import build_trackers
-from shoestring.optim.build import build_lookahead, build_optimizers
+from shoestring.optim.build import optimizer_spec
 from shoestring.protocols import Observer
 from shoestring.runs.identity import require_same
+from shoestring.runs.setup import build_loop
 from shoestring.settings.keys import DEFAULTS, build, flatten, require_known
-from shoestring.settings.optimizers import usual_for
 from shoestring.settings.request import Request, optimizer_arguments
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import Reads, recording
-from shoestring.tasks.custom import CustomTask, LossFunction, RepeatedBatches, sized_batches
+from shoestring.tasks.custom import CustomModule, LossFunction, RepeatedBatches, sized_batches
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.signals import Control
 
@@ -81,8 +76,9 @@ class Trainer:
         if not isinstance(optimizer, Optimizer | None):
             raise InputError("`optimizer` must be built already: SGD(model.parameters(), lr=0.1).")
         given = optimizer_arguments(given) | given
-        usual = usual_for(name := build(given).optimizer.name).as_settings()
-        if name == "muon":  # whose rate would be far too high for the AdamW beside it
+        spec = optimizer_spec(build(given).optimizer)
+        usual = spec.defaults()
+        if spec.spectral:  # its rate would be far too high for the AdamW beside it
             usual |= {f"optimizer.{role}_scale": 0.05 for role in ("embedding", "head", "vector")}
         chosen = build({"budget": budget} | _CAUTIOUS | usual | given)
         if out is None and (chosen.log.csv or chosen.log.tensorboard or chosen.log.wandb):
@@ -94,62 +90,44 @@ class Trainer:
             valid = list(valid)  # it is scored more than once
         if isinstance(valid, list | tuple) and not valid:
             raise InputError("`valid` holds no batches. Leave it out, or fill it.")
-        self._request = Request(chosen, given, given)
-        self._reads: Reads = {(Settings, "seed")}
-        with recording(self._reads):
-            self._build(model, loss, examples, valid, optimizer, out)
-
-    def _build(
-        self,
-        model: nn.Module,
-        loss: LossFunction,
-        examples: RepeatedBatches,
-        valid: Iterable[Any] | None,
-        optimizer: Optimizer | None,
-        out: PathLike | None,
-    ) -> None:
-        chosen = self._request.settings
-        sample_plans(chosen)  # every update's plan will read these
-        hardware = Hardware.choose(chosen)
-        task = CustomTask(model.to(hardware.device).train(), loss)
-        optimizers = (
-            [optimizer] if optimizer else build_optimizers(model, chosen.optimizer, hardware.dtype)
-        )
-        updater = Updater(
-            Parallel(task),
-            optimizers,
-            hardware,
-            chosen.optimizer.clip,
-            build_lookahead(chosen.optimizer) if optimizer is None else None,
-        )
-        validation = None if valid is None else partial(sized_batches, valid)
         self._folder = folder = None if out is None else RunFolder(Path(out).expanduser())
         if folder and folder.config.exists() and not folder.is_run():
             require_same(folder, folder.read_settings(), chosen, DEFAULTS)
         elif folder:
             require_vacant(folder.path, "Choose another folder for `out`.")
-        checkpoints = Checkpoints(folder.checkpoints) if folder else None
-        clock = Clock(chosen.required_budget())
-        self._loop = Loop(chosen, updater, examples, validation, clock, Control(), checkpoints)
+        self._request, self._control = Request(chosen, given, given), Control()
+        self._reads: Reads = {(Settings, "seed")}
+        with recording(self._reads):
+            self._loop = build_loop(
+                chosen,
+                CustomModule(model, loss),
+                examples,
+                None if valid is None else partial(sized_batches, valid),
+                Hardware.choose(chosen),
+                self._control,
+                Checkpoints(folder.checkpoints) if folder else None,
+                optimizer=optimizer,
+            )
 
     def __iter__(self) -> Iterator[Event]:
         loop, folder = self._loop, self._folder
         with folder.locked() if folder else nullcontext(), ExitStack() as stack:
             if folder and not loop.clock.usage.steps:
                 folder.write_settings(loop.settings)
-                loop.resume()
+                loop.recovery.resume()
             with recording(self._reads):
-                observers = [*build_trackers(loop.settings, folder.path)] if folder else []
-                events = Watched(loop)
+                trackers = [*build_trackers(loop.settings, folder.path)] if folder else []
+                events = Diagnostics(loop)
             if not loop.clock.usage.steps:
                 self._request.warn_of_unread(self._reads, "this Trainer")
-            shielded: list[Observer] = [
-                stack.enter_context(closing(BackgroundObserver(each))) for each in observers
+            observers: list[Observer] = [report_trouble]
+            observers += [
+                stack.enter_context(closing(BackgroundObserver(each))) for each in trackers
             ]
             for event in events:
                 if isinstance(event, Finished) and event.status != "interrupted":
-                    loop.updater.keep_scored_weights()
-                for observer in (report_trouble, *shielded):
+                    loop.core.optimizers.keep_eval_weights()
+                for observer in observers:
                     observer(event)
                 yield event
 
@@ -157,14 +135,14 @@ class Trainer:
         """From any thread: save after the current update."""
         if self._folder is None:
             raise InputError("There is nowhere to save. Give the Trainer a folder as `out`.")
-        self._loop.orders.control.request_save()
+        self._control.request_save()
 
     def request_stop(self) -> None:
         """From any thread: end after the current update. Iterating again goes on from there."""
-        self._loop.orders.control.request_stop()
+        self._control.request_stop()
 
     def evaluate(self, batches: Iterable[Any]) -> Scores:
         """Means over all the batches, and each example's values where the loss gives them."""
-        loop, sized = self._loop, sized_batches(batches, None)
-        with loop.updater.scored_task() as task:
-            return evaluate(task, task, sized, loop.hardware, per_example=True)
+        core = self._loop.core
+        with core.eval_module() as module:
+            return evaluate(module, sized_batches(batches, None), core.hardware, per_example=True)

@@ -1,10 +1,43 @@
 """Every network is one set of switches on the same layers. A design is a named set of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypedDict
 
 Family = Literal["decoder", "encoder", "seq2seq"]
 Init = Literal["speedrun", "fan_in", "t5", "normal", "gpt2", "minigpt"]
+
+
+class FamilySpec(NamedTuple):
+    """What follows from a model's being a decoder, an encoder or an encoder-decoder."""
+
+    causal: bool  # its first or only stack sees no later token
+    generates: bool
+    has_decoder: bool  # as a second stack
+    objective: str  # the default
+    recipe: str  # that continues a published model
+    prompt: str  # an example
+    temperature: float  # the default
+    shortest_row: int  # that holds its special tokens and some text
+    drop_gamma: float = 20
+
+
+_GAP = "It was a [MASK] day."
+FAMILIES: dict[Family, FamilySpec] = {
+    "decoder": FamilySpec(True, True, False, "causal_lm", "gpt", "Once upon a time", 0.8, 2),
+    "encoder": FamilySpec(False, False, False, "masked_lm", "encoder", _GAP, 0, 3, drop_gamma=100),
+    "seq2seq": FamilySpec(False, True, True, "span_corruption", "seq2seq", _GAP, 0, 3),
+}
+
+
+class TaskCard(TypedDict, total=False):
+    """What a fine-tuned model reads, for `predict`: its task, its length and its columns."""
+
+    name: str
+    length: int
+    text: str
+    pair: str | None
+    label: str | None
 
 
 @dataclass(frozen=True)
@@ -61,7 +94,15 @@ class Architecture:
     pooler: bool = False
     order_head: bool = False
     labels: tuple[str, ...] = ()  # of a classifier; a single one stands for regression
-    task: dict[str, Any] | None = None  # what a fine-tuned model reads, for `predict`
+    task: TaskCard | None = None
+
+    @property
+    def family_spec(self) -> FamilySpec:
+        return FAMILIES[self.family]
+
+    @property
+    def causal(self) -> bool:
+        return self.family_spec.causal
 
     @property
     def table_width(self) -> int:
@@ -92,35 +133,63 @@ _BERT = {
 }
 _ROBERTA = _BERT | {"norm_eps": 1e-5, "segments": 1, "first_position": 2}
 
+
+@dataclass(frozen=True)
+class Design:
+    """A set of switches, and which further choices its stock class allows."""
+
+    switches: Mapping[str, Any]
+    feed_forward: tuple[int, int] = (2, 3)  # times the width: below 512, and from there on
+    free_head_width: bool = False
+    table_limit: int | None = None  # the widest that a factorized embedding is made
+    bigrams: bool = False
+    sentence_order: bool = False
+    transform_classifier: bool = False  # its classifier follows the head's transform, not a pooler
+
+    @property
+    def family(self) -> Family:
+        return self.switches.get("family", "decoder")
+
+    def has(self, switch: str) -> bool:
+        return bool(self.switches.get(switch))
+
+
+_UNGATED = (4, 4)
+_BARE_ENCODER = _LAYER_NORM | _ENCODER
 # Named after the model type of their export.
-DESIGNS: dict[str, dict[str, Any]] = {
-    "qwen3": {"qk_norm": True},
-    "gpt-max": {"qk_norm": True, "pointer_width": 32},
-    "qwen2": {"qkv_bias": True},
-    "llama": {},
-    "mistral": {},
-    "gpt2": _CLASSIC | {"activation": "gelu_new"},
-    "stablelm": _LAYER_NORM | {"norm_bias": False, "rope_share": 0.5, "tied": True},
-    "bert": _BERT,
-    "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
-    "albert": _BERT | {"activation": "gelu_new", "shared_blocks": True},
-    "modernbert": {
-        **_LAYER_NORM,
-        **_ENCODER,
-        "norm_bias": False,
-        "first_norm": False,
-        "head_transform": True,
-        "pooling": "mean",
-    },
-    "crammed-bert": {
-        **_LAYER_NORM,
-        **_ENCODER,
-        "norm_eps": 1e-12,
-        "positions": "sinusoid",
-        "tied": True,
-        "pooling": "first",
-    },
-    "t5": {"family": "seq2seq", "positions": "relative", "activation": "gelu_new"},
+DESIGNS = {
+    "qwen3": Design({"qk_norm": True}, free_head_width=True),
+    "gpt-max": Design({"qk_norm": True, "pointer_width": 32}, free_head_width=True, bigrams=True),
+    "qwen2": Design({"qkv_bias": True}),
+    "llama": Design({}, free_head_width=True),
+    "mistral": Design({}, free_head_width=True),
+    "gpt2": Design(_CLASSIC | {"activation": "gelu_new"}, _UNGATED),
+    "stablelm": Design(
+        _LAYER_NORM | {"norm_bias": False, "rope_share": 0.5, "tied": True},
+        (3, 3),
+        table_limit=2**31,
+    ),
+    "bert": Design(_BERT, _UNGATED, sentence_order=True),
+    "roberta": Design(_ROBERTA, _UNGATED),
+    "xlm-roberta": Design(_ROBERTA, _UNGATED),
+    "albert": Design(
+        _BERT | {"activation": "gelu_new", "shared_blocks": True},
+        _UNGATED,
+        table_limit=128,
+        sentence_order=True,
+    ),
+    "modernbert": Design(
+        _BARE_ENCODER
+        | {"norm_bias": False, "first_norm": False, "head_transform": True, "pooling": "mean"},
+        transform_classifier=True,
+    ),
+    "crammed-bert": Design(
+        _BARE_ENCODER
+        | {"norm_eps": 1e-12, "positions": "sinusoid", "tied": True, "pooling": "first"},
+        (2, 2),
+    ),
+    "t5": Design(
+        {"family": "seq2seq", "positions": "relative", "activation": "gelu_new"},
+        free_head_width=True,
+    ),
 }
-NARROW_TABLES = ("stablelm", "albert")

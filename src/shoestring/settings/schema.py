@@ -13,8 +13,15 @@ from pydantic import (
 )
 
 from shoestring.errors import InputError
-from shoestring.settings.architecture import DESIGNS, NARROW_TABLES, Architecture, Family, Init
-from shoestring.settings.optimizers import USUAL
+from shoestring.settings.architecture import (
+    DESIGNS,
+    FAMILIES,
+    Architecture,
+    Family,
+    FamilySpec,
+    Init,
+)
+from shoestring.settings.registry import OPTIMIZERS, TASKS
 from shoestring.settings.validators import (
     LARGEST,
     LARGEST_COUNT,
@@ -45,12 +52,9 @@ from shoestring.settings.validators import (
 from shoestring.utils.units import BUDGET_LIMITS, Amount, parse_interval
 
 FORMAT_VERSION = 1
+_SIZES = ("design", "width", "layers", "heads", "feed_forward", "dropout")
 TOKENIZER_KINDS = ("bpe", "wordpiece", "unigram")
 SMALLEST_VOCABULARY = 272  # every byte, and the reserved tokens
-TASKS = (
-    *("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "glue"),
-    *("sni", "classify", "regress", "seq2seq"),
-)
 MOST_HEADS = 2**12
 MOST_PROXY_TOKENS = int(BUDGET_LIMITS["tokens"][1])
 _WIDEST = 2**17
@@ -88,7 +92,11 @@ class ModelSettings(Section):
 
     @property
     def family(self) -> Family:
-        return DESIGNS[self.design].get("family", "decoder")
+        return DESIGNS[self.design].family
+
+    @property
+    def family_spec(self) -> FamilySpec:
+        return FAMILIES[self.family]
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -97,10 +105,10 @@ class ModelSettings(Section):
                 f"model.width={self.width} does not split into model.heads={self.heads} heads of "
                 "even width. Change one of them."
             )
-        is_free = self.design in ("qwen3", "gpt-max", "llama", "mistral", "t5")
-        if not is_free and self.head_width not in (None, self.width / self.heads):
+        design = DESIGNS[self.design]
+        if not design.free_head_width and self.head_width not in (None, self.width / self.heads):
             raise ValueError(f"{self.design} has no model.head_width of its own. Leave it out.")
-        if self.embedding_width and self.design not in NARROW_TABLES:
+        if self.embedding_width and not design.table_limit:
             raise ValueError(f"{self.design} has no model.embedding_width. Leave it out.")
         return self
 
@@ -195,7 +203,7 @@ class BatchSettings(Section):
 
 
 class OptimizerSettings(Section):
-    name: Annotated[str, AfterValidator(or_import_path(USUAL))] = "adamw"
+    name: Annotated[str, AfterValidator(or_import_path(OPTIMIZERS))] = "adamw"
     """`adamw`, `adamwscale`, `adafactor`, `lamb`, `lion`, `sophia`, `muon`, or an import path."""
     lr: NonNegative = 1e-3
     """Peak rate of the block matrices. It scales every group."""
@@ -441,7 +449,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _sections_fit(self) -> Self:
         model, ordering = self.model, self.objective.sentence_order
-        if ordering and model.design not in ("bert", "albert"):
+        if ordering and not DESIGNS[model.design].sentence_order:
             raise ValueError("objective.sentence_order needs a bert or an albert. Leave it out.")
         if self.depth.policy == "stack" and self.from_model:
             raise ValueError(
@@ -453,7 +461,7 @@ class Settings(Section):
             raise ValueError("selection.policy=rho needs data.order=random. Leave one out.")
         if self.prices and self.budget and self.budget.unit != "seconds":
             raise ValueError("prices goes with a budget of time, such as 10m. Change the budget.")
-        least = 5 if ordering else 2 if model.family == "decoder" else 3
+        least = 5 if ordering else model.family_spec.shortest_row
         if self.data.length < least:
             raise ValueError(f"data.length must be {least} or more, to hold the special tokens.")
         return self
@@ -461,17 +469,18 @@ class Settings(Section):
     def architecture(self, vocab_size: int | None = None) -> Architecture:
         """Of a fresh model."""
         model, ordering = self.model, self.objective.sentence_order
+        design = DESIGNS[model.design]
         switches = {
             "embedding_norm": "folded" if model.init == "speedrun" else None,
             "embedding_width": (model.embedding_width or model.width)
-            if model.design in NARROW_TABLES
+            if design.table_limit
             else None,
-            "decoder_layers": model.layers if model.family == "seq2seq" else 0,
-            "spelling": model.spelling and not DESIGNS[model.design].get("tied"),
-            "pair_rows": model.pair_rows if model.design == "gpt-max" else 0,
+            "decoder_layers": model.layers if model.family_spec.has_decoder else 0,
+            "spelling": not design.has("tied") and model.spelling,
+            "pair_rows": model.pair_rows if design.bigrams else 0,
             "pooler": ordering,
             "order_head": ordering,
-            **DESIGNS[model.design],
+            **design.switches,
         }
         if switches.get("tied") and switches["embedding_norm"] == "folded":
             switches["embedding_norm"] = None  # folding would untie the table
@@ -479,9 +488,7 @@ class Settings(Section):
             vocab_size or self.data.vocab_size,
             max(self.data.length, model.positions or 0),
             head_width=model.head_width or model.width // model.heads,
-            **model.model_dump(
-                include={"design", "width", "layers", "heads", "feed_forward", "dropout"}
-            ),
+            **{name: getattr(model, name) for name in _SIZES},
             **switches,
         )
 

@@ -183,5 +183,6 @@ class Comparison:
 
 def score_of(folder: RunFolder, metric: str) -> float | None:
     """None for a run that did not finish soundly."""
-    summary = folder.read_summary() if folder.summary.exists() else {}
-    return summary["valid"].get(metric) if summary.get("status") == "finished" else None
+    if not folder.summary.exists() or (summary := folder.read_summary())["status"] != "finished":
+        return None
+    return (summary["valid"] or {}).get(metric)

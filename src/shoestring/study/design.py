@@ -6,8 +6,9 @@ from typing import Any
 
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
+from shoestring.objectives.base import objective_spec
 from shoestring.objectives.data_module import PretrainDataModule
-from shoestring.planning.pretrain import Plan, plan_run
+from shoestring.planning.pretrain import Plan, plan_pretraining
 from shoestring.planning.probe import flops_per_second
 from shoestring.settings.keys import Flat, as_flat
 from shoestring.settings.request import Request
@@ -32,11 +33,11 @@ def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> d
             )
             try:
                 one = Request.gather({}, overrides=asked)
-                plan, planned = plan_run(one, hardware := Hardware.choose(one.settings))
+                planned = plan_pretraining(one, hardware := Hardware.choose(one.settings))
             except InputError as error:
                 raise InputError(f"Variant {name}: {error}") from error
             assert isinstance(planned.data_module, PretrainDataModule)
-            settings = as_flat(plan.settings)
+            plan, settings = planned.forecast, as_flat(planned.settings)
             baseline = baseline or settings
             same_text = same_text or {key: settings[key] for key in _TEXT}
             machine = {key: "auto" for key in ("device", "precision") if key not in asked}
@@ -46,8 +47,7 @@ def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> d
             }
             meanings[f"{name} at {budget}"] = _meaning(plan, planned.data_module)
     _require_one_meaning(meanings)
-    is_decoder = next(iter(meanings.values()))["family of model"] == "decoder"
-    return {"metric": "bits_per_byte" if is_decoder else "loss", "cells": cells}
+    return {"metric": objective_spec(plan.settings).metric, "cells": cells}
 
 
 def _inherited(baseline: Flat, own: Flat) -> Flat:
@@ -73,17 +73,19 @@ def _meaning(plan: Plan, data_module: PretrainDataModule) -> dict[str, object]:
         raise InputError(
             "A comparison needs held-out text. Name --valid, and leave eval.enabled on."
         )
-    family, text = settings.model.family, hashlib.sha256()
+    spec, text = objective_spec(settings), hashlib.sha256()
     for ids in valid.documents():
         text.update(tokenizer.decode(ids.tolist()).encode())
-    is_per_byte = family == "decoder" and tokenizer.is_exact
+    is_per_byte = spec.metric == "bits_per_byte" and tokenizer.is_exact
     is_all = settings.eval.max_examples is None and settings.eval.part == "all"
     return {
-        "family of model": family,
+        "family of model": spec.family,
         "validation text": (text.hexdigest(), settings.eval.max_examples, settings.eval.part),
         "tokenizer": None if is_per_byte and is_all else tokenizer.identity,
-        "mask rate in validation (eval.rate)": family != "decoder" and settings.eval.rate,
-        "data.length": settings.data.length if family == "seq2seq" or not is_all else None,
+        "mask rate in validation (eval.rate)": "eval.rate" in spec.score_depends_on
+        and settings.eval.rate,
+        "data.length": ("data.length" in spec.score_depends_on or not is_all)
+        and settings.data.length,
     }
 
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
-from shoestring.observers.files import Line, read_metrics
+from shoestring.observers.files import read_metrics
+from shoestring.records import Line
 from shoestring.settings.keys import shareable
 from shoestring.study.compare import RECORD, Comparison
 from shoestring.study.statistics import as_csv, flat_rows
@@ -50,7 +51,7 @@ class Shown:
             "prices": settings.prices and Path(settings.prices).name
         }
         self.summary: Row = (
-            folder.read_summary() if folder.summary.exists() else {"status": "unfinished"}
+            {**folder.read_summary()} if folder.summary.exists() else {"status": "unfinished"}
         )
         self.updates = Thinned([*{key for across, _, up in _CHARTS for key in (across, up)}])
         self.scores = Thinned(["progress", "loss"])

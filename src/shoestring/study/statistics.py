@@ -8,20 +8,13 @@ from typing import Any
 import numpy as np
 
 from shoestring.study.compare import VERSION, Comparison, score_of
-from shoestring.tasks.glue import GLUE
+from shoestring.tasks.base import task_spec
 from shoestring.utils.files import to_csv
 from shoestring.utils.units import parse_budget
 
 # Of any false claim in a whole comparison: under 5%, since scores are not quite normal.
 _RISK = 0.04
 Scores = Sequence[float | None]  # one for each seed; None where a run gave no score
-
-_TASK_METRICS = {
-    "classify": "macro_f1",
-    "regress": "spearman",
-    "seq2seq": "rouge_l",
-    "sni": "rouge_l",
-}
 
 
 def judge(
@@ -74,7 +67,7 @@ def results(comparison: Comparison) -> dict[str, Any]:
     """`variants` is the table of the largest budget."""
     question, metric = comparison.question, comparison.metric
     task = (question.tuning or {}).get("task.name")
-    metric = metric if task is None else GLUE[task].metric if task in GLUE else _TASK_METRICS[task]
+    metric = metric if task is None else task_spec(task).metric
     names, sign, ending = [*question.variants], -1 if task else 1, "-tuned" if task else ""
 
     def scores(budget: str, name: str) -> Scores:

@@ -1,31 +1,67 @@
-"""What the fine-tuning tasks share: batches that are padded only to their longest row."""
+"""What the fine-tuning tasks share, and what each says of itself."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoestring.budget.flops import row_flops
 from shoestring.events import UpdatePlan
+from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
 from shoestring.protocols import MicroBatches
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.registry import TASKS, load_spec
 from shoestring.settings.schema import Settings
-from shoestring.tasks.examples import Encoded
+from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.files import to_csv, write_text
 
 
-class FinetuneTask(nn.Module):
+class FinetuneTask(TrainModule):
+    """A subclass has `batch`, `forward` and `predictions`. Rows are padded to the longest."""
+
+    head: ClassVar[str]  # tasks with the same one can score each other's models
+
     def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
-        super().__init__()
-        self.model, self.settings, self.tokenizer = model, settings, tokenizer
+        super().__init__(model)
+        self.settings, self.tokenizer = settings, tokenizer
         self.vocab, self._eval_batch = Vocabulary.of(tokenizer), settings.eval.batch
+
+    @classmethod
+    def require_model(cls, config: Architecture, name: str, task: str) -> None:
+        """Refuse one that cannot learn the task."""
+
+    @classmethod
+    def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
+        return config
+
+    @classmethod
+    def head_lr(cls, config: Architecture, data: TaskData) -> float | None:
+        """A new head's rate, over the share of their size by which the other weights move."""
+        return None
+
+    @classmethod
+    def encode(
+        cls,
+        examples: Sequence[Example],
+        tokenizer: Tokenizer,
+        config: Architecture,
+        settings: Settings,
+    ) -> list[Encoded]:
+        return frame(examples, tokenizer, config, settings.data.length)
+
+    def init_head(self, train: Sequence[Encoded]) -> None:
+        """Before any weights are loaded."""
 
     def batch(self, examples: Sequence[Encoded]) -> Any:
         raise NotImplementedError
 
-    def predictions(self, batch: Any) -> list[dict[str, Any]]:
+    def predictions(self, batch: Any) -> list[Cells]:
         """For each row, its `prediction` and whatever else is known of it."""
         raise NotImplementedError
 
@@ -50,6 +86,39 @@ class FinetuneTask(nn.Module):
         order = sorted(range(len(examples)), key=lambda place: -len(examples[place].ids))
         for places in (order[start : start + size] for start in range(0, len(order), size)):
             yield self.batch([examples[place] for place in places]), places
+
+
+def write_csv(stem: Path, rows: list[Cells]) -> None:
+    write_text(stem.with_name(f"{stem.name}.csv"), to_csv([*rows[0]], rows))
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """All that the rest of shoestring knows of a task."""
+
+    module: type[FinetuneTask]
+    metric: str  # that `compare` and a suite judge by; higher is better
+    load: Callable[[Settings, Tokenizer], TaskData]
+    load_held_out: Callable[[Settings, Tokenizer, Architecture], TaskData]  # for `evaluate`
+    packages: tuple[str, ...] = ()
+    budget: str = "5epochs"
+    length: int = 512
+    may_outgrow_context: bool = False  # where the model's positions are relative
+    batch_size: int = 16
+    lr_factor: float = 1.0
+    bare_quotes: bool = False  # in its files, quotation marks are text
+    write_predictions: Callable[[Path, list[Cells]], None] = write_csv  # of a test split
+    subtasks: Callable[[str], list[str]] | None = None  # of a suite, from its --data
+
+
+def task_spec(name: str | None) -> TaskSpec:
+    return load_spec(TASKS[str(name)])
+
+
+def task_of(config: Architecture) -> str:
+    """The one that a model was fine-tuned for. A published model tells only by its head."""
+    by_head = "classify" if config.labels[1:] else "regress" if config.labels else "seq2seq"
+    return (config.task or {}).get("name") or by_head
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> tuple[Tensor, Tensor]:

@@ -3,13 +3,13 @@
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from shoestring.data.reading.fields import LIKELY, is_prose, plain
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
-from shoestring.tasks.examples import Example, Fields, Kind, Row
+from shoestring.tasks.examples import Cells, Example, Fields, Row
 
 log = logging.getLogger(__name__)
 
@@ -19,20 +19,27 @@ _PAIRS = (
     *(("question", "sentence"), ("instruction", "input")),
 )
 _INPUTS = ("input", "source", "prompt", "question")
-_TARGETS: dict[Kind, tuple[str, ...]] = {
-    "classify": ("label", "labels", "gold_label", "class", "category", "target", "sentiment", "y"),
-    "regress": ("label", "score", "target", "rating", "value", "y"),
-    "seq2seq": ("target", "output", "summary", "answer", "response", "completion", "label"),
-}
-HEADERS = (*_INPUTS, *(name for names in (*_PAIRS, *_TARGETS.values()) for name in names))
+_LABELS = ("label", "labels", "gold_label", "class", "category", "target", "sentiment", "y")
+_NUMBERS = ("label", "score", "target", "rating", "value", "y")
+_ANSWERS = ("target", "output", "summary", "answer", "response", "completion", "label")
+HEADERS = (*_INPUTS, *(name for names in (*_PAIRS, _LABELS, _NUMBERS, _ANSWERS) for name in names))
 
 _NO_LABEL = ("", "nan", "n/a", "#n/a", "null")  # but NA may be a region, and - a sentiment
-_MISSING = {"seq2seq": ("",), "classify": _NO_LABEL, "regress": (*_NO_LABEL, "na", "-")}
 
 
-def header_names(settings: Settings) -> tuple[str, ...]:
+class Target(NamedTuple):
+    """What a task's target column is usually called, and what a cell of it means."""
+
+    columns: tuple[str, ...]
+    parse: Callable[[str, str], Any]  # a cell's text, and its place for an error
+    missing: tuple[str, ...] = _NO_LABEL
+    is_prose: bool = False
+    is_class: bool = False
+
+
+def header_names(settings: Settings, target: Target | None = None) -> tuple[str, ...]:
     named = (settings.task.pair_field, settings.task.label_field, settings.task.group_field)
-    return (*HEADERS, *(plain(name) for name in named if name))
+    return (*HEADERS, *(target.columns if target else ()), *(plain(name) for name in named if name))
 
 
 class Columns:
@@ -57,20 +64,20 @@ class Columns:
         return InputError(f"In {self.file} {problem}: {listed}. Name one: --set {setting}=NAME.")
 
 
-def find_fields(rows: Sequence[Row], settings: Settings, kind: Kind | None) -> Fields:
-    """Without a `kind`, no label is looked for."""
+def find_fields(rows: Sequence[Row], settings: Settings, target: Target | None) -> Fields:
+    """Without a `target`, no label is looked for."""
     columns, task = Columns(rows), settings.task
     named = {
         "data.text_field": settings.data.text_field,
         "task.pair_field": None if task.pair_field == "none" else task.pair_field,
-        "task.label_field": task.label_field if kind else None,
+        "task.label_field": task.label_field if target else None,
         "task.group_field": task.group_field,
     }
     text, pair, label, group = (name and columns.named(name, key) for key, name in named.items())
-    if kind and not label:
-        label = _label(columns, kind, taken=(text, pair, group))
+    if target and not label:
+        label = _label(columns, target, taken=(text, pair, group))
     if not text:
-        text, found = _texts(columns, kind, taken=(pair, label, group))
+        text, found = _texts(columns, target, taken=(pair, label, group))
         pair = pair or (None if task.pair_field else found)
     elif not task.pair_field:
         pair = columns.first_of(second for first, second in _PAIRS if first == plain(text))
@@ -86,19 +93,19 @@ def find_fields(rows: Sequence[Row], settings: Settings, kind: Kind | None) -> F
     return fields
 
 
-def _label(columns: Columns, kind: Kind, taken: Sequence[str | None]) -> str:
+def _label(columns: Columns, target: Target, taken: Sequence[str | None]) -> str:
     free = [name for name in columns.values if name not in taken]
     if len(columns.values) == 1:
         raise InputError(f"{columns.file} has one column, and so no labels. Add a column `label`.")
-    if (usual := columns.first_of(_TARGETS[kind])) in free:
+    if (usual := columns.first_of(target.columns)) in free:
         return str(usual)
     prose = [name for name in free if is_prose(columns.values[name])]
-    if kind == "seq2seq":
+    if target.is_prose:
         likely = prose[1:] if len(prose) == 2 and not taken[0] else prose
     else:
         likely = [name for name in free if name not in prose and plain(name) not in LIKELY]
         likely = [name for name in likely if plain(name) not in ("id", "idx", "index")]
-    if kind == "classify":
+    if target.is_class:
         counts = {name: len({*map(str, columns.values[name])}) for name in likely}
         likely = [name for name in likely if 1 < counts[name] < len(columns.values[name])]
     if len(likely) != 1:
@@ -108,7 +115,7 @@ def _label(columns: Columns, kind: Kind, taken: Sequence[str | None]) -> str:
 
 
 def _texts(
-    columns: Columns, kind: Kind | None, taken: Sequence[str | None]
+    columns: Columns, target: Target | None, taken: Sequence[str | None]
 ) -> tuple[str, str | None]:
     free = [name for name in columns.values if name not in taken]
     for names in _PAIRS:
@@ -122,7 +129,7 @@ def _texts(
     if usual and (plain(usual) == "text" or len(prose) <= 1):
         return usual, None
     likely = prose or free
-    if len(likely) == 1 or (len(prose) == 2 and kind != "seq2seq"):
+    if len(likely) == 1 or (len(prose) == 2 and not (target and target.is_prose)):
         return likely[0], likely[1] if likely[1:] else None
     problem = "it is unclear which column holds the text"
     raise columns.unclear(problem, likely or columns.values, "data.text_field")
@@ -152,22 +159,18 @@ def number_of(cell: Any, place: str) -> float:
     raise InputError(f"{place}: '{text[:40]}' is not a number. Repair it, or use --task classify.")
 
 
-def to_examples(rows: Sequence[Row], fields: Fields, kind: Kind | None) -> list[Example | None]:
-    """One for each row: None where the text or, given a `kind`, the target is missing."""
+def to_examples(rows: Sequence[Row], fields: Fields, target: Target | None) -> list[Example | None]:
+    """One for each row: None where the text or, given a `target`, the target is missing."""
     columns, keys = Columns(rows), ("data.text_field", "task.pair_field", "task.label_field")
-    names = fields if kind else fields._replace(label=None)
+    names = fields if target else fields._replace(label=None)
     text, pair, label = (n and columns.named(n, key) for n, key in zip(names, keys, strict=True))
 
-    def example(place: str, row: dict[str, Any]) -> Example | None:
+    def example(place: str, row: Cells) -> Example | None:
         found = Example(text_of(row.get(str(text))), text_of(row.get(pair)) if pair else None)
-        target = text_of(row.get(label)) if label else ""
-        if not found.text or (kind and target.lower() in _MISSING[kind]):
+        cell = text_of(row.get(label)) if label else ""
+        if not found.text or (target and cell.lower() in target.missing):
             return None
-        if kind == "classify" and "\n\n" in target:
-            raise InputError(f"{place} has several labels. Give each row one.")
-        if kind == "regress":
-            return found._replace(target=number_of(target, place))
-        return found._replace(target=[target] if kind == "seq2seq" else label_of(target) or None)
+        return found._replace(target=target.parse(cell, place)) if target else found
 
     return [example(*row) for row in rows]
 
@@ -181,3 +184,14 @@ def usable(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Exam
             f"Skipped {len(places):,} rows without text or label, the first at {places[0]}."
         )
     return [*filter(None, examples)]
+
+
+def _class_of(cell: str, place: str) -> str:
+    if "\n\n" in cell:
+        raise InputError(f"{place} has several labels. Give each row one.")
+    return label_of(cell)
+
+
+CLASS = Target(_LABELS, _class_of, is_class=True)
+NUMBER = Target(_NUMBERS, number_of, (*_NO_LABEL, "na", "-"))
+ANSWER = Target(_ANSWERS, lambda cell, _: [cell], ("",), is_prose=True)

@@ -8,19 +8,28 @@ from torch import Tensor, nn
 
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
+from shoestring.models.train_module import TrainModule
 from shoestring.protocols import MicroBatches, Term
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Any]]
 
 
-class CustomTask(nn.Module):
+class CustomModule(TrainModule):
     """Here an example, to the loop, is one of the user's batches."""
 
-    def __init__(self, model: nn.Module, loss: LossFunction) -> None:
-        super().__init__()
-        self.model = model
+    def __init__(self, model: Any, loss: LossFunction) -> None:
+        super().__init__(model)
         self._loss = loss
         self._weights = sum(parameter.numel() for parameter in model.parameters())
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return ()
+
+    def active_layers(self) -> None:
+        return None
+
+    def use_sparse_gradients(self) -> None:
+        """That is the user's to choose."""
 
     def collate(self, examples: Sequence[Any], plan: UpdatePlan) -> MicroBatches:
         tokens = sum(map(_tokens, examples))
@@ -28,7 +37,7 @@ class CustomTask(nn.Module):
         counts = {"loss": sum(map(_rows, examples))}
         return MicroBatches(examples, counts, tokens, 6.0 * self._weights * tokens)
 
-    def forward(self, batch: Any, sample_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: Any) -> dict[str, Term]:
         """A stranger's labels cannot be replaced, so curvature comes from the true ones."""
         results = self._loss(self.model, batch)
         if not isinstance(results, Mapping):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from shoestring.data.sampler import scramble, shuffled
 from shoestring.settings.architecture import Architecture
 from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.files import fingerprint
 
-Kind = Literal["classify", "regress", "seq2seq"]
-Row = tuple[str, dict[str, Any]]  # where it stands, and its cells by column
+Cells = dict[str, Any]  # by column
+Row = tuple[str, Cells]  # where it stands, and its cells
 
 _POOL = 50  # batches whose examples are sorted together
 
@@ -31,12 +32,15 @@ class Fields(NamedTuple):
 
 @dataclass
 class TaskData:
-    kind: Kind
     fields: Fields
     train: list[Example]
     valid: dict[str, list[Example]]
     tests: dict[str, list[Example]] = field(default_factory=dict)  # by prediction file
     labels: tuple[str, ...] = ()
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.train, self.valid)
 
 
 class Encoded(NamedTuple):
@@ -47,20 +51,17 @@ class Encoded(NamedTuple):
     answers: Sequence[list[int]] = ()  # their ids
 
 
-def encode_examples(
+def frame(
     examples: Sequence[Example],
     tokenizer: Tokenizer,
     config: Architecture,
     length: int,
-    most_answer: int,
+    keep_end: bool = False,
 ) -> list[Encoded]:
+    """Each text or pair between the model's special tokens. One that is too long loses its end or,
+    with `keep_end`, its beginning.
+    """
     specials = special_ids(Vocabulary.of(tokenizer), config)
-    is_prompt = config.family == "decoder" and not config.labels
-    if is_prompt:  # the answer shares its row, on a new line
-        most_answer = min(most_answer, length // 2)
-        length -= most_answer
-        examples = [Example(_as_prompt(example), None, example.target) for example in examples]
-    numbers = {label: number for number, label in enumerate(config.labels)}
     firsts = tokenizer.encode_all([example.text for example in examples])
     seconds = tokenizer.encode_all([example.pair or "" for example in examples])
     encoded = []
@@ -68,20 +69,12 @@ def encode_examples(
         words = template(config, example.pair is not None)
         room = max(1, length - sum(word in specials for word in words))
         is_cut = len(first) + len(second) > room
-        first, second = (first[-room:], []) if is_prompt else _cut_longest(first, second, room)
+        first, second = (first[-room:], []) if keep_end else _cut_longest(first, second, room)
         parts = [{"$A": first, "$B": second}.get(word, [specials.get(word, 0)]) for word in words]
         ids = [token for part in parts for token in part] or [specials["eos"]]
         boundary = len(ids) if example.pair is None else len(ids) - len(second) - 1
-        target, answers = example.target, []
-        if isinstance(target, list):
-            answers = [[*tokenizer.encode(t)[: most_answer - 1], specials["eos"]] for t in target]
-        target = numbers.get(target) if isinstance(target, str) else target
-        encoded.append(Encoded(ids, boundary, is_cut, target, answers))
+        encoded.append(Encoded(ids, boundary, is_cut, example.target))
     return encoded
-
-
-def _as_prompt(example: Example) -> str:
-    return "\n".join(filter(None, (example.text, example.pair))).rstrip() + "\n"
 
 
 def _cut_longest(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:

@@ -1,5 +1,6 @@
 """The GLUE tasks (Wang et al., 2018), in their own layout or through `datasets`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,9 +8,12 @@ from shoestring.data.reading.hub_datasets import parse_name, using_datasets
 from shoestring.data.reading.sources import HUB, find_files
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
-from shoestring.tasks.columns import HEADERS, Columns, label_of, to_examples
-from shoestring.tasks.examples import Example, Fields, Kind, Row, TaskData
-from shoestring.tasks.tabular import DEV, TEST, TRAIN, labelled, read_rows, split_files
+from shoestring.tasks.base import TaskSpec
+from shoestring.tasks.classification import PACKAGES, Classification, Regression
+from shoestring.tasks.columns import CLASS, HEADERS, NUMBER, Columns, label_of, to_examples
+from shoestring.tasks.examples import Cells, Example, Fields, Row, TaskData
+from shoestring.tasks.tabular import DEV, TEST, TRAIN, as_held_out, labelled, read_rows, split_files
+from shoestring.utils.files import write_text
 
 
 class Glue(NamedTuple):
@@ -50,7 +54,7 @@ def tasks_in(data: str) -> list[str]:
 
 def load_glue(settings: Settings, name: str, with_training: bool = True) -> TaskData:
     task = GLUE[name]
-    kind: Kind = "classify" if task.labels else "regress"
+    target = CLASS if task.labels else NUMBER
 
     def examples(split: str, ending: str = "") -> list[Example]:
         rows = _rows(settings, name, split, ending)
@@ -63,14 +67,16 @@ def load_glue(settings: Settings, name: str, with_training: bool = True) -> Task
             found = to_examples(rows, _fields(rows, task, False), None) if rows else []
             return [example or Example("") for example in found]
         fields = _fields(rows, task, True)
-        return labelled([_named_label(row, str(fields.label), task) for row in rows], fields, kind)
+        return labelled(
+            [_named_label(row, str(fields.label), task) for row in rows], fields, target
+        )
 
-    first, *second = (names.split("|")[-(name == "mrpc")] for names in task.texts)
+    first, *second = (names.split("|")[-1 if name == "mrpc" else 0] for names in task.texts)
     train = examples(TRAIN) if with_training else []
     valid = {ending[1:] or "dev": examples(DEV, ending) for ending, _ in task.parts}
     tests = {task.folder + file: examples(TEST, ending) for ending, file in task.parts}
     fields = Fields(first, second[0] if second else None, "label")
-    return TaskData(kind, fields, train, valid, {k: v for k, v in tests.items() if v}, task.labels)
+    return TaskData(fields, train, valid, {k: v for k, v in tests.items() if v}, task.labels)
 
 
 def _rows(settings: Settings, name: str, split: str, ending: str) -> list[Row]:
@@ -99,7 +105,7 @@ def _subfolder(data: str, name: str) -> Path | None:
 
 def _fields(rows: list[Row], task: Glue, with_label: bool) -> Fields:
     columns, found = Columns(rows), []
-    for names in (*task.texts, *[_LABEL] * with_label):
+    for names in (*task.texts, _LABEL) if with_label else task.texts:
         if (name := columns.first_of(names.split("|"))) is None:
             raise InputError(
                 f"{columns.file} has no column '{names.split('|')[0]}', as {task.folder} does. For "
@@ -121,3 +127,33 @@ def _named_label(row: Row, column: str, task: Glue) -> Row:
     if (label := by_number.get(label, label)) not in task.labels:
         raise InputError(f"{place}: the label is '{label[:40]}'. Write {' or '.join(task.labels)}.")
     return place, cells | {column: label}
+
+
+def _write_tsv(stem: Path, rows: list[Cells]) -> None:
+    """As the leaderboard wants them."""
+    values = (row["prediction"] for row in rows)
+    values = (f"{min(max(v, 0), 5):.3f}" if isinstance(v, float) else v for v in values)
+    lines = "".join(f"{index}\t{value}\n" for index, value in enumerate(values))
+    write_text(stem.with_name(f"{stem.name}.tsv"), f"index\tprediction\n{lines}")
+
+
+class BinaryClassification(Classification):
+    f1_of_second = True
+
+
+def _spec(name: str) -> TaskSpec:
+    task = GLUE[name]
+    return TaskSpec(
+        {0: Regression, 2: BinaryClassification}.get(len(task.labels), Classification),
+        task.metric,
+        load=lambda settings, _: load_glue(settings, name),
+        load_held_out=lambda settings, *_: load_glue(as_held_out(settings), name, False),
+        packages=PACKAGES,
+        length=128,
+        bare_quotes=True,
+        write_predictions=_write_tsv,
+    )
+
+
+COLA, SST2, MRPC, STSB, QQP, MNLI, QNLI, RTE = map(_spec, GLUE)
+SUITE = replace(SST2, subtasks=tasks_in)

@@ -3,6 +3,7 @@
 import json
 import string
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,18 @@ from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Example, Fields, TaskData
+from shoestring.tasks.tabular import as_held_out
+from shoestring.tasks.text_to_text import SEQ2SEQ, prompt_room
+from shoestring.tokenizer.tokenizer import Tokenizer
 
 Fits = Callable[[str], bool]
 
 
-def load_sni(settings: Settings, fits: Fits, with_training: bool = True) -> TaskData:
+def load_sni(settings: Settings, tokenizer: Tokenizer, with_training: bool = True) -> TaskData:
+    def fits(text: str) -> bool:
+        return len(tokenizer.encode(text)) < room
+
+    room = prompt_room(settings)
     folder = Path(settings.corpus[0]).expanduser()
     train, test = (_files(folder, split) for split in ("train", "test"))
     if not train and not test:  # a plain folder of tasks
@@ -50,7 +58,7 @@ def load_sni(settings: Settings, fits: Fits, with_training: bool = True) -> Task
     valid = {file.stem: found for file in test if (found := examples(file))}
     if not valid or (with_training and not taught):
         raise InputError(f"The tasks in {folder} have no instances. Name others.")
-    return TaskData("seq2seq", Fields("input", None, "output"), taught, valid)
+    return TaskData(Fields("input", None, "output"), taught, valid)
 
 
 def prompt(task: dict[str, Any], text: str, fits: Fits) -> str:
@@ -83,3 +91,14 @@ def _sentence(text: str) -> str:
 
 def _listed(value: str | list[str]) -> list[str]:
     return [value] if isinstance(value, str) else [value[0], *value[1:]]
+
+
+SNI = replace(
+    SEQ2SEQ,
+    load=load_sni,
+    load_held_out=lambda s, tokenizer, _: load_sni(as_held_out(s), tokenizer, with_training=False),
+    budget="2epochs",
+    length=1024,
+    may_outgrow_context=True,
+    lr_factor=0.5,
+)

@@ -6,22 +6,28 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from shoestring.data.reading.context import Reading
 from shoestring.data.reading.documents import read_documents
+from shoestring.data.reading.fields import plain
 from shoestring.data.reading.kinds import is_worth_opening
 from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
+from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import DataSettings, Settings
+from shoestring.tasks.base import FinetuneTask, TaskSpec, task_of, task_spec
 from shoestring.tasks.columns import (
     Columns,
+    Target,
     find_fields,
     header_names,
     label_of,
     to_examples,
     usable,
 )
-from shoestring.tasks.examples import Example, Fields, Kind, Row, TaskData
+from shoestring.tasks.examples import Example, Fields, Row, TaskData
+from shoestring.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -30,28 +36,72 @@ _MOST_LABELS = 10_000
 TRAIN, DEV, TEST = "train(?:ing)?", "(?:dev|val|valid|validation)", "test"
 
 
-def load_own(settings: Settings, kind: Kind) -> TaskData:
+def tabular_task(module: type[FinetuneTask], target: Target, metric: str, **more: Any) -> TaskSpec:
+    """One that reads rows with a text, perhaps a second text, and a target."""
+
+    def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
+        rows, fields = read_as_trained(settings, config, target)
+        return TaskData(fields, [], {"dev": labelled(rows, fields, target)})
+
+    return TaskSpec(module, metric, lambda s, _: load_table(s, target), load_held_out, **more)
+
+
+def load_table(settings: Settings, target: Target) -> TaskData:
     def read(files: list[Path]) -> list[Row]:
-        return read_rows(files, settings.data, header_names(settings)) if files else []
+        return read_rows(files, settings.data, header_names(settings, target)) if files else []
 
     train, valid, test = map(read, _files(settings))
-    fields = find_fields(train, settings, kind)
+    fields = find_fields(train, settings, target)
     if not valid:
         train, valid = _split(train, fields, settings)
     elif settings.task.group_field:
         _warn_of_shared_groups(train, valid, settings.task.group_field)
     data = TaskData(
-        kind, fields, labelled(train, fields, kind), {"dev": labelled(valid, fields, kind)}
+        fields, labelled(train, fields, target), {"dev": labelled(valid, fields, target)}
     )
     if test:
         data.tests["test"] = [found or Example("") for found in to_examples(test, fields, None)]
-    if kind == "classify":
+    if target.is_class:
         _settle_labels(data)
     return data
 
 
-def labelled(rows: list[Row], fields: Fields, kind: Kind) -> list[Example]:
-    return usable(rows, to_examples(rows, fields, kind))
+def read_as_trained(
+    settings: Settings, config: Architecture, target: Target | None
+) -> tuple[list[Row], Fields]:
+    """The columns that the model was trained on or, failing those, whichever look right."""
+    card = config.task or {}
+    bare_quotes = task_spec(task_of(config)).bare_quotes
+    usual = Fields(*(card.get(role) for role in Fields._fields))  # type: ignore[arg-type]
+    headers = (
+        *header_names(settings, target),
+        "#1 string",
+        *(plain(name) for name in usual if name),
+    )
+    rows = read_rows(find_files(settings.corpus), settings.data, headers, bare_quotes)
+    columns, task = Columns(rows), settings.task
+    text, pair, label = (
+        columns.first_of([name] if name and not name.isdigit() else []) for name in usual
+    )
+    data = settings.data.model_copy(update={"text_field": settings.data.text_field or text})
+    named = {"pair_field": task.pair_field or pair, "label_field": task.label_field or label}
+    named["pair_field"] = named["pair_field"] or ("none" if card and not usual.pair else None)
+    known = settings.model_copy(update={"data": data, "task": task.model_copy(update=named)})
+    fields = find_fields(rows, known, target)
+    if usual.pair and not fields.pair:
+        problem = "the model needs a second text. The columns are"
+        raise columns.unclear(problem, columns.values, "task.pair_field")
+    return rows, fields
+
+
+def as_held_out(settings: Settings) -> Settings:
+    """A single file is the one to score, whatever its name."""
+    is_file = Path(settings.corpus[0]).is_file()
+    return settings.model_copy(update={"valid": settings.corpus}) if is_file else settings
+
+
+def labelled(rows: list[Row], fields: Fields, target: Target) -> list[Example]:
+    return usable(rows, to_examples(rows, fields, target))
 
 
 def _files(settings: Settings) -> list[list[Path]]:

@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 
 from shoestring.budget.flops import head_flops, row_flops
+from shoestring.errors import InputError
 from shoestring.models.generation import SamplingConfig, answers, continuation
 from shoestring.objectives.base import NO_TARGET
 from shoestring.objectives.loss import token_terms
 from shoestring.protocols import Term
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, padded
-from shoestring.tasks.examples import Encoded
+from shoestring.tasks.columns import ANSWER
+from shoestring.tasks.examples import Cells, Encoded, Example, frame
+from shoestring.tasks.tabular import tabular_task
+from shoestring.tokenizer.tokenizer import Tokenizer
 
 _GREEDY = SamplingConfig(0, 0, 1, 0)
 
@@ -29,6 +35,36 @@ class AnswerBatch(NamedTuple):
 
 
 class TextToText(FinetuneTask):
+    head = "text"
+
+    @classmethod
+    def require_model(cls, config: Architecture, name: str, task: str) -> None:
+        if not (config.family_spec.generates and config.token_head):
+            raise InputError(
+                f"{name} cannot write text, as {task} needs. Name a seq2seq or gpt model."
+            )
+
+    @classmethod
+    def encode(
+        cls,
+        examples: Sequence[Example],
+        tokenizer: Tokenizer,
+        config: Architecture,
+        settings: Settings,
+    ) -> list[Encoded]:
+        room, most = prompt_room(settings), settings.task.max_answer
+        if config.causal:  # the answer shares its row, on a new line
+            most = settings.data.length - room
+            examples = [Example(_as_prompt(example), None, example.target) for example in examples]
+        return [
+            e._replace(
+                answers=[
+                    [*tokenizer.encode(t)[: most - 1], tokenizer.end_id] for t in e.target or ()
+                ]
+            )
+            for e in frame(examples, tokenizer, config, room, keep_end=config.causal)
+        ]
+
     def target_count(self, example: Encoded) -> int:
         return len(example.answers[0])
 
@@ -38,11 +74,11 @@ class TextToText(FinetuneTask):
             len(example.ids),
             self.target_count(example),
         )
-        length = prompt + answer * (config.family == "decoder")
+        length = prompt + answer if config.causal else prompt
         return row_flops(config, length, answer) + answer * head_flops(config, config.vocab_size)
 
     def batch(self, examples: Sequence[Encoded]) -> AnswerBatch:
-        pad, is_decoder = self.vocab.pad, self.model.config.family == "decoder"
+        pad, is_decoder = self.vocab.pad, self.model.config.causal
         leads = [example.ids if is_decoder else [pad] for example in examples]
         pairs = [
             (lead, e.answers[0] if e.answers else [pad])
@@ -59,7 +95,7 @@ class TextToText(FinetuneTask):
             [example.target for example in examples],
         )
 
-    def forward(self, batch: AnswerBatch, sample_labels: bool = False) -> dict[str, Term]:
+    def forward(self, batch: AnswerBatch) -> dict[str, Term]:
         model = self.model
         if model.decoder is None:
             hidden = model.hidden(batch.decoder_inputs)
@@ -71,7 +107,7 @@ class TextToText(FinetuneTask):
             model.copies(hidden, batch.decoder_inputs),
         )
         copies = copies and copies.at(batch.places)
-        terms = token_terms(model, states, batch.targets, (), sample_labels, copies)
+        terms = token_terms(self, states, batch.targets, (), copies)
         if self.training:
             return terms
         pairs = [*zip(self._answers(batch), batch.references, strict=True)]
@@ -83,7 +119,7 @@ class TextToText(FinetuneTask):
             name: Term(torch.tensor(total), len(pairs)) for name, total in scores.items()
         }
 
-    def predictions(self, batch: AnswerBatch) -> list[dict[str, Any]]:
+    def predictions(self, batch: AnswerBatch) -> list[Cells]:
         return [{"prediction": answer} for answer in self._answers(batch)]
 
     def _answers(self, batch: AnswerBatch) -> list[str]:
@@ -102,6 +138,16 @@ class TextToText(FinetuneTask):
         return [self.tokenizer.decode(row).strip() for row in rows]
 
 
+def prompt_room(settings: Settings) -> int:
+    length = settings.data.length
+    is_shared = settings.model.family_spec.causal
+    return length - min(settings.task.max_answer, length // 2) if is_shared else length
+
+
+def _as_prompt(example: Example) -> str:
+    return "\n".join(filter(None, (example.text, example.pair))).rstrip() + "\n"
+
+
 def rouge_l(answer: str, references: Sequence[str]) -> float:
     """From 0 to 100, against the best reference."""
     scores = (_scorer().score(reference, answer)["rougeL"].fmeasure for reference in references)
@@ -114,3 +160,6 @@ def _scorer() -> Any:
 
     # Naming the tokenizer avoids a line of logging that would set up the root logger.
     return rouge_scorer.RougeScorer(["rougeL"], tokenizer=tokenizers.DefaultTokenizer(True))
+
+
+SEQ2SEQ = tabular_task(TextToText, ANSWER, "rouge_l", packages=("rouge_score",), batch_size=8)

@@ -1,9 +1,15 @@
-"""Keeping the caller's `torch.set_default_dtype` away from our models."""
+"""Every change that shoestring makes to the state of the whole process.
 
+Only `float32_by_default` is undone afterwards. Importing the package changes nothing.
+"""
+
+import ctypes
+import platform
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 _lock = threading.Lock()
@@ -24,3 +30,29 @@ def float32_by_default() -> Iterator[None]:
     finally:
         with _lock:
             torch.set_default_dtype(_found.pop())
+
+
+def configure_process() -> None:
+    """Before training or scoring."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        torch.backends.cuda.matmul.allow_tf32 = True
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc hands large blocks back after every update, and faults them in again.
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)  # the most that glibc allows
+
+
+def reset_compiler() -> None:
+    import torch
+
+    torch._dynamo.config.optimize_ddp = False  # a block is small enough to be one graph
+    torch.compiler.reset()  # earlier runs in this process count against a limit of shapes
+
+
+def import_from_working_directory() -> None:
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)

@@ -3,15 +3,14 @@
 import ast
 import inspect
 import re
-import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module, invalidate_caches
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from shoestring.errors import InputError
+from shoestring.utils.global_state import import_from_working_directory
 
 _PATH = re.compile(r"([\w.]+):(\w+)(\(.*\))?", re.DOTALL)
 
@@ -33,8 +32,7 @@ def parse_path(path: str) -> tuple[str, str, dict[str, Any]]:
 def load(path: str, setting: str) -> Callable[..., Any]:
     """What the path names, with its arguments bound. The working directory is searched too."""
     module, name, arguments = parse_path(path)
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+    import_from_working_directory()
     invalidate_caches()  # the file may be new
     try:
         found = getattr(import_module(module), name)

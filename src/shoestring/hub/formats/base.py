@@ -77,7 +77,9 @@ class Format:
 
     def to_switches(self, hf_config: HFConfig) -> HFConfig:
         """Those of `Architecture` that the configuration decides."""
-        switches = DESIGNS[self.design] | {ours: hf_config[key] for ours, key in self.keys.items()}
+        switches = dict(DESIGNS[self.design].switches) | {
+            ours: hf_config[key] for ours, key in self.keys.items()
+        }
         head_width = switches["width"] // switches["heads"]
         return {"design": self.design, "head_width": head_width} | switches
 

@@ -1,0 +1,33 @@
+"""What a checkpoint holds. The keys are a stored format: see docs/formats.md."""
+
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+from shoestring.budget.clock import ClockState
+
+
+class OptimizersState(TypedDict):
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Any]  # by the name of each weight
+    optimizer_groups: list[list[Any]]  # of each optimizer, in each process that has its own
+    lookahead: dict[str, Any]
+
+
+class StepState(OptimizersState):
+    loss_scale: dict[str, float]
+    methods: dict[str, Any]
+
+
+class ManagerState(TypedDict):
+    kept: dict[str, int]
+    best_loss: float | None
+
+
+class Checkpoint(TypedDict):
+    updater: StepState
+    clock: ClockState
+    cursor: int
+    guard: dict[str, Any]
+    saver: ManagerState
+    random: list[dict[str, Any]]  # of each process

@@ -1,0 +1,65 @@
+"""What the loop trains: a model with its loss. Each objective and each task is one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from shoestring.events import Scores, UpdatePlan
+from shoestring.models.transformer import Transformer
+from shoestring.protocols import MicroBatches, Term
+
+
+class TrainModule(nn.Module):
+    """The loss is inside `forward`, so that DDP, FSDP and loss scaling see all of it."""
+
+    needs_every_example = False  # in `summarise`
+
+    def __init__(self, model: Transformer) -> None:
+        super().__init__()
+        self.model = model
+        self.sample_labels = False
+
+    def collate(self, examples: Any, plan: UpdatePlan) -> MicroBatches:
+        """The examples of one update, as the batches that `forward` takes."""
+        raise NotImplementedError
+
+    def forward(self, batch: Any) -> dict[str, Term]:
+        """The `loss`, and any metrics."""
+        raise NotImplementedError
+
+    def summarise(self, scores: Scores) -> Scores:
+        """Add the metrics that are not means over the examples, such as a correlation."""
+        return scores
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The units of sharding, compiling and activation checkpointing."""
+        return self.model.blocks()
+
+    def active_layers(self) -> int | None:
+        return self.model.active_config.layers
+
+    def use_sparse_gradients(self) -> None:
+        self.model.use_sparse_gradients()
+
+    @contextmanager
+    def sampling_labels(self) -> Iterator[None]:
+        """Inside, a module that can do so draws its targets from its own predictions."""
+        self.sample_labels = True
+        try:
+            yield
+        finally:
+            self.sample_labels = False
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each submodule is in the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,71 @@
+"""The JSON objects that a run stores. docs/formats.md says what each key means."""
+
+from typing import Any, NotRequired, TypedDict
+
+from shoestring.events import ScoresJSON, Status
+from shoestring.settings.keys import Flat
+
+Line = dict[str, Any]  # of metrics.jsonl: its keys depend on the event and on the metrics
+
+
+class BudgetSummary(TypedDict):
+    unit: str
+    total: float
+    spent: float
+
+
+class MethodSummary(TypedDict, total=False):
+    proxy: dict[str, float]
+
+
+class TaskSummary(TypedDict):
+    """Of one task in a suite."""
+
+    valid: ScoresJSON  # the medians
+    seeds: dict[str, ScoresJSON | None]
+    median_run: str
+
+
+class Summary(MethodSummary):
+    """summary.json. That of a suite has `tasks`, and lacks what cannot be added up."""
+
+    version: int
+    status: Status
+    steps: int
+    tokens: int
+    epochs: NotRequired[float]
+    flops: NotRequired[float]
+    parameters: int
+    budget: BudgetSummary
+    training_seconds: float
+    setup_seconds: float
+    saving_seconds: NotRequired[float]
+    evaluation_seconds: NotRequired[float]
+    resumed_from_step: int | None
+    weights_sha256: str | None
+    sample: str | None
+    data: NotRequired[dict[str, int]]
+    valid: ScoresJSON | None
+    tasks: NotRequired[dict[str, TaskSummary]]
+    dry_run: NotRequired[bool]
+
+
+class Start(TypedDict):
+    hardware: str
+    changes: dict[str, list[object]]  # each setting's value before, and now
+
+
+class RunRecord(TypedDict, total=False):
+    """run.json."""
+
+    version: int
+    corpus: str
+    inputs: dict[str, str]
+    settings: Flat
+    automatic: list[str]
+    starts: list[Start]
+    architecture: dict[str, Any]
+    end_token: str
+    earlier_budgets: list[str]
+    extended_by: str
+    extending: Flat | None  # until the extension has been carried out
