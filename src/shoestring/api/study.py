@@ -112,7 +112,7 @@ def calibrate(
     )
     if path.exists() or not path.parent.is_dir():
         raise InputError(f"--out {out} must be a new file in a folder that exists. Choose another.")
-    from shoestring.planning.reference_time import measure_prices
+    from shoestring.planning.calibrate import measure_prices
 
     request = request.fixing({"budget": str(request.settings.budget or "1m"), "prices": None})
     write_json(path, prices := measure_prices(request).model_dump())

@@ -6,7 +6,8 @@ from shoestring.settings.architecture import Architecture
 def block_weights(config: Architecture) -> int:
     """Matrix weights in one block, without cross-attention."""
     queries, keys, values = config.attention_sizes
-    return config.width * (2 * queries + keys + values + (2 + config.gated) * config.feed_forward)
+    feed_forward = (3 if config.gated else 2) * config.feed_forward
+    return config.width * (2 * queries + keys + values + feed_forward)
 
 
 def stack_flops(config: Architecture, layers: int, length: int) -> float:
@@ -31,4 +32,4 @@ def row_flops(config: Architecture, length: int, target_length: int = 0) -> floa
 def head_flops(config: Architecture, rows: float) -> float:
     """Per target, when that many rows of the head are scored."""
     has_map = config.head_transform or config.embedding_width is not None
-    return 6.0 * config.table_width * (rows + has_map * config.width)
+    return 6.0 * config.table_width * (rows + (config.width if has_map else 0))

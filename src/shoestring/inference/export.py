@@ -57,7 +57,7 @@ def _writer(name: str, format: str) -> Writer:
         card = (source / CARD).read_text("utf-8", "replace")
     else:
         card = copy_card(read_json(source / "config.json"))
-    kept = {*files, *[source / CARD] * bool(history)}
+    kept = {*files, source / CARD} if history else {*files}
     others = {path.relative_to(source).parts[0] for path in {*visible_files(source)} - kept}
     if local and others:
         log.warning(f"These files of {name} are not exported: {', '.join(sorted(others))}.")
