@@ -14,7 +14,7 @@ from shoestring.errors import ShoestringError
 from shoestring.events import Usage
 from shoestring.settings.schema import Settings
 
-_WORK_PER_SAVE, _LEAST_SECONDS = 100, 5.0  # so saving takes a hundredth of the time at most
+_WORK_PER_SAVE, _MIN_SECONDS = 100, 5.0  # so saving takes a hundredth of the time at most
 BEFORE_DECAY, BEST = "before_decay", "best"
 
 
@@ -28,7 +28,8 @@ class CheckpointManager:
         self.save_seconds = 0.0  # that a save is expected to take
         self._clock, self._enabled = clock, settings.checkpoint.enabled
         self._every = settings.checkpoint.every if self._enabled else None
-        self._keep = settings.checkpoint.keep
+        keep = settings.checkpoint.keep
+        self._keep = None if keep == "all" else keep
         self._keeps_best = settings.eval.enabled and settings.checkpoint.keep_best
         self._decay_start = decay_start(settings.schedule)
         self._best_loss = math.inf
@@ -51,7 +52,7 @@ class CheckpointManager:
         if self._every:
             return clock.crossed(self._every, before)
         waited = clock.usage.seconds - self._saved_at.seconds
-        return waited >= max(_LEAST_SECONDS, _WORK_PER_SAVE * self.save_seconds)
+        return waited >= max(_MIN_SECONDS, _WORK_PER_SAVE * self.save_seconds)
 
     def note_score(self, loss: float) -> None:
         if self._keeps_best and loss < self._best_loss:
@@ -60,12 +61,11 @@ class CheckpointManager:
     def save(self, state: Checkpoint) -> tuple[Path, float]:
         """Returns its folder, and the seconds that it took."""
         start, step = time.perf_counter(), self._clock.usage.steps
-        keep = self._keep
         spared = [*self.kept.values(), *self._clock.forced_saves]
 
         def write() -> float:
             self.checkpoints.save(step, state)
-            self.checkpoints.prune(None if keep == "all" else keep, spared)
+            self.checkpoints.prune(self._keep, spared)
             return time.perf_counter() - start
 
         seconds = self._group.on_main(write)
@@ -80,7 +80,7 @@ class CheckpointManager:
         return found
 
     def load_good(self, proven_step: int) -> tuple[int, Checkpoint] | None:
-        """The latest with weights that proved sound or, failing that, the oldest."""
+        """The latest with weights that proved good or, failing that, the oldest."""
         return self._load_first(
             lambda steps: sorted(steps, key=lambda s: (s > proven_step, abs(s - proven_step)))
         )
@@ -88,14 +88,16 @@ class CheckpointManager:
     def _load_first(
         self, ordered: Callable[[list[int]], list[int]]
     ) -> tuple[int, Checkpoint] | None:
-        """The main process finds a sound one, and the others then read it too."""
+        """The main process finds an intact one, and the others then read it too."""
         group, checkpoints = self._group, self.checkpoints
         with group.barrier():
             found = checkpoints.load_first(ordered(checkpoints.steps())) if group.is_main else None
-        if (step := group.all_gather(found[0] if found else None)[0]) is None:
+        step = group.all_gather(found[0] if found else None)[0]
+        if step is None:
             return None
         with group.barrier():
-            if not (found := found or checkpoints.load_first([step], set_aside=False)):
+            found = found or checkpoints.load_first([step], set_aside=False)
+            if found is None:
                 raise ShoestringError(
                     f"Process {group.rank} cannot read {checkpoints.path(step)}. "
                     "Check the shared storage."

@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoestring.distributed.dtensor import whole
+from shoestring.distributed.dtensor import full_tensor
 from shoestring.errors import InputError
 
 log = logging.getLogger(__name__)
 _warn_once = cache(log.warning)
 
-_STORED_APART = re.compile(r"params|state|param_groups|defaults|_optimizer_\w+_hooks")
+_STORED_SEPARATELY = re.compile(r"params|state|param_groups|defaults|_optimizer_\w+_hooks")
 _FIXED = (Enum, torch.dtype, torch.device)  # a fresh optimizer has these already
 
 
@@ -84,7 +84,9 @@ class OptimizerState:
         return {
             name: self._encode(value)
             for name, value in values.items()
-            if not (_STORED_APART.fullmatch(name) or callable(value) or isinstance(value, _FIXED))
+            if not (
+                _STORED_SEPARATELY.fullmatch(name) or callable(value) or isinstance(value, _FIXED)
+            )
         }
 
     def _encode(self, value: Any) -> Any:
@@ -92,7 +94,7 @@ class OptimizerState:
         kind = type(value)
         if isinstance(value, Tensor):
             name = self._names.get(value)
-            return whole(value).cpu() if name is None else {"$weight": name}
+            return full_tensor(value).cpu() if name is None else {"$weight": name}
         if isinstance(value, np.ndarray | np.generic):
             return {"$numpy": torch.tensor(value)}
         if isinstance(value, bool | int | float | str | None):

@@ -9,7 +9,8 @@ import torch
 
 def rng_states(device: torch.device) -> dict[str, Any]:
     version, words, spare = random.getstate()
-    numpy: Any = np.random.get_state(legacy=True)
+    numpy = np.random.get_state(legacy=True)
+    assert isinstance(numpy, tuple)
     states = {
         "python": [version, torch.tensor(words), spare],
         "numpy": [numpy[0], torch.tensor(numpy[1].astype(np.int64)), *numpy[2:]],

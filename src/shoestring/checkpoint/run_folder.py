@@ -53,8 +53,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Of a run that has not trained, so that another can begin here."""
-        self.config.unlink(missing_ok=True)
-        for file in (self.summary, self.prices, self.replayed):
+        for file in (self.config, self.summary, self.prices, self.replayed):
             file.unlink(missing_ok=True)
         remove(self.checkpoints)
         remove(self.proxy)
@@ -71,10 +70,8 @@ class RunFolder:
 
     def update_record(self, **changes: Unpack[RunRecord]) -> None:
         """A value of None removes its key."""
-        record = {
-            **(self.read_record() if self.record.exists() else {"version": VERSION}),
-            **changes,
-        }
+        stored = self.read_record() if self.record.exists() else {"version": VERSION}
+        record = {**stored, **changes}
         write_json(self.record, {key: value for key, value in record.items() if value is not None})
 
     def read_tokenizer(self) -> Tokenizer:

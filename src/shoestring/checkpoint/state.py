@@ -1,10 +1,17 @@
 """What a checkpoint holds. The keys are a stored format: see docs/formats.md."""
 
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict, runtime_checkable
 
 from torch import Tensor
 
 from shoestring.budget.clock import ClockState
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
 
 
 class OptimizersState(TypedDict):
@@ -14,9 +21,16 @@ class OptimizersState(TypedDict):
     lookahead: dict[str, Any]
 
 
+class MethodsState(TypedDict, total=False):
+    grown: int  # the depth that stacking has reached
+    policy: object
+    selector: object
+    proxy_seconds: float
+
+
 class StepState(OptimizersState):
     loss_scale: dict[str, float]
-    methods: dict[str, Any]
+    methods: MethodsState
 
 
 class ManagerState(TypedDict):

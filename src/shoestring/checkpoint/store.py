@@ -1,4 +1,4 @@
-"""Checkpoints on disk: one folder per step, whole or absent, and checked before use."""
+"""Checkpoints on disk: one folder per step, written atomically, and checked before use."""
 
 import json
 import logging
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _STATE, _TENSORS, _CHECKSUMS = "state.json", "tensors.safetensors", "checksums.json"
-
 _TENSOR = "$tensor"
 
 
@@ -71,7 +70,7 @@ class Checkpoints:
         return join(read_json(folder / _STATE, VERSION), tensors)
 
     def load_first(self, steps: list[int], set_aside: bool = True) -> tuple[int, Checkpoint] | None:
-        """The first of these that is sound. Only a run's owner may set the others aside."""
+        """The first of these that is intact. Only a run's owner may set the others aside."""
         for step in steps:
             try:
                 return step, self.load(step)

@@ -1,4 +1,4 @@
-"""The device, the precision that suits it, and what it can do at best."""
+"""The device, the precision that suits it, and timing on it."""
 
 import math
 import os
@@ -43,10 +43,9 @@ class Hardware:
         count = f"{self.group.world_size} × " if self.group.world_size > 1 else ""
         if self.device.type == "cuda":
             return f"{count}{torch.cuda.get_device_name(self.device)}, {self.precision}"
-        threads = (
-            f" ({counted(torch.get_num_threads(), 'thread')})" if self.device.type == "cpu" else ""
-        )
-        return f"{count}{self.device.type}{threads}, {self.precision}"
+        if self.device.type == "cpu":
+            return f"{count}cpu ({counted(torch.get_num_threads(), 'thread')}), {self.precision}"
+        return f"{count}{self.device.type}, {self.precision}"
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
@@ -103,8 +102,8 @@ def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":
-        abilities = torch.cpu.get_capabilities()
-        return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+        capabilities = torch.cpu.get_capabilities()
+        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     return False
 
 
@@ -112,7 +111,7 @@ def _choose_device(name: str, group: ProcessGroup) -> torch.device:
     found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     found += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     wanted = {"auto": found[0], "cuda": "cuda:0"}.get(name, name)
-    if group.world_size > 1:  # each takes its own GPU, and Apple's cannot be shared out
+    if group.world_size > 1:  # each takes its own GPU, and Apple's cannot be shared
         wanted = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if "cuda" in wanted else "cpu"
         name = f"{name}, for process {group.rank}"
     if wanted not in found:

@@ -1,28 +1,32 @@
-"""Tensors that may be sharded. Plain ones pass through unchanged."""
+"""Tensors that FSDP may have sharded into DTensors. Plain ones pass through unchanged."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch import Tensor
 
-
-def is_sharded(value: Any) -> bool:
-    return hasattr(value, "full_tensor")  # importing its class takes a second
-
-
-def local(tensor: Any) -> Tensor:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
-def whole(value: Any) -> Any:
-    """Every process has to ask."""
+def is_sharded(value: object) -> TypeGuard["DTensor"]:
+    return hasattr(value, "full_tensor")  # importing DTensor takes a second
+
+
+def local(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def full_tensor(value: Any) -> Any:
+    """A collective. What is not a tensor passes through."""
     if not isinstance(value, Tensor):
         return value
-    held: Any = value.detach()
-    return held.full_tensor() if is_sharded(held) else held
+    value = value.detach()
+    return value.full_tensor() if is_sharded(value) else value
 
 
-def like(weight: Any, value: Any) -> Any:
-    """A whole tensor of that weight's shape, as the weight is sharded."""
+def shard_like(weight: Tensor | None, value: Any) -> Any:
+    """Shard a full tensor of that weight's shape as the weight is."""
     if not is_sharded(weight) or not isinstance(value, Tensor) or value.shape != weight.shape:
         return value
     from torch.distributed.tensor import distribute_tensor

@@ -20,11 +20,10 @@ from shoestring.errors import ShoestringError
 from shoestring.settings.schema import ParallelSettings
 
 Result = TypeVar("Result")
-_BEAT = 0.5  # seconds
+_HEARTBEAT = 0.5  # seconds
 _LOST = re.compile(r"connection (closed|reset)|timed out|timeout|broken pipe", re.IGNORECASE)
 _CONTACT = re.compile(r"gloo|nccl|connection (closed|reset)|timed out", re.IGNORECASE)
-
-_LEAST_WAIT = 120.0  # seconds: processes start at their own pace
+_MIN_RENDEZVOUS_WAIT = 120.0  # seconds: processes start at their own pace
 
 
 @dataclass(frozen=True)
@@ -68,19 +67,14 @@ class ProcessGroup:
             result = work() if self.is_main else None
         return cast(Result, self.all_gather(result)[0])
 
-    def on_all(self, work: Callable[[], Result]) -> list[Result]:
-        with self.barrier():
-            result = work()
-        return self.all_gather(result)
-
     @contextmanager
     def barrier(self) -> Iterator[None]:
-        """The block may take any time, but must use no collective. Its failure is everyone's."""
+        """The block may take any time, but must use no collective. An error is raised in all."""
         if self.world_size == 1:
             yield
             return
         own, all_done = Future[tuple[Exception | None]](), Future[list[Any]]()
-        threading.Thread(target=self._beat, args=(own, all_done), daemon=True).start()
+        threading.Thread(target=self._heartbeat, args=(own, all_done), daemon=True).start()
         try:
             yield
             own.set_result((None,))
@@ -90,13 +84,12 @@ class ProcessGroup:
             if failure:
                 raise failure
 
-    def _beat(self, own: Future[Any], all_done: Future[list[Any]]) -> None:
-        """Signs of life, so that the timeout tells a lost process from a busy one."""
+    def _heartbeat(self, own: Future[Any], all_done: Future[list[Any]]) -> None:
+        """So that the timeout tells a lost process from a busy one."""
         try:
-            while not all(
-                outcomes := self.all_gather(own.result() if wait([own], _BEAT).done else None)
-            ):
-                pass
+            outcomes = [None]
+            while not all(outcomes):
+                outcomes = self.all_gather(own.result() if wait([own], _HEARTBEAT).done else None)
             all_done.set_result(outcomes)
         except Exception as error:  # for the main thread to raise
             all_done.set_exception(error)
@@ -129,7 +122,7 @@ def init_process_group(settings: ParallelSettings) -> ProcessGroup:
         return SINGLE_PROCESS
     timeout = settings.timeout
     if not dist.is_initialized():
-        patience = max(timeout, _LEAST_WAIT)
+        patience = max(timeout, _MIN_RENDEZVOUS_WAIT)
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
@@ -143,7 +136,7 @@ def init_process_group(settings: ParallelSettings) -> ProcessGroup:
 
 
 def _name_of_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
-    """After a restart the store still holds the addresses of the dead, so start a fresh part."""
+    """After a restart the store still holds the dead processes' addresses, so use a new prefix."""
     own, until = secrets.token_hex(8), time.monotonic() + patience
     if rank == 0:
         store.set("shoestring/attempt", own)

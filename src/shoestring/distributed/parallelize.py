@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,13 +14,16 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from shoestring.distributed.device import DTYPES, Hardware
-from shoestring.distributed.dtensor import whole
+from shoestring.distributed.dtensor import full_tensor
 from shoestring.models.train_module import TrainModule
 from shoestring.settings.schema import ParallelSettings, Settings
 
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FSDPModule
+
 
 class Parallel:
-    """In one process, not at all."""
+    """How a module is spread over the processes. This base class is for a single one."""
 
     is_sharded = False
 
@@ -37,7 +40,7 @@ class Parallel:
         return False
 
     def unsharded(self) -> AbstractContextManager[TrainModule]:
-        """One that each process can use on its own. All of them have to ask."""
+        """A module that each process can use on its own. A collective."""
         return nullcontext(self.module)
 
 
@@ -65,25 +68,20 @@ class DDP(Parallel):
 class FSDP(Parallel):
     is_sharded = True
 
-    def __init__(
-        self,
-        module: TrainModule,
-        settings: ParallelSettings,
-        hardware: Hardware,
-    ) -> None:
+    def __init__(self, module: TrainModule, settings: ParallelSettings, hardware: Hardware) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         super().__init__(module)
         shared = {id(value): value for name, value in vars(module).items() if name[0] != "_"}
-        hollow = {id(weight): nn.Parameter(weight.new_empty(0)) for weight in module.parameters()}
-        self._twin = copy.deepcopy(module, shared | hollow)
+        empty = {id(weight): nn.Parameter(weight.new_empty(0)) for weight in module.parameters()}
+        self._unsharded = copy.deepcopy(module, shared | empty)
         mesh = dist.init_device_mesh(hardware.device.type, (hardware.group.world_size,))
         policy = MixedPrecisionPolicy(reduce_dtype=DTYPES.get(settings.compress))
         for part in (*module.blocks(), module):
-            self._root: Any = fully_shard(part, mesh=mesh, mp_policy=policy)
+            fully_shard(part, mesh=mesh, mp_policy=policy)
 
     def gradient_sync(self, now: bool) -> AbstractContextManager[object]:
-        self._root.set_requires_gradient_sync(now)
+        cast("FSDPModule", self.module).set_requires_gradient_sync(now)
         return nullcontext()
 
     def shards(self, optimizer: Optimizer) -> bool:
@@ -91,14 +89,16 @@ class FSDP(Parallel):
 
     @contextmanager
     def unsharded(self) -> Iterator[TrainModule]:
-        """Scoring and writing make different numbers of passes in each process."""
-        for hollow, sharded in zip(self._twin.parameters(), self.module.parameters(), strict=True):
-            hollow.data = whole(sharded)
+        """Evaluation and generation make different numbers of passes in each process."""
+        for empty, sharded in zip(
+            self._unsharded.parameters(), self.module.parameters(), strict=True
+        ):
+            empty.data = full_tensor(sharded)
         try:
-            yield self._twin
+            yield self._unsharded
         finally:
-            for hollow in self._twin.parameters():
-                hollow.data = hollow.new_empty(0)
+            for empty in self._unsharded.parameters():
+                empty.data = empty.new_empty(0)
 
 
 def parallelize(module: TrainModule, settings: Settings, hardware: Hardware) -> Parallel:
@@ -124,5 +124,6 @@ def _compressed_mean(dtype: Any, bucket: dist.GradBucket) -> torch.futures.Futur
     """Divided first, so that the sum stays in range. torch's own hook wants NCCL for bf16."""
     gradients = bucket.buffer()
     small = (gradients / dist.get_world_size()).to(dtype)
-    sent: Any = dist.all_reduce(small, async_op=True)
+    sent = dist.all_reduce(small, async_op=True)
+    assert sent is not None
     return sent.get_future().then(lambda _: gradients.copy_(small))

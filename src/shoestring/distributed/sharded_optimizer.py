@@ -25,12 +25,15 @@ class ShardedOptimizer:
         weights = [weight for each in optimizer.param_groups for weight in each["params"]]
         for weight in sorted(weights, key=Tensor.numel, reverse=True):
             min(self._owned, key=lambda owned: sum(map(Tensor.numel, owned))).append(weight)
-        self.stand_ins: dict[Tensor, Tensor] = {
+        # What the optimizer steps for each weight. Under FSDP it is filled only during a step.
+        self.owned_params: dict[Tensor, Tensor] = {
             weight: nn.Parameter(local(weight).new_empty(0)) if is_sharded(weight) else weight
             for weight in self._owned[group.rank]
         }
         for each in optimizer.param_groups:
-            each["params"] = [self.stand_ins[w] for w in each["params"] if w in self.stand_ins]
+            each["params"] = [
+                self.owned_params[w] for w in each["params"] if w in self.owned_params
+            ]
 
     @contextmanager
     def stepping(self, every_weight: bool = False) -> Iterator[None]:
@@ -40,38 +43,39 @@ class ShardedOptimizer:
             yield
             self._broadcast(owned)
             return
-        mine = [self.stand_ins[weight] for weight in owned[self._group.rank]]
-        for stand_in, weight in zip(mine, self._collect(owned), strict=True):
-            stand_in.data = weight
+        mine = [self.owned_params[weight] for weight in owned[self._group.rank]]
+        for param, weight in zip(mine, self._gather(owned), strict=True):
+            param.data = weight
         if not every_weight:
-            gradients = self._collect([[weight.grad for weight in each] for each in owned])
-            for stand_in, gradient in zip(mine, gradients, strict=True):
-                stand_in.grad = gradient
+            gradients = self._gather([[weight.grad for weight in each] for each in owned])
+            for param, gradient in zip(mine, gradients, strict=True):
+                param.grad = gradient
         yield
-        self._deal(owned, mine)
-        for stand_in in mine:
-            stand_in.grad, stand_in.data = None, stand_in.new_empty(0)
+        self._scatter(owned, mine)
+        for param in mine:
+            param.grad, param.data = None, param.new_empty(0)
 
     def _broadcast(self, owned: list[list[Tensor]]) -> None:
         for rank, weights in enumerate(owned):
             if weights:
-                dist.broadcast(flat := _flat([*map(local, weights)], weights[0]), rank)
+                flat = _flat([*map(local, weights)], weights[0])
+                dist.broadcast(flat, rank)
                 _fill([*map(local, weights)], flat)
 
-    def _collect(self, owned: list[list[Tensor]]) -> list[Tensor]:
+    def _gather(self, owned: list[list[Tensor]]) -> list[Tensor]:
         """This process's tensors, whole, from everyone's shards of them."""
-        wholes = [local(each).new_empty(each.shape) for each in owned[self._group.rank]]
-        _exchange([[*map(local, each)] for each in owned], self._as_shards(wholes))
-        return wholes
+        full = [local(each).new_empty(each.shape) for each in owned[self._group.rank]]
+        _exchange([[*map(local, each)] for each in owned], self._as_shards(full))
+        return full
 
-    def _deal(self, owned: list[list[Tensor]], wholes: list[Tensor]) -> None:
-        _exchange(self._as_shards([*map(local, wholes)]), [[*map(local, each)] for each in owned])
+    def _scatter(self, owned: list[list[Tensor]], full: list[Tensor]) -> None:
+        _exchange(self._as_shards([*map(local, full)]), [[*map(local, each)] for each in owned])
 
-    def _as_shards(self, wholes: list[Tensor]) -> list[list[Tensor]]:
+    def _as_shards(self, full: list[Tensor]) -> list[list[Tensor]]:
         """For each process, views of the rows that FSDP gives it."""
-        rows = [-(-len(each) // self._group.world_size) for each in wholes]
+        rows = [-(-len(each) // self._group.world_size) for each in full]
         return [
-            [each[rank * n : (rank + 1) * n] for each, n in zip(wholes, rows, strict=True)]
+            [each[rank * n : (rank + 1) * n] for each, n in zip(full, rows, strict=True)]
             for rank in range(self._group.world_size)
         ]
 
@@ -83,7 +87,8 @@ def _exchange(outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> Non
         [sum(map(Tensor.numel, each)) for each in side] for side in (outgoing, incoming)
     )
     flat = _flat(sources, [*sources, *targets][0])
-    dist.all_to_all_single(result := flat.new_empty(sum(received)), flat, received, sent)
+    result = flat.new_empty(sum(received))
+    dist.all_to_all_single(result, flat, received, sent)
     _fill(targets, result)
 
 
@@ -92,7 +97,6 @@ def _flat(tensors: list[Tensor], like: Tensor) -> Tensor:
 
 
 def _fill(tensors: list[Tensor], flat: Tensor) -> None:
-    for tensor, part in zip(
-        tensors, flat.split([*map(Tensor.numel, tensors)]) if tensors else (), strict=True
-    ):
+    parts = flat.split([*map(Tensor.numel, tensors)]) if tensors else ()
+    for tensor, part in zip(tensors, parts, strict=True):
         tensor.copy_(part.view_as(tensor))

@@ -1,1 +1,1 @@
-"""The training loop and what it stands on. Nothing here names a model or an optimizer."""
+"""The training step, the loop around it, evaluation, and recovery from divergence."""

@@ -14,8 +14,8 @@ from shoestring.utils.global_state import reset_compiler
 log = logging.getLogger(__name__)
 
 
-def compile_blocks(blocks: Iterable[nn.Module], rehearse: Callable[[], None]) -> bool:
-    """Compile for what `rehearse` runs. Any other shape later runs eagerly, at no cost in time.
+def compile_blocks(blocks: Iterable[nn.Module], warm_up: Callable[[], None]) -> bool:
+    """Compile for what `warm_up` runs. Any other shape later runs eagerly, at no cost in time.
 
     Returns whether it worked. If not, the blocks are left as they were.
     """
@@ -29,7 +29,7 @@ def compile_blocks(blocks: Iterable[nn.Module], rehearse: Callable[[], None]) ->
             warnings.catch_warnings(action="ignore"),
             torch._dynamo.config.patch(recompile_limit=64),
         ):
-            rehearse()
+            warm_up()
     except ShoestringError:
         raise
     except Exception as error:  # compilers fail in many ways, and none should end a run

@@ -1,4 +1,4 @@
-"""Further events about a loop, made between its updates and off its clock."""
+"""Epoch means, weight statistics and samples: made between updates, and off the clock."""
 
 import math
 from array import array
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoestring.distributed.dtensor import whole
+from shoestring.distributed.dtensor import full_tensor
 from shoestring.engine.loop import Loop
 from shoestring.events import EpochEnded, Event, Histogram, Inspected, Sampled, Updated
 from shoestring.models.train_module import eval_mode
@@ -27,10 +27,8 @@ class Diagnostics:
         self, loop: Loop, sample: Callable[[Transformer], str] | None = None, past: Past = ()
     ) -> None:
         self._loop, self._sample, settings = loop, sample, loop.settings.log
-        self._inspect_every, self._sample_every = (
-            settings.every,
-            settings.samples if sample else None,
-        )
+        self._inspect_every = settings.every
+        self._sample_every = settings.samples if sample else None
         self._histograms = bool(settings.every) and settings.histograms
         self._tensors = bool(settings.every) and settings.tensors
         self._seconds = array("d")  # of each update since the last inspection
@@ -46,9 +44,8 @@ class Diagnostics:
             if not isinstance(event, Updated):
                 continue
             self._seconds.append(event.cost.seconds)
-            if means := self._close_epoch(
-                event.usage.epochs, {} if event.skipped else event.metrics
-            ):
+            means = self._close_epoch(event.usage.epochs, {} if event.skipped else event.metrics)
+            if means:
                 yield EpochEnded(event.progress, event.usage, self._epoch, means)
             if clock.crossed(self._inspect_every, before):
                 yield self._inspect(event)
@@ -74,11 +71,11 @@ class Diagnostics:
     @torch.no_grad()
     def _inspect(self, event: Updated) -> Inspected:
         named = {k.removeprefix("model."): w for k, w in self._loop.core.module.named_parameters()}
-        norm = float(whole(nn.utils.get_total_norm(named.values())))
+        norm = float(full_tensor(nn.utils.get_total_norm(named.values())))
         shown = named if self._histograms or self._tensors else {}
-        weights = {name: whole(weight) for name, weight in shown.items()}
+        weights = {name: full_tensor(weight) for name, weight in shown.items()}
         gradients = {
-            name: whole(w.grad).to_dense() for name, w in shown.items() if w.grad is not None
+            name: full_tensor(w.grad).to_dense() for name, w in shown.items() if w.grad is not None
         }
         kinds: dict[str, Mapping[str, Tensor]] = {"weights": weights, "gradients": gradients}
         histograms = {

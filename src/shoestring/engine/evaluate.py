@@ -1,4 +1,4 @@
-"""Scoring held-out batches, without a trace on training."""
+"""Scoring held-out batches, with no effect on training."""
 
 import math
 from collections import Counter, defaultdict
@@ -30,19 +30,15 @@ def evaluate(
     """
     group, examples = hardware.group, Counter[str | None]()  # None stands for all sources
     per_example |= module.needs_every_example
-
-    def score_own_share() -> list[tuple[str | None, dict[str, Term]]]:
-        scored = []
+    scored: list[tuple[str | None, dict[str, Term]]] = []
+    with eval_mode(module), hardware.fork_rng(), group.barrier():
         for number, (batch, size) in enumerate(batches):
             source, batch = batch if isinstance(batch, FromSource) else (None, batch)
             examples.update(dict.fromkeys({None, source}, size))
             if number % group.world_size == group.rank:
                 terms = module(hardware.move(batch)).items()
                 scored.append((source, {name: _kept(term, per_example) for name, term in terms}))
-        return scored
-
-    with eval_mode(module), hardware.fork_rng():
-        shares = group.on_all(score_own_share)
+    shares = group.all_gather(scored)
     sums_by_source: dict[str | None, MetricSums] = defaultdict(MetricSums)
     kept: dict[str | None, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for source, terms in filter(None, chain.from_iterable(zip_longest(*shares))):
@@ -66,6 +62,8 @@ def _kept(term: Term, per_example: bool) -> Term:
 
 
 class MetricSums:
+    """The total and the count of each term, over batches and processes."""
+
     def __init__(self) -> None:
         self._totals: dict[str, Tensor | float] = defaultdict(int)
         self._items: dict[str, Tensor | float] = defaultdict(int)

@@ -1,4 +1,4 @@
-"""Telling bad updates from good, and deciding what to do about them."""
+"""Detecting NaNs and loss spikes, and choosing whether to skip, roll back or stop."""
 
 import math
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from shoestring.settings.schema import RecoverySettings
 
 Response = Literal["apply", "skip", "roll_back", "stop"]
 
-_MEMORY = 50  # updates that the running mean and variance of the loss reach back
-_SETTLING = 20  # updates before they are trusted
-_LEAST_SPIKE = 2.0  # nats; a very steady loss would otherwise make any step a spike
-_FORGIVING = 1000  # good updates that earn one roll-back again
+_WINDOW = 50  # updates that the running mean and variance of the loss reach back
+_MIN_SAMPLES = 20  # updates before they are trusted
+_MIN_SPIKE = 2.0  # nats; a very steady loss would otherwise make any step a spike
+_UPDATES_PER_ROLLBACK = 1000  # good updates that earn one roll-back again
 
 
 @dataclass
@@ -28,7 +28,7 @@ class GuardState:
     last_problem: Problem | None = None
     good: int = 0  # since the start, or the last roll-back
     roll_backs: int = 0
-    proven_step: int = 0  # the latest whose weights went on to give a sound loss
+    proven_step: int = 0  # the latest whose weights then gave a normal loss
 
 
 class DivergenceGuard:
@@ -68,9 +68,9 @@ class DivergenceGuard:
             return "loss"
         if not math.isfinite(gradient_norm):
             return "gradients"
-        if deviations is None or state.samples < _SETTLING or length != state.length:
+        if deviations is None or state.samples < _MIN_SAMPLES or length != state.length:
             return None
-        excess = max(_LEAST_SPIKE, abs(state.mean) / 2, deviations * state.variance**0.5)
+        excess = max(_MIN_SPIKE, abs(state.mean) / 2, deviations * state.variance**0.5)
         return "spike" if loss > state.mean + excess else None
 
     def respond(self, problem: Problem) -> Response:
@@ -90,16 +90,16 @@ class DivergenceGuard:
         """The weights of `step` gave this loss, and its update was applied."""
         state = self.state
         state.samples = state.samples + 1 if length == state.length else 1
-        weight, change = 1 / min(state.samples, _MEMORY), loss - state.mean
+        weight, change = 1 / min(state.samples, _WINDOW), loss - state.mean
         state.mean += weight * change
         state.variance = (1 - weight) * (state.variance + weight * change * change)
         state.length, state.bad_in_a_row, state.proven_step = length, 0, step
         state.good += 1
-        if state.good % _FORGIVING == 0:
+        if state.good % _UPDATES_PER_ROLLBACK == 0:
             state.roll_backs = max(0, state.roll_backs - 1)
 
     def note_roll_back(self, step: int, then: GuardState) -> None:
-        """At `step`, the weights went back to a checkpoint whose record was `then`."""
+        """At `step`, the weights went back to a checkpoint whose guard state was `then`."""
         losses = (then.mean, then.variance, then.samples, then.length)
         self.state = GuardState(*losses, roll_backs=self.state.roll_backs + 1, proven_step=step)
 

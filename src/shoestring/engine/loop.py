@@ -25,12 +25,8 @@ class Loop:
         validation: Validation | None,
         control: Control,
     ) -> None:
-        self.settings, self.state, self.recovery, self._examples = (
-            settings,
-            state,
-            recovery,
-            examples,
-        )
+        self.settings, self.state, self.recovery = settings, state, recovery
+        self._examples = examples
         self.clock, self.core, self.group = state.clock, state.step.core, state.step.core.group
         self.control = SyncedControl(control, self.clock, self.group)
         self.validation = validation if settings.eval.enabled else None
@@ -47,6 +43,9 @@ class Loop:
                 self.control.sync()  # an observer may have asked for something
         self.control.clear_stop()
         yield Finished(self.clock.progress, self.clock.usage, self._status() or "interrupted")
+
+    def replace_validation(self, validation: Validation) -> None:
+        self.validation = validation
 
     def _train(self) -> Iterator[Event]:
         clock = self.clock
@@ -66,10 +65,10 @@ class Loop:
         result = state.step(self._examples, state.cursor, clock.next_plan(self.settings))
         plan, bill = result.plan, result.bill
         state.cursor += plan.rows
-        epochs = plan.rows / size if (size := self._examples.per_epoch()) else 0.0
-        seconds = self.group.broadcast(
-            max(1e-6, self._stopwatch.read() - start - bill.free_seconds)
-        )
+        per_epoch = self._examples.per_epoch()
+        epochs = plan.rows / per_epoch if per_epoch else 0.0
+        elapsed = self._stopwatch.read() - start - bill.free_seconds
+        seconds = self.group.broadcast(max(1e-6, elapsed))
         cost = clock.charge(Usage(seconds, 1, bill.tokens, bill.flops, epochs), plan.rows, bill)
         return Updated(
             clock.progress,
@@ -120,9 +119,6 @@ class Loop:
         if status != "interrupted" and self.core.optimizers.is_finite():
             yield from self._evaluate(final=True)
 
-    def replace_validation(self, validation: Validation) -> None:
-        self.validation = validation
-
     def _now(self) -> float:
         self.core.hardware.synchronize()
         return self._stopwatch.read()
@@ -134,7 +130,7 @@ class SyncedControl:
     def __init__(self, control: Control, clock: Clock, group: ProcessGroup) -> None:
         self._control, self._clock, self._group = control, clock, group
         self.stop = self._save = False
-        self._total = -1.0
+        self._total = -1.0  # of the budget; negative until a deadline cuts it
 
     def cut_budget(self, total: float) -> None:
         self._total = total
@@ -148,7 +144,8 @@ class SyncedControl:
 
     def sync(self) -> None:
         control = self._control
-        if asked := control.save_requested:
+        asked = control.save_requested
+        if asked:  # else a request that arrives just now would be lost
             control.save_requested = False
         stop, save, signal, total = self._group.all_reduce_max(
             control.stop_requested, asked, control.signal or 0, self._total

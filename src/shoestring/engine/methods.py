@@ -3,13 +3,13 @@
 import time
 from collections.abc import Collection
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from shoestring.budget.plans import plan_update, split_evenly
-from shoestring.checkpoint.state import StepState
+from shoestring.checkpoint.state import Stateful, StepState
 from shoestring.distributed.device import Hardware
 from shoestring.engine.step import Step, StepResult, TrainStep
 from shoestring.errors import InputError
@@ -58,17 +58,16 @@ class WithDepthPolicy:
         self._model.depth.choose(training=active)
         if isinstance(self._policy, Grows):
             if 0 < self._grown < len(active):
-                state, originals = (
-                    self.state_dict(),
-                    self._policy.originals(self._grown, len(active)),
-                )
-                copy_blocks(state, originals, self._optimizer_state)  # alike however it is sharded
+                originals = self._policy.originals(self._grown, len(active))
+                state = self.state_dict()  # unsharded, so the same under any parallelism
+                copy_blocks(state, originals, self._optimizer_state)
                 self.core.load_state_dict(state)
             self._grow_to(max(self._grown, len(active)))
         return self._inner(examples, cursor, plan)
 
     def _grow_to(self, depth: int) -> None:
-        self._grown, blocks = depth, range(depth) if depth else None
+        self._grown = depth
+        blocks = range(depth) if depth else None
         self._model.depth.choose(training=blocks, scoring=blocks)
 
     def summary(self) -> MethodSummary:
@@ -76,13 +75,16 @@ class WithDepthPolicy:
 
     def state_dict(self) -> StepState:
         state = self._inner.state_dict()
-        state["methods"] |= {"grown": self._grown, **_own_state("policy", self._policy)}
+        state["methods"]["grown"] = self._grown
+        if isinstance(self._policy, Stateful):
+            state["methods"]["policy"] = self._policy.state_dict()
         return state
 
     def load_state_dict(self, state: StepState) -> None:
         self._inner.load_state_dict(state)
         self._grow_to(state["methods"]["grown"])
-        _load_own_state("policy", self._policy, state)
+        if isinstance(self._policy, Stateful):
+            self._policy.load_state_dict(state["methods"]["policy"])
 
 
 class WithSelection:
@@ -119,14 +121,16 @@ class WithSelection:
 
     def state_dict(self) -> StepState:
         state = self.core.state_dict()
-        state["methods"] |= _own_state("selector", self._selector)
+        if isinstance(self._selector, Stateful):
+            state["methods"]["selector"] = self._selector.state_dict()
         state["methods"]["proxy_seconds"] = self._proxy_seconds
         return state
 
     def load_state_dict(self, state: StepState) -> None:
         self.core.load_state_dict(state)
         self._proxy_seconds = state["methods"]["proxy_seconds"]
-        _load_own_state("selector", self._selector, state)
+        if isinstance(self._selector, Stateful):
+            self._selector.load_state_dict(state["methods"]["selector"])
 
 
 class _Pool:
@@ -147,7 +151,8 @@ class _Pool:
         losses, batches = row_losses(self._module, rows, self._plan, self._hardware)
         self.counts.append(count)
         self.tokens, self.flops = self.tokens + batches.tokens, self.flops + batches.flops
-        self.seconds += (scored := time.perf_counter()) - start
+        scored = time.perf_counter()
+        self.seconds += scored - start
         if self._proxy:
             losses = losses - row_losses(self._proxy.module, rows, self._plan, self._hardware)[0]
             self.proxy_seconds += time.perf_counter() - scored
@@ -173,12 +178,3 @@ def row_losses(
     pieces = torch.cat([found[turn] for turn in range(len(batches.batches))])
     totals, counts = pieces.view(len(rows), -1, 2).sum(dim=1).T
     return np.nan_to_num((totals / counts.clamp(min=1)).double().numpy()), batches
-
-
-def _own_state(key: str, method: Any) -> dict[str, object]:
-    return {key: method.state_dict()} if hasattr(method, "state_dict") else {}
-
-
-def _load_own_state(key: str, method: Any, state: StepState) -> None:
-    if key in state["methods"]:
-        method.load_state_dict(state["methods"][key])

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from shoestring.checkpoint.optimizer_state import OptimizerState
 from shoestring.checkpoint.state import OptimizersState
-from shoestring.distributed.dtensor import like, local, whole
+from shoestring.distributed.dtensor import full_tensor, local, shard_like
 from shoestring.distributed.group import ProcessGroup
 from shoestring.distributed.parallelize import Parallel
 from shoestring.distributed.sharded_optimizer import ShardedOptimizer
@@ -19,7 +19,7 @@ from shoestring.optim.groups import Group
 from shoestring.optim.lookahead import Lookahead
 from shoestring.protocols import UsesCurvature
 
-_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
+_INITIAL_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
 
 
 class Optimizers:
@@ -39,7 +39,9 @@ class Optimizers:
         self._names: dict[Tensor, str] = {w: name for name, w in self._module.named_parameters()}
         self._sharded = {o: ShardedOptimizer(o, group) for o in optimizers if parallel.shards(o)}
         for sharded in self._sharded.values():
-            self._names |= {own: self._names[weight] for weight, own in sharded.stand_ins.items()}
+            self._names |= {
+                own: self._names[weight] for weight, own in sharded.owned_params.items()
+            }
         self._states = {each: OptimizerState(each, self._names) for each in optimizers}
         self._second_order = [each for each in optimizers if isinstance(each, UsesCurvature)]
         # Schedule-free optimizers train at one point, and are scored at another.
@@ -51,7 +53,7 @@ class Optimizers:
             weight.grad = None
 
     def gradients(self) -> list[Tensor]:
-        """This process's part of them. Of a sparse one, its rows."""
+        """This process's shards of them. Of a sparse gradient, its values."""
         for weight in self._weights:
             if weight.grad is not None and weight.grad.is_sparse:
                 weight.grad = weight.grad.coalesce()
@@ -66,7 +68,7 @@ class Optimizers:
                 with self._using(optimizer):
                     optimizer.step()
 
-    def want_curvature(self, step: int) -> bool:
+    def wants_curvature(self, step: int) -> bool:
         return any(optimizer.wants_curvature(step) for optimizer in self._second_order)
 
     def note_curvature(self, targets: float) -> None:
@@ -76,7 +78,7 @@ class Optimizers:
 
     @contextmanager
     def eval_weights(self) -> Iterator[None]:
-        """Inside, the weights are those to score and export. Training goes on unchanged."""
+        """Inside, the weights are those to score and export. Training is not affected."""
         trained = [local(weight).clone() for weight in self._weights] if self._averaging else None
         self._switch("eval")
         try:
@@ -87,7 +89,7 @@ class Optimizers:
                 torch._foreach_copy_([*map(local, self._weights)], trained)
 
     def keep_eval_weights(self) -> None:
-        """For good, once training is over."""
+        """Permanently, once training is over."""
         self._switch("eval")
         self._averaging = []
 
@@ -121,21 +123,19 @@ class Optimizers:
             _migrate(state, self._lookahead is not None)
         self.load_weights(state["weights"])
         for held in self._states.values():
-            held.load_per_weight(state["optimizer"], _beside)
+            held.load_per_weight(state["optimizer"], _placed_like)
         for held, parts in zip(self._states.values(), state["optimizer_groups"], strict=False):
             own = parts[self._group.rank if len(parts) == self._group.world_size else 0]
             held.load_shared(own, self._weights[0].device)
         if self._lookahead:
-            slow = (
-                (weight, state["lookahead"].get(self._names[weight])) for weight in self._weights
-            )
+            stored = {w: state["lookahead"].get(self._names[w]) for w in self._weights}
             self._lookahead.load(
-                {w: own | {"slow": _beside(w, own["slow"])} for w, own in slow if own}
+                {w: s | {"slow": _placed_like(w, s["slow"])} for w, s in stored.items() if s}
             )
 
     def load_weights(self, weights: Mapping[str, Tensor], strict: bool = True) -> None:
         own = self._module.state_dict()
-        placed = {name: like(own.get(name), weight) for name, weight in weights.items()}
+        placed = {name: shard_like(own.get(name), weight) for name, weight in weights.items()}
         try:
             self._module.load_state_dict(placed, strict)
         except RuntimeError as error:
@@ -167,7 +167,7 @@ class LossScaler:
 
     def __init__(self, enabled: bool) -> None:
         self._enabled, self._good_updates = enabled, 0
-        self.scale = _FIRST_SCALE if enabled else 1.0
+        self.scale = _INITIAL_SCALE if enabled else 1.0
 
     def update(self, overflowed: bool) -> None:
         if not self._enabled:
@@ -189,12 +189,12 @@ class LossScaler:
 
 def _on_host(values: Mapping[str, Any]) -> dict[str, Any]:
     """One at a time, since unsharded they may not fit on the device together."""
-    wholes = ((key, whole(value)) for key, value in values.items())
-    return {key: value.cpu() if torch.is_tensor(value) else value for key, value in wholes}
+    full = ((key, full_tensor(value)) for key, value in values.items())
+    return {key: value.cpu() if torch.is_tensor(value) else value for key, value in full}
 
 
-def _beside(weight: Tensor, tensor: Tensor) -> Tensor:
-    return like(weight, tensor.to(weight.device))
+def _placed_like(weight: Tensor, tensor: Tensor) -> Tensor:
+    return shard_like(weight, tensor.to(weight.device))
 
 
 def _migrate(state: OptimizersState, has_lookahead: bool) -> None:

@@ -14,7 +14,7 @@ from shoestring.events import Event, RolledBack, Saved, Usage
 
 @dataclass
 class TrainState:
-    """All that changes as a run goes on."""
+    """All that changes during a run."""
 
     step: Step
     clock: Clock
@@ -34,8 +34,9 @@ class Recovery:
         return self._manager.save_seconds if self._manager else 0.0
 
     def resume(self) -> int | None:
-        """Load the latest sound checkpoint, and return its step."""
-        if not self._manager or not (found := self._manager.load_latest()):
+        """Load the latest intact checkpoint, and return its step."""
+        found = self._manager.load_latest() if self._manager else None
+        if self._manager is None or found is None:
             return None
         (step, checkpoint), hardware = found, self._core.hardware
         self._state.step.load_state_dict(checkpoint["updater"])
@@ -44,7 +45,7 @@ class Recovery:
         self._guard.load(GuardState(**checkpoint["guard"]))
         is_extended = checkpoint["clock"]["budget"] != self._clock.budget.size
         self._manager.load_state_dict(checkpoint["saver"], is_extended)
-        if hardware.group.rank < len(checkpoint["random"]):  # one that is new keeps its own seed
+        if hardware.group.rank < len(checkpoint["random"]):  # a new rank keeps its own seed
             set_rng_states(checkpoint["random"][hardware.group.rank], hardware.device)
         return step
 
@@ -59,7 +60,7 @@ class Recovery:
 
     def save(self) -> Iterator[Event]:
         """Only finite weights are ever saved."""
-        if self._has_news():
+        if self._has_unsaved_steps():
             yield from self.check_weights()
             yield from self._write()
 
@@ -80,11 +81,10 @@ class Recovery:
         yield from self._roll_back()
 
     def _roll_back(self) -> Iterator[Event]:
-        """To the last weights known to be good. The clock and the data go on."""
-        clock = self._clock
-        if not self._manager or not (
-            found := self._manager.load_good(self._guard.state.proven_step)
-        ):
+        """To the last weights known to be good. The clock and the data are not rewound."""
+        clock, proven_step = self._clock, self._guard.state.proven_step
+        found = self._manager.load_good(proven_step) if self._manager else None
+        if found is None:
             self.has_diverged = True
             return
         step, checkpoint = found
@@ -92,13 +92,13 @@ class Recovery:
         self._guard.note_roll_back(clock.usage.steps, GuardState(**checkpoint["guard"]))
         yield RolledBack(clock.progress, clock.usage, step)
 
-    def _has_news(self) -> bool:
+    def _has_unsaved_steps(self) -> bool:
         if self._manager is None or self.has_diverged:
             return False
         return self._manager.last_step != self._clock.usage.steps
 
     def _write(self) -> Iterator[Event]:
-        if self._manager is None or not self._has_news():
+        if self._manager is None or not self._has_unsaved_steps():
             return
         clock, hardware = self._clock, self._core.hardware
         checkpoint: Checkpoint = {

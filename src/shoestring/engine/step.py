@@ -40,6 +40,8 @@ class StepResult(NamedTuple):
 
 
 class TrainStep:
+    """One optimizer update, with gradient accumulation, on any number of processes."""
+
     def __init__(
         self,
         parallel: Parallel,
@@ -49,7 +51,8 @@ class TrainStep:
         guard: DivergenceGuard,
     ) -> None:
         self.module, self.parallel, self.optimizers = parallel.module, parallel, optimizers
-        self.hardware, self.group, self.guard, self._clip = hardware, hardware.group, guard, clip
+        self.hardware, self.group = hardware, hardware.group
+        self.guard, self._clip = guard, clip
         self.scaler = LossScaler(enabled=hardware.precision == "fp16")
         self.micro_limit: int | None = None  # once memory has run out
 
@@ -61,7 +64,7 @@ class TrainStep:
         passes = 2 if self._estimate_curvature(rows, plan) else 1
         plan, batches, sums = self.forward_backward_in_memory(rows, plan)
         norm = self.reduce_and_clip(batches, sums, self._clip)
-        metrics = sums.means() if sums.items("loss") else {"loss": 0.0}  # no targets is no fault
+        metrics = sums.means() if sums.items("loss") else {"loss": 0.0}  # an empty batch is no NaN
         skipped = self.guard.check(plan, metrics["loss"], norm, self.optimizers, self.scaler.scale)
         if not skipped:
             self.optimizers.step(plan.rate)
@@ -73,7 +76,7 @@ class TrainStep:
     def forward_backward(
         self, rows: Any, plan: UpdatePlan, sync: bool = True
     ) -> tuple[MicroBatches, MetricSums]:
-        """Accumulate gradients. The whole update's counts divide them, so any split is alike."""
+        """Accumulate gradients, normalized by the whole update's counts, whatever the split."""
         self.optimizers.zero_grad()
         world_size, sums = self.group.world_size, MetricSums()
         batches = self.module.collate(rows, split_evenly(plan, world_size))
@@ -92,8 +95,8 @@ class TrainStep:
     def reduce_and_clip(self, batches: MicroBatches, sums: MetricSums, clip: float | None) -> float:
         """Returns the gradient norm. This is the update's only wait for a GPU."""
         gradients = self.optimizers.gradients()
-        own_part = gradients if self.group.is_main or self.parallel.is_sharded else []
-        norm = sums.all_reduce(self.group, nn.utils.get_total_norm(own_part))
+        local_part = gradients if self.group.is_main or self.parallel.is_sharded else []
+        norm = sums.all_reduce(self.group, nn.utils.get_total_norm(local_part))
         # The counts differ only for a user's own loss, which tells its count once it has run.
         factor = batches.counts["loss"] / max(1, sums.items("loss")) / self.scaler.scale
         return clip_gradients(gradients, norm, clip, factor)
@@ -109,7 +112,7 @@ class TrainStep:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if sync and self.group.world_size > 1:  # the others are in mid-exchange
+                if sync and self.group.world_size > 1:  # the others are inside a collective
                     raise ShoestringError(
                         "Out of memory. Run the same command with a lower batch.micro, or with "
                         "--set parallel.recompute=true."
@@ -119,7 +122,7 @@ class TrainStep:
                         "Out of memory, even with the smallest micro-batch. Free some memory, or "
                         "choose a smaller model or shorter rows."
                     ) from error
-            torch.cuda.empty_cache()  # only out here has the traceback let go of the tensors
+            torch.cuda.empty_cache()  # only out here has the traceback released the tensors
             self.micro_limit = (plan.micro + 1) // 2
             log.warning(f"Out of memory: going on with batch.micro={self.micro_limit}.")
 
@@ -129,7 +132,7 @@ class TrainStep:
 
     def _estimate_curvature(self, rows: Any, plan: UpdatePlan) -> bool:
         """An extra pass for an optimizer that asks, before the rows are trained on."""
-        if not self.optimizers.want_curvature(plan.step):
+        if not self.optimizers.wants_curvature(plan.step):
             return False
         with self.module.sampling_labels():
             _, batches, sums = self.forward_backward_in_memory(rows, plan)
@@ -139,7 +142,7 @@ class TrainStep:
 
     @contextmanager
     def eval_module(self) -> Iterator[TrainModule]:
-        """Unsharded, and with the weights to score or export. Every process has to ask."""
+        """Unsharded, and with the weights to score or export. A collective."""
         with self.optimizers.eval_weights(), self.parallel.unsharded() as module:
             yield module
 
@@ -194,8 +197,8 @@ def build_train_step(
     optimizer: Optimizer | None = None,
 ) -> TrainStep:
     """An `optimizer` takes the place of those that the settings name."""
-    configure_process()
     parallel = parallelize(module.to(hardware.device).train(), settings, hardware)
+    configure_process()  # once CUDA is initialized
     if optimizer is not None:
         optimizers = Optimizers(parallel, [optimizer], hardware.group)
     else:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_BEAT, _LONGEST_GAP = 0.1, 0.5  # seconds
+_INTERVAL, _LONGEST_GAP = 0.1, 0.5  # seconds
 
 
 class Stopwatch:
@@ -24,7 +24,7 @@ class Stopwatch:
             before, self._seen = self._seen, (time.perf_counter(), time.process_time())
             gap, computed = self._seen[0] - before[0], self._seen[1] - before[1]
             if gap > _LONGEST_GAP and computed < gap / 2:
-                self._suspended += gap - min(computed, _BEAT)
+                self._suspended += gap - min(computed, _INTERVAL)
             return self._seen[0] - self._suspended
 
     @contextmanager
@@ -32,7 +32,7 @@ class Stopwatch:
         done = threading.Event()
 
         def beat() -> None:
-            while not done.wait(_BEAT):
+            while not done.wait(_INTERVAL):
                 self.read()
 
         threading.Thread(target=beat, name="stopwatch", daemon=True).start()

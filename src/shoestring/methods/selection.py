@@ -1,7 +1,7 @@
 """Selectors: which rows get a backward pass."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -9,6 +9,12 @@ import torch
 from shoestring.protocols import Scored
 
 _HISTORY = 5000
+
+
+class _BackpropState(TypedDict):
+    rounds: int
+    history: torch.Tensor
+    queue: torch.Tensor
 
 
 class SelectiveBackprop:
@@ -33,11 +39,11 @@ class SelectiveBackprop:
         chosen, self._queue = self._queue[:count], self._queue[count:]
         return np.array(chosen)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> _BackpropState:
         queue = torch.tensor(np.array(self._queue, dtype=np.int64))
         return {"rounds": self._rounds, "history": torch.tensor(self._history), "queue": queue}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: _BackpropState) -> None:
         self._rounds, self._history = state["rounds"], state["history"].numpy()
         self._queue = [*state["queue"].numpy()]
 

@@ -59,15 +59,14 @@ class Deadline:
     def allows_compiling(self) -> bool:
         return self.seconds_left() >= _COMPILE_SECONDS
 
-    def govern(self, loop: Loop) -> None:
+    def attach(self, loop: Loop) -> None:
         """Time a little scoring, to know how much to set aside for the end."""
         self._loop, self._scoring_seconds = loop, 0.0
-        if (validation := loop.validation) is None:
+        validation = loop.validation
+        if validation is None:
             return
-        start, some = (
-            time.perf_counter(),
-            validation(loop.settings.eval.batch * loop.group.world_size),
-        )
+        start = time.perf_counter()
+        some = validation(loop.settings.eval.batch * loop.group.world_size)
         with loop.core.eval_module() as module:
             scored = evaluate(module, some, loop.core.hardware).examples
         each = 1.25 * (time.perf_counter() - start) / scored
@@ -94,12 +93,12 @@ class Deadline:
                 whole = math.floor(fits) if clock.budget.unit == "steps" else fits
                 total = min(clock.budget.size, clock.spent + whole)
                 self._loop.control.cut_budget(total)
-                self._warn_of_a_cut(total)
+                self._warn_once(total)
 
     def _writing_seconds(self) -> float:
         return 2 * self._loop.recovery.save_seconds
 
-    def _warn_of_a_cut(self, total: float) -> None:
+    def _warn_once(self, total: float) -> None:
         budget = self._loop.clock.budget
         if total < budget.size and not self._warned:
             self._warned, timed = True, budget.unit == "seconds"

@@ -72,7 +72,7 @@ def _step_before_decay(folder: RunFolder) -> int:
     step = latest[1]["saver"]["kept"].get(BEFORE_DECAY) if latest else None
     if step not in checkpoints.steps() or not checkpoints.load_first([step], set_aside=False):
         raise InputError(
-            f"{folder.checkpoints} has no sound checkpoint from before the rate began to decay, so "
-            "the run cannot be extended. Start a new run with the whole budget."
+            f"{folder.checkpoints} has no intact checkpoint from before the rate began to decay, "
+            "so the run cannot be extended. Start a new run with the whole budget."
         )
     return step

@@ -17,7 +17,7 @@ from shoestring.utils.files import fingerprint
 from shoestring.utils.units import parse_budget
 
 # These change where and how a run is computed or watched, not what it is. Text goes by content.
-_HARMLESS = re.compile(
+_MAY_CHANGE = re.compile(
     r"corpus|valid|device|precision|compile|batch\.micro|data\.cache"
     r"|parallel\.(strategy|compress|timeout|recompute)|(eval|checkpoint|recovery|log)\..*"
 )
@@ -40,13 +40,13 @@ def default_folder(request: Request) -> Path:
     others = {
         key: value
         for key, value in request.given.items()
-        if key == "precision" or not (key in ("budget", "recipe") or _HARMLESS.fullmatch(key))
+        if key == "precision" or not (key in ("budget", "recipe") or _MAY_CHANGE.fullmatch(key))
     }
     return Path("runs", f"{name}-{fingerprint(others)[:6]}" if others else name)
 
 
 def resumed_settings(folder: RunFolder, request: Request) -> Settings:
-    """The run's settings with the command's harmless changes. What it leaves unsaid stays."""
+    """The run's settings with the changes that a resume allows. What is not given stays."""
     stored, record = folder.read_settings(), folder.read_record()
     _require_unedited(folder, stored)
     budgets = [*map(parse_budget, record.get("earlier_budgets", []))]
@@ -55,7 +55,7 @@ def resumed_settings(folder: RunFolder, request: Request) -> Settings:
     ]
     require_same(folder, stored, request.settings, keys)
     reopened = dict.fromkeys(record["automatic"], "auto")  # the hardware may be another now
-    return updated(stored, reopened | _harmless(request.given))
+    return updated(stored, reopened | _changeable(request.given))
 
 
 def require_same(folder: RunFolder, stored: Settings, asked: Settings, keys: Iterable[str]) -> None:
@@ -63,7 +63,7 @@ def require_same(folder: RunFolder, stored: Settings, asked: Settings, keys: Ite
     changes = [
         f"{key} is {there[key]} there and {here[key]} here"
         for key in keys
-        if not _HARMLESS.fullmatch(key) and attrgetter(key)(stored) != attrgetter(key)(asked)
+        if not _MAY_CHANGE.fullmatch(key) and attrgetter(key)(stored) != attrgetter(key)(asked)
     ]
     if changes:
         more = " To add budget, use --extend." if changes[0].startswith("budget") else ""
@@ -107,7 +107,7 @@ def defining_settings(settings: Settings) -> Flat:
     return {
         key: value
         for key, value in as_flat(settings).items()
-        if not _HARMLESS.fullmatch(key) and key not in ("budget", "schedule.warmup")
+        if not _MAY_CHANGE.fullmatch(key) and key not in ("budget", "schedule.warmup")
     }
 
 
@@ -121,5 +121,5 @@ def _require_unedited(folder: RunFolder, settings: Settings) -> None:
             )
 
 
-def _harmless(given: Flat) -> Flat:
-    return {key: value for key, value in given.items() if _HARMLESS.fullmatch(key)}
+def _changeable(given: Flat) -> Flat:
+    return {key: value for key, value in given.items() if _MAY_CHANGE.fullmatch(key)}

@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class RunStarter:
+    """Begins a run in a folder, or checks that the request is for the one there and resumes it."""
+
     folder: RunFolder
     request: Request
     stack: ExitStack  # holds the folder's lock until the command ends
@@ -54,7 +56,7 @@ class RunStarter:
             context = self._begin_or_resume(original, more) if self.group.is_main else None
         settings = self.group.all_gather(context.settings if context else None)[0]
         with self.group.barrier():
-            return context if self.group.is_main else self._follow(settings)
+            return context if self.group.is_main else self._open_as_worker(settings)
 
     def _begin_or_resume(
         self, original: RunFolder | None, more: Amount | None
@@ -64,22 +66,23 @@ class RunStarter:
             raise InputError(f"There is no run to extend in {folder.path}. Name one with --out.")
         if original and folder.has_begun() and not folder.replayed.exists():
             raise InputError(f"{folder.path} holds a run that is not a replay. {NEW_FOLDER}")
-        resumes = folder.has_begun() and (more or not self._replaces_a_false_start())
+        resumes = folder.has_begun() and (more or not self._replaces_a_failed_start())
         return self._resume(more) if resumes else self._begin(original)
 
-    def _replaces_a_false_start(self) -> bool:
+    def _replaces_a_failed_start(self) -> bool:
         """A run that failed before its first update does not stand in the way of another."""
         folder, request = self.folder, self.request
         if folder.has_trained() or not (request.settings.corpus and request.settings.budget):
             return False
         try:
-            require_same_inputs(folder, settings := resumed_settings(folder, request), INPUTS)
-            _same_data(self.folder, settings)
+            settings = resumed_settings(folder, request)
+            require_same_inputs(folder, settings, INPUTS)
+            _reopen_data(folder, settings)
         except InputError:
             return True
         return False
 
-    def _follow(self, settings: Settings | None) -> RunContext | None:
+    def _open_as_worker(self, settings: Settings | None) -> RunContext | None:
         if not self.folder.has_begun():
             raise InputError(
                 f"Process {self.group.rank} does not see the run in {self.folder.path}. Put --out "
@@ -87,12 +90,8 @@ class RunStarter:
             )
         if settings is None:
             return None
-        return RunContext(
-            self.folder,
-            settings,
-            _same_data(self.folder, settings)(),
-            Hardware.choose(settings, self.group),
-        )
+        data_module = _reopen_data(self.folder, settings)()
+        return RunContext(self.folder, settings, data_module, Hardware.choose(settings, self.group))
 
     def _begin(self, original: RunFolder | None) -> RunContext:
         """The folder is made only once all input has passed. `original` is a run to replay."""
@@ -102,9 +101,8 @@ class RunStarter:
             require_vacant(folder.path, NEW_FOLDER)
         hardware, replaces = Hardware.choose(request.settings, self.group), folder.has_begun()
         sizing = self.deadline.for_sizing(request) if self.deadline else request
-        plan = (plan_finetuning if sizing.settings.task.name else plan_pretraining)(
-            sizing, hardware
-        )
+        planner = plan_finetuning if sizing.settings.task.name else plan_pretraining
+        plan = planner(sizing, hardware)
         _, config, data_module, identity, forecast = plan
         if original:
             require_same_corpus(original, identity)
@@ -136,7 +134,7 @@ class RunStarter:
             sync(Path(shutil.copyfile(original.metrics, folder.replayed)))
         folder.write_settings(settings)
         self._note_start(hardware, {})
-        return RunContext(self.folder, settings, data_module, hardware)
+        return RunContext(folder, settings, data_module, hardware)
 
     def _resume(self, more: Amount | None) -> RunContext | None:
         folder, request = self.folder, self.request
@@ -144,11 +142,11 @@ class RunStarter:
         if folder.has_ended() and more is None:
             require_same_inputs(folder, settings, request.given)
             if request.settings.corpus or request.settings.valid:
-                _same_data(self.folder, settings)
+                _reopen_data(folder, settings)
             return None
         hardware = Hardware.choose(settings, self.group)
         require_same_inputs(folder, settings, request.given)
-        finish_reading = _same_data(self.folder, settings)
+        finish_reading = _reopen_data(folder, settings)
         self.stack.enter_context(folder.locked())
         data_module = finish_reading()
         if more is not None:
@@ -163,13 +161,10 @@ class RunStarter:
         now = as_flat(settings)
         self._note_start(hardware, {k: [stored[k], now[k]] for k in now if now[k] != stored[k]})
         folder.summary.unlink(missing_ok=True)
-        if (
-            self.deadline
-            and not self.deadline.allows_compiling()
-            and "compile" not in request.given
-        ):
+        is_rushed = self.deadline and not self.deadline.allows_compiling()
+        if is_rushed and "compile" not in request.given:
             settings = updated(settings, {"compile": False})
-        return RunContext(self.folder, settings, data_module, hardware)
+        return RunContext(folder, settings, data_module, hardware)
 
     def _note_start(self, hardware: Hardware, changes: dict[str, list[object]]) -> None:
         starts = self.folder.read_record()["starts"]
@@ -180,8 +175,8 @@ class RunStarter:
         self.folder.update_record(starts=[*starts, {"hardware": str(hardware), "changes": changes}])
 
 
-def _same_data(folder: RunFolder, settings: Settings) -> Callable[[], DataModule]:
-    """Checks at once, and leaves the tokenizing for when it is needed."""
+def _reopen_data(folder: RunFolder, settings: Settings) -> Callable[[], DataModule]:
+    """Checks at once that the data is unchanged. The result does the tokenizing."""
     tokenizer = folder.read_tokenizer()
     if settings.task.name:
         data = task_spec(settings.task.name).load(settings, tokenizer)
@@ -197,7 +192,7 @@ def require_unchanged(run: RunFolder) -> None:
     """Of all that the run read, apart from another run of the same comparison."""
     settings = run.read_settings()
     require_same_inputs(run, settings, () if settings.task.name else INPUTS)
-    _same_data(run, settings)
+    _reopen_data(run, settings)
 
 
 def replay_source(path: Path, request: Request) -> tuple[RunFolder, Request]:

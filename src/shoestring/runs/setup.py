@@ -70,14 +70,9 @@ def build_loop(
     sample_plans(settings)  # as each update will, so that these settings count as used
     can_roll_back = checkpoints is not None and settings.checkpoint.enabled
     core = build_train_step(settings, module, hardware, can_roll_back, optimizer)
-    state = TrainState(
-        with_methods(core, settings, proxy), clock or Clock(settings.required_budget())
-    )
-    manager = (
-        CheckpointManager(checkpoints, settings, state.clock, hardware.group)
-        if checkpoints
-        else None
-    )
+    clock = clock or Clock(settings.required_budget())
+    state = TrainState(with_methods(core, settings, proxy), clock)
+    manager = CheckpointManager(checkpoints, settings, clock, core.group) if checkpoints else None
     return Loop(settings, state, Recovery(state, manager), examples, validation, control)
 
 
@@ -85,10 +80,8 @@ def set_up_run(context: RunContext, control: Control) -> Loop:
     folder, settings, data_module, hardware = context
     proxy = _train_proxy(context) if settings.selection.policy == "rho" else None
     torch.manual_seed(settings.seed)
-    model = init_model(
-        folder.read_architecture(), "normal" if settings.from_model else settings.model.init
-    )
-    module = data_module.module(model, settings)
+    init = "normal" if settings.from_model else settings.model.init
+    module = data_module.module(init_model(folder.read_architecture(), init), settings)
     if not hardware.group.is_main:  # so that dropout differs
         torch.manual_seed(hash((settings.seed, hardware.group.rank)))
     examples, validation = data_module.examples(settings), data_module.validation(module)
@@ -112,7 +105,7 @@ def resume_or_load(context: RunContext, loop: Loop) -> int | None:
     """Load the latest checkpoint and return its step, or else load the model to start from."""
     step, name = loop.recovery.resume(), context.settings.from_model
     if step is None and context.folder.metrics.exists() and context.folder.metrics.stat().st_size:
-        log.warning("There is no sound checkpoint, so the run starts from the beginning.")
+        log.warning("There is no intact checkpoint, so the run starts from the beginning.")
     if step is None and name:
         with loop.group.barrier():
             require_same_inputs(context.folder, context.settings, ["from_model"])
@@ -126,9 +119,8 @@ def _clock(context: RunContext) -> Clock:
     folder, settings = context.folder, context.settings
     if folder.replayed.exists():
         saves = {line["to_step"] for line in read_metrics(folder.replayed, "rollback")}
-        return ReplayClock(
-            settings.required_budget(), read_metrics(folder.replayed, "update"), saves
-        )
+        updates = read_metrics(folder.replayed, "update")
+        return ReplayClock(settings.required_budget(), updates, saves)
     if settings.prices:
         return ReferenceClock(settings, Prices.read(str(folder.prices)))
     return Clock(settings.required_budget())
@@ -137,22 +129,22 @@ def _clock(context: RunContext) -> Clock:
 def _warm_up_shapes(context: RunContext, step: TrainStep) -> None:
     """Run the planned shapes off the clock, compiling them if so set. No weight changes."""
     settings, group, is_sharded = context.settings, step.group, step.parallel.is_sharded
-    rehearsals = [*context.data_module.rehearsals(settings, group.world_size)]
+    updates = [*context.data_module.rehearsals(settings, group.world_size)]
 
-    def rehearse() -> None:
-        for rows, plan in rehearsals:
+    def warm_up() -> None:
+        for rows, plan in updates:
             step.forward_backward_in_memory(rows, plan, sync=is_sharded)
 
     # FSDP exchanges weights in every pass. Under DDP each process may take its own time.
     with step.hardware.fork_rng(), nullcontext() if is_sharded else group.barrier():
         if settings.compile == "true":
             log.info("Compiling, off the clock.")
-        if settings.compile != "true" or not compile_blocks(step.module.blocks(), rehearse):
-            rehearse()
+        if settings.compile != "true" or not compile_blocks(step.module.blocks(), warm_up):
+            warm_up()
     step.agree_on_micro_limit()
-    if group.world_size > 1:  # until its first exchange, DDP counts every block rehearsed as in use
+    if group.world_size > 1:  # until its first all-reduce, DDP counts every block run as in use
         with step.hardware.fork_rng():
-            step.forward_backward_in_memory(*rehearsals[0])
+            step.forward_backward_in_memory(*updates[0])
     step.optimizers.zero_grad()
 
 
@@ -168,12 +160,9 @@ def _train_proxy(context: RunContext) -> Proxy:
     examples = data_module.examples(settings, "proxy")
     settings = updated(settings, {"selection.policy": "all"})
     torch.manual_seed(seed)
-    module = data_module.module(
-        init_model(folder.read_architecture(), settings.model.init), settings
-    )
-    loop = build_loop(
-        settings, module, examples, None, hardware, Control(), Checkpoints(folder.proxy)
-    )
+    model = init_model(folder.read_architecture(), settings.model.init)
+    module, checkpoints = data_module.module(model, settings), Checkpoints(folder.proxy)
+    loop = build_loop(settings, module, examples, None, hardware, Control(), checkpoints)
     loop.recovery.resume()
     if not loop.clock.exhausted:
         log.info(f"Training the proxy model for {budget}, off the clock.")

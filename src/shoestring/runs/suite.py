@@ -23,11 +23,9 @@ def finetune_run(request: Request, command: Command, seeds: int) -> Run:
     spec = task_spec(request.settings.task.name)
     if request.settings.budget is None:
         request = request.fixing({"budget": spec.budget})
-    return (
-        _run_suite(request, command, seeds)
-        if seeds > 1 or spec.subtasks
-        else train_run(request, command)
-    )
+    if seeds > 1 or spec.subtasks:
+        return _run_suite(request, command, seeds)
+    return train_run(request, command)
 
 
 def _run_suite(request: Request, command: Command, seeds: int) -> Run:
@@ -37,19 +35,16 @@ def _run_suite(request: Request, command: Command, seeds: int) -> Run:
         raise InputError("--deadline is for a single run. Use --budget, which each run gets.")
     subtasks = task_spec(settings.task.name).subtasks
     names = subtasks(settings.corpus[0]) if subtasks else [str(settings.task.name)]
-    usual = default_folder(request)
-    folder = RunFolder(command.out or usual.with_name(f"{usual.name}-seeds"))
+    single = default_folder(request)
+    folder = RunFolder(command.out or single.with_name(f"{single.name}-seeds"))
     group = init_process_group(settings.parallel)
     if group.is_main and not any(folder.path.glob("*/seed-*/run.json")):
         require_vacant(folder.path, NEW_FOLDER)
     runs: dict[str, list[Run]] = {}
     for name, seed in ((str(n), settings.seed + s) for n in names for s in range(seeds)):
         log.info(f"Task {name}, seed {seed}")
-        one = Request.gather(
-            {},
-            overrides=request.given
-            | {"task.name": name, "seed": seed, "budget": str(settings.budget)},
-        )
+        own = {"task.name": name, "seed": seed, "budget": str(settings.budget)}
+        one = Request.gather({}, overrides=request.given | own)
         run = train_run(one, replace(command, out=folder.path / name / f"seed-{seed}"))
         runs.setdefault(name, []).append(run)
         if run.summary["status"] == "interrupted":
@@ -65,23 +60,26 @@ def _summary(runs: dict[str, list[Run]], folder: RunFolder, averaged: bool) -> S
     statuses = [summary["status"] for summary in every]
     tasks: dict[str, TaskSummary] = {}
     for name, each in runs.items():
-        if not (scores := {run.folder: valid for run in each if (valid := run.summary["valid"])}):
+        scores = {run.folder: run.summary["valid"] for run in each if run.summary["valid"]}
+        if not scores:
             continue
-        ranked = sorted(scores, key=lambda path: fmean(_headline(name, scores[path])))
-        typical = RunFolder(ranked[len(ranked) // 2])
-        if typical.predictions.exists():
-            shutil.copytree(typical.predictions, folder.predictions, dirs_exist_ok=True)
+        ranked = sorted(scores, key=lambda path: fmean(_main_scores(name, scores[path])))
+        median_run = RunFolder(ranked[len(ranked) // 2])
+        if median_run.predictions.exists():
+            shutil.copytree(median_run.predictions, folder.predictions, dirs_exist_ok=True)
         tasks[name] = {
             "valid": _medians([*scores.values()]),
             "seeds": {str(run.settings.seed): run.summary["valid"] for run in each},
-            "median_run": typical.path.relative_to(folder.path).as_posix(),
+            "median_run": median_run.path.relative_to(folder.path).as_posix(),
         }
     valid = next((task["valid"] for task in tasks.values()), None)
     if averaged and tasks:
-        headlines = [score for name in tasks for score in _headline(name, tasks[name]["valid"])]
+        main_scores = [
+            score for name in tasks for score in _main_scores(name, tasks[name]["valid"])
+        ]
         valid = {
             "examples": sum(t["valid"]["examples"] for t in tasks.values()),
-            "average": fmean(headlines),
+            "average": fmean(main_scores),
         }
     budgets = [summary["budget"] for summary in every]
     return {
@@ -105,7 +103,7 @@ def _summary(runs: dict[str, list[Run]], folder: RunFolder, averaged: bool) -> S
     }
 
 
-def _headline(name: str, valid: ScoresJSON) -> list[float]:
+def _main_scores(name: str, valid: ScoresJSON) -> list[float]:
     """What counts towards the average. MNLI has two."""
     return [
         part[task_spec(name).metric] or 0 for part in valid.get("sources", {"": valid}).values()

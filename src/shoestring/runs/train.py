@@ -81,12 +81,12 @@ def _run(request: Request, command: Command) -> Run:
         original, request = replay_source(command.replay, request)
     folder = RunFolder(command.out or default_folder(request))
     deadline = Deadline(command.deadline, command.began) if command.deadline else None
+    reads = Reads()
     with ExitStack() as stack:
-        with _in_time(deadline), recording(reads := Reads()):
+        with _in_time(deadline), recording(reads):
             group = init_process_group(request.settings.parallel)
-            context = RunStarter(folder, request, stack, deadline, group).open(
-                original, command.extend
-            )
+            starter = RunStarter(folder, request, stack, deadline, group)
+            context = starter.open(original, command.extend)
             if context is None:
                 log.info(f"The run in {folder.path} has already ended. Its summary:")
                 return Run(folder.path, folder.read_summary(), folder.read_settings())
@@ -95,7 +95,7 @@ def _run(request: Request, command: Command) -> Run:
             loop = set_up_run(context, command.control)
             resumed_from = resume_or_load(context, loop)
             if deadline:
-                deadline.govern(loop)
+                deadline.attach(loop)
             observers = _observers(folder, loop, command, deadline, stack) if group.is_main else []
             events = _with_diagnostics(context, loop)
         if len(folder.read_record()["starts"]) == 1 and not original:
@@ -117,13 +117,12 @@ def _dry_run(request: Request, command: Command) -> Run:
         request = Request.gather({}, overrides=as_flat(resumed_settings(real, request)))
     elif not real.is_run():
         require_vacant(real.path, NEW_FOLDER)
-    shared = (
-        next(filter(Path.is_dir, real.path.absolute().parents)) if group.world_size > 1 else None
-    )
+    shared = None
+    if group.world_size > 1:  # every host must see it, so it goes where the run would
+        shared = next(filter(Path.is_dir, real.path.absolute().parents))
     with ExitStack() as stack:
-        scratch = group.on_main(
-            lambda: stack.enter_context(tempfile.TemporaryDirectory(dir=shared))
-        )
+        make = partial(tempfile.TemporaryDirectory, dir=shared)
+        scratch = group.on_main(lambda: stack.enter_context(make()))
         run = _run(request, replace(command, out=Path(scratch)))
     return Run(real.path, {**run.summary, "dry_run": True}, run.settings)
 
@@ -147,24 +146,19 @@ def _observers(
     if deadline:
         observers.append(deadline)
     if not command.quiet:
-        observers.append(
-            stack.enter_context(closing(ProgressDisplay(loop.core.hardware.peak_flops())))
-        )
+        display = ProgressDisplay(loop.core.hardware.peak_flops())
+        observers.append(stack.enter_context(closing(display)))
     return observers
 
 
 def _with_diagnostics(context: RunContext, loop: Loop) -> Diagnostics:
     settings, tokenizer = context.settings, context.data_module.tokenizer
     has_samples = loop.core.module.model.config.token_head and settings.log.samples
+    # Read now, so that it counts as used.
     prompt = settings.log.prompt if has_samples or _ends_with_a_sample(settings) else None
-    past = (
-        past_updates(context.folder.metrics, loop.clock.usage.steps) if loop.group.is_main else ()
-    )
-    return Diagnostics(
-        loop,
-        partial(sample_text, tokenizer=tokenizer, prompt=prompt) if has_samples else None,
-        past,
-    )
+    sample = partial(sample_text, tokenizer=tokenizer, prompt=prompt) if has_samples else None
+    metrics, step = context.folder.metrics, loop.clock.usage.steps
+    return Diagnostics(loop, sample, past_updates(metrics, step) if loop.group.is_main else ())
 
 
 def _ends_with_a_sample(settings: Settings) -> bool:
@@ -224,17 +218,13 @@ def _finish(context: RunContext, loop: Loop, outcome: _Outcome) -> Summary:
 
 
 def _export(context: RunContext, module: TrainModule, summary: Summary) -> Summary:
-    (folder, settings, data_module, hardware), model = context, module.eval().model
-    save_model(
-        folder.model,
-        model,
-        data_module.tokenizer,
-        training_section(settings, summary, str(hardware)),
-    )
+    folder, settings, data_module, hardware = context
+    model, card = module.eval().model, training_section(settings, summary, str(hardware))
+    save_model(folder.model, model, data_module.tokenizer, card)
     summary["weights_sha256"] = file_sha256(folder.model / WEIGHTS)
     if summary["status"] == "finished":
-        valid, blind = summary["valid"], math.log(model.config.vocab_size)
-        if valid and model.config.token_head and valid["loss"] > 1.05 * blind:
+        valid, uniform_loss = summary["valid"], math.log(model.config.vocab_size)
+        if valid and model.config.token_head and valid["loss"] > 1.05 * uniform_loss:
             log.warning("The model is worse than a blind guess. Try a lower optimizer.lr.")
         data_module.write_predictions(folder.predictions, module, hardware)
         if _ends_with_a_sample(settings):

@@ -1,4 +1,4 @@
-"""The loop, opened up for a user's own module."""
+"""The training loop for a user's own module and loss."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, nullcontext
@@ -31,8 +31,8 @@ from shoestring.tasks.custom import CustomModule, LossFunction, RepeatedBatches,
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.signals import Control
 
-# A stranger's model may not bear half precision, and its loss may jump for good reasons.
-_CAUTIOUS = {"precision": "fp32", "recovery.spike": None}
+# An unknown model may not work in half precision, and its loss may jump for good reasons.
+_SAFE_DEFAULTS = {"precision": "fp32", "recovery.spike": None}
 _BUILT_IN = (
     "model.",
     "objective.",
@@ -77,10 +77,12 @@ class Trainer:
             raise InputError("`optimizer` must be built already: SGD(model.parameters(), lr=0.1).")
         given = optimizer_arguments(given) | given
         spec = optimizer_spec(build(given).optimizer)
-        usual = spec.defaults()
+        defaults = spec.defaults()
         if spec.spectral:  # its rate would be far too high for the AdamW beside it
-            usual |= {f"optimizer.{role}_scale": 0.05 for role in ("embedding", "head", "vector")}
-        chosen = build({"budget": budget} | _CAUTIOUS | usual | given)
+            defaults |= {
+                f"optimizer.{role}_scale": 0.05 for role in ("embedding", "head", "vector")
+            }
+        chosen = build({"budget": budget} | _SAFE_DEFAULTS | defaults | given)
         if out is None and (chosen.log.csv or chosen.log.tensorboard or chosen.log.wandb):
             raise InputError("The log settings need a folder. Give the Trainer one as `out`.")
         examples = RepeatedBatches(batches, chosen.seed)
@@ -121,9 +123,8 @@ class Trainer:
             if not loop.clock.usage.steps:
                 self._request.warn_of_unread(self._reads, "this Trainer")
             observers: list[Observer] = [report_trouble]
-            observers += [
-                stack.enter_context(closing(BackgroundObserver(each))) for each in trackers
-            ]
+            for tracker in trackers:
+                observers.append(stack.enter_context(closing(BackgroundObserver(tracker))))
             for event in events:
                 if isinstance(event, Finished) and event.status != "interrupted":
                     loop.core.optimizers.keep_eval_weights()
