@@ -1,4 +1,4 @@
-"""Scenarios that test_parallel.py runs under torchrun, many to one start since starting is slow.
+"""Scenarios that tests run under torchrun, many to one start since starting is slow.
 
 Each returns something for JSON, and each process writes what it got.
 """
@@ -9,29 +9,32 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shoestring
 from shoestring.budget.plans import plan_update
 from shoestring.data import raw_corpus
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.dtensor import local, whole
+from shoestring.distributed.dtensor import full_tensor, local
 from shoestring.distributed.group import init_process_group
-from shoestring.engine.loop import Stopwatch
-from shoestring.engine.step import Updater, build_updater
+from shoestring.engine.step import TrainStep, build_train_step
+from shoestring.engine.stopwatch import Stopwatch
 from shoestring.models.init import init_model
-from shoestring.objectives.base import TASKS
+from shoestring.objectives.base import objective_spec
 from shoestring.objectives.causal_lm import CausalLM
 from shoestring.objectives.masked_lm import MaskedLM
 from shoestring.settings.keys import build
 from shoestring.tokenizer.special_tokens import Vocabulary
 
 RANK = int(os.environ.get("RANK", "0"))
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 
 def train(corpus, budget, out, settings, **more):
@@ -51,31 +54,38 @@ def updates(out, settings, steps=1):
     with torch.no_grad():
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight)
-    task = TASKS[model.config.family](model, settings, Vocabulary.stand_in(512), np.ones(512))
-    updater = build_updater(settings, model, task, Hardware.choose(settings, group))
-    for step in range(steps):
-        rows = np.random.default_rng(step).integers(512, size=(settings.batch.size, 33))
-        updater.find_gradients(rows, plan_update(settings, step, 0.0))
-        updater.step(1.0)
+    module = objective_spec(settings).module(
+        model, settings, Vocabulary.stand_in(512), np.ones(512)
+    )
+    train_step, optimizers = (
+        build_train_step(settings, module, Hardware.choose(settings, group)),
+        set(),
+    )
+    with register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.add(optimizer)):
+        for step in range(steps):
+            rows = np.random.default_rng(step).integers(512, size=(settings.batch.size, 33))
+            train_step.update(rows, replace(plan_update(settings, step, 0.0), rate=1.0))
     named = dict(model.named_parameters())
-    tensors = {f"weight {name}": whole(weight) for name, weight in named.items()}
-    tensors |= {f"gradient {name}": whole(weight.grad).clone() for name, weight in named.items()}
+    tensors = {f"weight {name}": full_tensor(weight) for name, weight in named.items()}
+    tensors |= {
+        f"gradient {name}": full_tensor(weight.grad).clone() for name, weight in named.items()
+    }
     if group.is_main:
         save_file(tensors, out)
-    states = [v for each in updater.optimizers for s in each.state.values() for v in s.values()]
+    states = [v for each in optimizers for s in each.state.values() for v in s.values()]
     return sum(local(v).numel() for v in [*named.values(), *states] if torch.is_tensor(v))
 
 
 def on_second_process(fault, step, **arguments):
     """Returns the summary, and a digest of this process's own weights."""
-    find, forward, read, seen = Updater.find_gradients, CausalLM.forward, Stopwatch.read, {}
+    update, forward, read, seen = TrainStep.update, CausalLM.forward, Stopwatch.read, {}
 
-    def finding(self, examples, plan):
-        seen.update(updater=self, due=RANK == 1 and step in (plan.step, "always"))
+    def updating(self, examples, plan):
+        seen.update(module=self.module, due=RANK == 1 and step in (plan.step, "always"))
         seen["late"] = seen.get("late") or seen["due"]
         if seen["due"] and fault == "signal":
             os.kill(os.getpid(), signal.SIGTERM)
-        return find(self, examples, plan)
+        return update(self, examples, plan)
 
     def spoilt(self, *inputs):
         terms = forward(self, *inputs)
@@ -88,12 +98,12 @@ def on_second_process(fault, step, **arguments):
 
     signal.signal(signal.SIGTERM, lambda *_: None)
     with (
-        patch.object(Updater, "find_gradients", finding),
+        patch.object(TrainStep, "update", updating),
         patch.object(CausalLM, "forward", spoilt),
         patch.object(Stopwatch, "read", skewed),
     ):
         summary = train(**arguments)
-    weights = b"".join(local(weight).numpy().tobytes() for weight in seen["updater"].weights)
+    weights = b"".join(local(weight).numpy().tobytes() for weight in seen["module"].parameters())
     return summary | {"own": hashlib.sha256(weights).hexdigest()}
 
 
@@ -135,6 +145,27 @@ def full_disk(**arguments):
 
 def play(scenarios):
     return {name: globals()[kind](**given) for name, (kind, given) in scenarios.items()}
+
+
+def together(count, scenarios):
+    """Each process's results."""
+    from support import python  # it imports transformers, which the workers can do without
+
+    words = [
+        f"--nproc-per-node={count}",
+        __file__,
+        json.dumps(scenarios, default=str),
+    ]
+    result = python(*TORCHRUN, *words)
+    assert result.returncode == 0, result.stderr[-5000:]
+    return [json.loads(Path(f"results-{rank}.json").read_bytes()) for rank in range(count)]
+
+
+def run_of(corpus, out, budget="12steps", settings=None, kind="train", **more):
+    from support import TINY
+
+    settings = TINY | {"model.dropout": 0, "parallel.timeout": 60} | (settings or {})
+    return kind, {"corpus": corpus, "budget": budget, "out": out, "settings": settings, **more}
 
 
 if __name__ == "__main__":

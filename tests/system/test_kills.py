@@ -1,9 +1,10 @@
 """Kill runs with SIGKILL at random moments, and check that they end as an unbroken run does.
 
-    python benchmarks/kill_test.py [--kills 100] [--seed 0]
+    python tests/system/test_kills.py [--kills 100] [--seed 0]
 
 Each kill is aimed at a phase, a random moment after the phase is seen to begin on disk. A run
 that reaches its end is checked, and the next starts with an empty cache. Needs Linux or macOS.
+Under pytest there are 8 kills.
 """
 
 import argparse
@@ -11,12 +12,15 @@ import json
 import multiprocessing
 import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from itertools import count, cycle
 from pathlib import Path
+
+import pytest
 
 import shoestring
 
@@ -40,9 +44,6 @@ PHASES = {
     "export": ("run/.model.partial", 0.002),
 }
 AIMS = ["preparation", "training", "saving", "training", "saving", "export", "export"]
-# Importing torch afresh for every start would take most of the time.
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["shoestring.runs.training", "torch._dynamo"])
 
 
 def train(home: Path, budget: str) -> None:
@@ -55,7 +56,7 @@ def attempt(home: Path, budget: str, aim: str | None, rng: random.Random) -> str
     if aim:
         pattern, longest_wait = PHASES[aim]
         leftovers = marks(home, pattern)
-    process = processes.Process(target=train, args=(home, budget))
+    process = multiprocessing.get_context("forkserver").Process(target=train, args=(home, budget))
     process.start()
     while aim and process.is_alive():
         if marks(home, pattern) - leftovers:
@@ -91,6 +92,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # leaves a core to watch from
+    # Importing torch afresh for every start would take most of the time.
+    multiprocessing.set_forkserver_preload(["shoestring.runs.train", "torch._dynamo", "pytest"])
     rng, kills, expected = random.Random(args.seed), Counter(), {}
     with tempfile.TemporaryDirectory() as scratch:
         for runs, budget in zip(count(1), cycle(BUDGETS)):
@@ -108,6 +111,13 @@ def main() -> None:
                 break
     print(f"{kills.total()} kills over {runs} runs: {dict(sorted(kills.items()))}")
     print("Every run ended with the weights and metrics of an unbroken one.")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
+def test_kills_at_random_moments():
+    command = [sys.executable, __file__, "--kills", "8"]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def unbroken(corpus, tmp_path_factory):
 
 @posix
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"])
-def test_c6_a_signal_saves_however_often_it_comes(corpus, unbroken, name):
+def test_a_signal_saves_however_often_it_comes(corpus, unbroken, name):
     number = getattr(signal, name)
     inherited = signal.signal(number, signal.SIG_DFL)  # the tests may be running under nohup
     process = start("train", corpus, "--budget", "200steps", "--out", "run", "--json", *flags(TINY))
@@ -143,13 +143,13 @@ def test_a_signal_that_a_library_swallows_still_stops_the_run(corpus):
     script = """
 import contextlib, signal
 from shoestring.cli.app import main
-from shoestring.runs import training
+from shoestring.runs import train
 
 def swallow(*_):
     with contextlib.suppress(BaseException):
         signal.raise_signal(signal.SIGTERM)
 
-training.warm_up = swallow
+train.resume_or_load = swallow
 main()
 """
     done = python("-c", script, "train", corpus, "--budget", "9steps", "--json", *flags(TINY))

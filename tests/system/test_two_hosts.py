@@ -4,12 +4,12 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
+import pytest
 
 HOSTS = {f"shoestring-{os.getpid()}-{n}": f"10.213.0.{n + 1}" for n in range(2)}
 TRAIN = (
@@ -60,9 +60,10 @@ def kill(launcher: subprocess.Popen) -> None:
     launcher.wait()
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        os.chdir(folder)
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="needs network namespaces")
+def test_a_host_that_is_killed_rejoins():
+    with ExitStack() as stack:
         connect(stack)
         first, second = start(0, stack), start(1, stack)
         while not any(Path("run/checkpoints").glob("step-*40")):
@@ -73,9 +74,6 @@ if __name__ == "__main__":
         summary = json.loads(Path("run/summary.json").read_bytes())
         alone = [sys.executable, *TRAIN.replace("--out run", "--out alone").split()]
         expected = json.loads(subprocess.run(alone, stdout=subprocess.PIPE, check=True).stdout)
-    losses = summary["valid"]["loss"], expected["valid"]["loss"]
-    print(
-        f"Exit statuses {statuses}; {summary['status']}, resumed from step "
-        f"{summary['resumed_from_step']}. Loss {losses[0]:.4f}, and alone {losses[1]:.4f}."
-    )
-    sys.exit(any(statuses) or not summary["resumed_from_step"] or abs(losses[0] - losses[1]) > 0.01)
+    assert statuses == [0, 0]
+    assert summary["resumed_from_step"]
+    assert summary["valid"]["loss"] == pytest.approx(expected["valid"]["loss"], abs=0.01)

@@ -11,11 +11,10 @@ import psutil
 import pytest
 import torch
 import typer
-from in_processes import play
+from in_processes import TORCHRUN, play, run_of, together
 from safetensors.torch import load_file
 from support import (
     ALICE,
-    ROOT,
     TINY,
     flags,
     metrics,
@@ -28,27 +27,9 @@ from torch.distributed.run import get_args_parser
 
 import shoestring
 from shoestring.cli.app import app
-from shoestring.optim.build import OPTIMIZERS
+from shoestring.settings.registry import OPTIMIZERS
 
 STRATEGIES = ("ddp", "fsdp")
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-
-
-def together(count, scenarios):
-    """Each process's results."""
-    words = [
-        f"--nproc-per-node={count}",
-        ROOT / "tests/in_processes.py",
-        json.dumps(scenarios, default=str),
-    ]
-    result = python(*TORCHRUN, *words)
-    assert result.returncode == 0, result.stderr[-5000:]
-    return [json.loads(Path(f"results-{rank}.json").read_bytes()) for rank in range(count)]
-
-
-def run_of(corpus, out, budget="12steps", settings=None, kind="train", **more):
-    settings = TINY | {"model.dropout": 0, "parallel.timeout": 60} | (settings or {})
-    return kind, {"corpus": corpus, "budget": budget, "out": out, "settings": settings, **more}
 
 
 def losses(run):
@@ -56,7 +37,7 @@ def losses(run):
 
 
 def test_gradients_and_steps_agree_for_every_family_and_optimizer():
-    """N1, P5 and P6. Seven rows do not divide among three processes, and two leave one idle."""
+    """Seven rows do not divide among three processes, and two leave one idle."""
     designs = ("qwen3", "gpt2", "stablelm", "bert", "albert", "modernbert", "crammed-bert", "t5")
     cases = {design: {"model.design": design} for design in designs}
     cases["albert"] |= {"objective.sentence_order": True, "parallel.recompute": True}
@@ -96,7 +77,7 @@ def test_gradients_and_steps_agree_for_every_family_and_optimizer():
     assert max(each["fsdp-muon"] for each in held) < 0.4 * alone["alone-muon"]
 
 
-def test_forty_updates_agree_and_c2_any_count_resumes_any_other(corpus):
+def test_forty_updates_agree_and_any_count_resumes_any_other(corpus):
     def each(name, strategy="ddp", budget="40steps", **more):
         return {name: run_of(corpus, name, budget, {"parallel.strategy": strategy}, **more)}
 
@@ -127,29 +108,29 @@ def test_faults_in_one_process_are_met_by_all(corpus):
     dropout = {"model.dropout": 0.1}
     first, second = together(
         2,
-        fault("clock", 2, "p1", "1s")
-        | fault("nan", 4, "p2")
+        fault("clock", 2, "skewed", "1s")
+        | fault("nan", 4, "skip")
         | fault("nan", 4, "back", **{"recovery.policy": "rollback", "parallel.strategy": "fsdp"})
         | fault("nan", "always", "endless", "60steps")
-        | fault("signal", 4, "c6", **dropout)
+        | fault("signal", 4, "stopped", **dropout)
         | {
-            "resumed": run_of(corpus, "c6", settings=dropout),
+            "resumed": run_of(corpus, "stopped", settings=dropout),
             "whole": run_of(corpus, "whole", settings=dropout),
         }
-        | {"c4": run_of(corpus, "c4", kind="full_disk")},
+        | {"disk": run_of(corpus, "disk", kind="full_disk")},
     )
-    assert first["p1"] == second["p1"] and first["p1"]["budget"]["spent"] < 2
-    assert first["p2"]["own"] == second["p2"]["own"] and first["p2"]["status"] == "finished"
-    assert [line["step"] for line in metrics("p2") if line["skipped"]] == [5]
+    assert first["skewed"] == second["skewed"] and first["skewed"]["budget"]["spent"] < 2
+    assert first["skip"]["own"] == second["skip"]["own"] and first["skip"]["status"] == "finished"
+    assert [line["step"] for line in metrics("skip") if line["skipped"]] == [5]
     assert len(metrics("back", "rollback")) == 1 and first["back"]["status"] == "finished"
     assert first["endless"]["status"] == second["endless"]["status"] == "diverged"
-    assert (first["c6"]["status"], first["c6"]["steps"]) == ("interrupted", 5)
+    assert (first["stopped"]["status"], first["stopped"]["steps"]) == ("interrupted", 5)
     assert first["resumed"]["weights_sha256"] == first["whole"]["weights_sha256"]
-    assert first["c4"] == second["c4"] and "No space" in first["c4"]
+    assert first["disk"] == second["disk"] and "No space" in first["disk"]
 
 
 def test_rows_tokens_and_examples_are_each_counted_once(corpus, trained):
-    """F5, P3, P4 and P7; with fine-tuning, compression and a scaled rate."""
+    """With fine-tuning, compression and a scaled rate."""
     Path("own.txt").write_text(ALICE[:9000], encoding="utf-8")
     write_rows("labels.jsonl", [{"text": ALICE[n * 40 :][:40], "label": n % 2} for n in range(70)])
     cases = {
@@ -188,17 +169,17 @@ def test_rows_tokens_and_examples_are_each_counted_once(corpus, trained):
     first, second = together(
         2,
         {
-            "p7": run_of(
+            "slow": run_of(
                 "own.txt",
-                "p7",
+                "slow",
                 settings={"parallel.timeout": 3, "data.cache": "cache"},
                 kind="slow_preparation",
             )
         }
         | {
-            "f5": run_of(
+            "scaled": run_of(
                 corpus,
-                "f5",
+                "scaled",
                 "3steps",
                 {
                     "batch.size": 16,
@@ -209,9 +190,9 @@ def test_rows_tokens_and_examples_are_each_counted_once(corpus, trained):
             )
         }
         | {
-            "p4": run_of(
+            "epoch": run_of(
                 "own.txt",
-                "p4",
+                "epoch",
                 "1epochs",
                 {"softmax.sampled_until": 0, "batch.short_until": 0, "batch.size": 2},
                 "rows_seen",
@@ -220,10 +201,10 @@ def test_rows_tokens_and_examples_are_each_counted_once(corpus, trained):
         }
         | cases,
     )
-    assert (first["p7"]["preparations"], second["p7"]["preparations"]) == (1, 0)
-    assert first["f5"]["tokens"] == 768 and metrics("f5")[0]["lr"] == 0.04
-    rows, masks = zip(*first["p4"], *second["p4"], strict=True)
-    epoch = json.loads(Path("p4/summary.json").read_bytes())["tokens"] // 32
+    assert (first["slow"]["preparations"], second["slow"]["preparations"]) == (1, 0)
+    assert first["scaled"]["tokens"] == 768 and metrics("scaled")[0]["lr"] == 0.04
+    rows, masks = zip(*first["epoch"], *second["epoch"], strict=True)
+    epoch = json.loads(Path("epoch/summary.json").read_bytes())["tokens"] // 32
     assert len(set(rows)) == epoch >= len(rows) - 1 and len(set(masks)) > 0.95 * epoch
     for name in cases:
         tolerance = 2e-2 if name.endswith("16") else 1e-4
@@ -234,7 +215,7 @@ def test_rows_tokens_and_examples_are_each_counted_once(corpus, trained):
     assert [first[f"valid{n}"]["valid"]["examples"] for n in (1, 7)] == [1, 7]
 
 
-def test_u3_every_flag_passes_torchrun():
+def test_every_flag_passes_torchrun():
     commands = typer.main.get_command(app).commands.values()
     for flag in {o for c in commands for p in c.params for o in p.opts if o.startswith("--")}:
         assert get_args_parser().parse_args(
@@ -287,13 +268,6 @@ def test_a_lost_worker_costs_only_the_work_since_the_checkpoint(corpus):
     assert summary["resumed_from_step"] >= 20
     expected = train_tiny(corpus, "80steps", "alone", {"model.dropout": 0}).summary
     assert summary["valid"] == pytest.approx(expected["valid"], abs=5e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="needs network namespaces")
-def test_two_hosts():
-    result = python(ROOT / "benchmarks/two_hosts.py")
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

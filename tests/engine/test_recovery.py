@@ -1,4 +1,4 @@
-"""Bad numbers, half precision and full memory."""
+"""NaNs, loss spikes, half precision and running out of memory."""
 
 import itertools
 import math
@@ -12,12 +12,16 @@ from support import TINY, checkpoint_steps, flags, metrics, random_decoder, trai
 import shoestring
 from shoestring import ShoestringError
 from shoestring.checkpoint.store import Checkpoints
-from shoestring.engine.step import Updater
+from shoestring.engine.step import TrainStep
 from shoestring.objectives.causal_lm import CausalLM
-from shoestring.optim.muon import Muon
 from shoestring.protocols import Term
 
 OFTEN = {"checkpoint.every": "4steps", "checkpoint.keep": "all"}
+STORED = {
+    "weights": lambda state: state["weights"]["model.stack.final_norm.weight"],
+    "unused row": lambda state: state["weights"]["model.embedding.tokens.weight"][3],
+    "optimizer": lambda state: state["optimizer"]["model.stack.final_norm.weight"]["exp_avg"],
+}
 
 
 @pytest.fixture
@@ -25,12 +29,16 @@ def inject(monkeypatch):
     """Spoil one thing in the updates with the given numbers, counted from 1."""
 
     def arrange(place, updates, value=math.nan):
-        find_gradients, forward, step = Updater.find_gradients, CausalLM.forward, Updater.step
-        due = [False]
+        update, forward, due = TrainStep.update, CausalLM.forward, [False]
 
-        def watching(self, examples, plan):
+        def spoilt_update(self, rows, plan):
             due[0] = plan.step + 1 in updates
-            return find_gradients(self, examples, plan)
+            result = update(self, rows, plan)
+            if due[0] and place in STORED and not result.skipped:
+                state = self.state_dict()
+                STORED[place](state).fill_(value)
+                self.load_state_dict(state)
+            return result
 
         def spoilt_forward(self, batch, *more):
             terms = forward(self, batch)
@@ -42,20 +50,8 @@ def inject(monkeypatch):
                     total.register_hook(lambda gradient: gradient * value)
             return terms
 
-        def spoilt_step(self, rate):
-            step(self, rate)
-            model, adam = self.task.model, self.optimizers[1]
-            targets = {
-                "weights": model.stack.final_norm.weight,
-                "unused row": model.embedding.tokens.weight[3],
-                "optimizer": adam.state[model.stack.final_norm.weight]["exp_avg"],
-            }
-            if due[0] and place in targets:
-                targets[place].detach().fill_(value)
-
-        monkeypatch.setattr(Updater, "find_gradients", watching)
+        monkeypatch.setattr(TrainStep, "update", spoilt_update)
         monkeypatch.setattr(CausalLM, "forward", spoilt_forward)
-        monkeypatch.setattr(Updater, "step", spoilt_step)
 
     return arrange
 
@@ -84,7 +80,7 @@ def all_saved_numbers_are_finite(run):
         ("unused row", [], [(16, 12)]),  # found only on the way to a checkpoint
     ],
 )
-def test_one_bad_number_is_survived(corpus, inject, place, value, skipped, rolled_back):
+def test_one_nan_or_infinity_is_survived(corpus, inject, place, value, skipped, rolled_back):
     inject(place, {14}, value)
     run = train_tiny(corpus, "40steps", settings=OFTEN)
     assert (run.summary["status"], run.summary["steps"]) == ("finished", 40)
@@ -195,7 +191,7 @@ def test_fp16_gradients_are_unscaled_and_endless_overflow_diverges(corpus, injec
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_n4_half_precision_keeps_positions_apart(dtype):
+def test_half_precision_keeps_positions_apart(dtype):
     model = random_decoder(length=300)
     with torch.autocast("cpu", dtype):
         angles = model.stack.rotary(256, 2)
@@ -203,7 +199,7 @@ def test_n4_half_precision_keeps_positions_apart(dtype):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_n4_weights_and_loss_stay_fp32(corpus, monkeypatch, precision):
+def test_weights_and_loss_stay_fp32(corpus, monkeypatch, precision):
     seen, forward = set(), CausalLM.forward
 
     def watching(self, batch, *more):
@@ -212,7 +208,9 @@ def test_n4_weights_and_loss_stay_fp32(corpus, monkeypatch, precision):
         return terms
 
     monkeypatch.setattr(CausalLM, "forward", watching)
-    monkeypatch.setattr(Muon, "step", lambda self: seen.add(self._dtype == torch.float16))
+    monkeypatch.setattr(
+        "shoestring.optim.muon.orthogonalise", lambda x, _: seen.add(x.dtype == torch.float16) or x
+    )
     train_tiny(corpus, "2steps", settings={"precision": precision})
     assert seen == {torch.float32, False}
 

@@ -27,6 +27,11 @@ def test_state_comes_back_as_it_was():
     assert {path.suffix for path in checkpoints.path(7).iterdir()} == {".json", ".safetensors"}
 
 
+@pytest.fixture(scope="module")
+def expected(corpus, tmp_path_factory):
+    return train_tiny(corpus, out=tmp_path_factory.mktemp("unbroken")).summary["weights_sha256"]
+
+
 def flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[-10] ^= 1
@@ -35,8 +40,7 @@ def flip_a_byte(path):
 
 @pytest.mark.parametrize("name", ["tensors.safetensors", "state.json", "checksums.json"])
 @pytest.mark.parametrize("damage", [flip_a_byte, lambda path: os.truncate(path, 20), Path.unlink])
-def test_c3_a_damaged_checkpoint_is_set_aside(corpus, caplog, name, damage):
-    expected = train_tiny(corpus, out="unbroken").summary["weights_sha256"]
+def test_a_damaged_checkpoint_is_set_aside(corpus, expected, caplog, name, damage):
     train_until_killed(9, corpus, settings=OFTEN)
     damage(Path("run/checkpoints/step-00000008", name))
     summary = train_tiny(corpus).summary
@@ -45,14 +49,14 @@ def test_c3_a_damaged_checkpoint_is_set_aside(corpus, caplog, name, damage):
     assert any(Path("run/checkpoints/damaged-1-step-00000008").iterdir())
 
 
-def test_c3_half_a_save_is_no_obstacle(corpus):
+def test_half_a_save_is_no_obstacle(corpus):
     train_until_killed(9, corpus, settings=OFTEN)
     Path("run/checkpoints/step-00000008").rename("run/checkpoints/.step-00000009.partial")
     assert train_tiny(corpus).summary["resumed_from_step"] == 6
     assert not list(Path("run/checkpoints").glob(".*"))
 
 
-def test_c4_a_full_disk_leaves_the_last_checkpoint(cli, corpus, monkeypatch):
+def test_a_full_disk_leaves_the_last_checkpoint(cli, corpus, monkeypatch):
     def fill_the_disk(tensors, path):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -67,7 +71,7 @@ def test_c4_a_full_disk_leaves_the_last_checkpoint(cli, corpus, monkeypatch):
     assert cli("train", "--out", "run", "--json").json["resumed_from_step"] == 4
 
 
-def test_c5_a_missing_key_is_an_error(corpus):
+def test_a_missing_key_is_an_error(corpus):
     train_until_killed(5, corpus, settings=OFTEN)
     checkpoints = Checkpoints(Path("run/checkpoints"))
     state = checkpoints.load(4)
@@ -78,7 +82,7 @@ def test_c5_a_missing_key_is_an_error(corpus):
 
 
 @pytest.mark.parametrize("compiled_first", [True, False])
-def test_c5_checkpoints_pass_between_compiled_and_plain(corpus, compiled_first):
+def test_checkpoints_pass_between_compiled_and_plain(corpus, compiled_first):
     settings = OFTEN | {"model.dropout": 0}
     expected = train_tiny(corpus, out="plain", settings=settings).summary["valid"]["loss"]
     train_until_killed(5, corpus, settings=settings | {"compile": compiled_first})
@@ -87,7 +91,7 @@ def test_c5_checkpoints_pass_between_compiled_and_plain(corpus, compiled_first):
     assert summary["valid"]["loss"] == pytest.approx(expected, abs=1e-4)
 
 
-def test_c7_pruning_goes_by_step():
+def test_pruning_goes_by_step():
     checkpoints = Checkpoints(Path("checkpoints"))
     for step in (9, 10, 100):
         checkpoints.save(step, {"x": torch.zeros(1)})

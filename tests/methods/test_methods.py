@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from in_processes import run_of, together
 from support import ROOT, TINY, metrics, tiny_settings, train_tiny
-from test_parallel import run_of, together
 
 import shoestring
 from shoestring import InputError
-from shoestring.budget.prices import Bill, BilledClock, Prices
+from shoestring.budget.clock import Bill
+from shoestring.budget.prices import Prices, ReferenceClock
 from shoestring.data.sampler import InterleavedSplit
-from shoestring.engine.step import Updater
+from shoestring.engine.optimizers import Optimizers
 from shoestring.events import UpdatePlan, Usage
-from shoestring.methods.depth import Dropping, Stacking
-from shoestring.methods.selection import ReducibleLoss, SelectiveBackprop
+from shoestring.methods.depth import LayerDropping, Stacking
+from shoestring.methods.selection import RhoLoss, SelectiveBackprop
 from shoestring.protocols import Scored
-from shoestring.utils.units import parse_budget
 
 METHODS = {
     "stack": {"depth.policy": "stack", "depth.state": "copy"},
@@ -48,15 +48,15 @@ def test_stacking_depths():
 
 
 def test_worked_examples():
-    dropping = Dropping(gamma=20, seed=0)
+    dropping = LayerDropping(gamma=20, seed=0)
     assert dropping.chances(12, 0.1)[-1] == pytest.approx(0.56767, abs=1e-5)
     assert dropping.chances(12, 0.1).sum() == pytest.approx(9.190, abs=1e-3)
     assert np.mean([len(dropping(12, at(0.1, n))) for n in range(2000)]) == pytest.approx(
         9.19, abs=0.1
     )
     assert SelectiveBackprop(2, 0).chances(np.array([3.0]), np.arange(1.0, 5)) == 0.5625
-    rho = ReducibleLoss(2, lambda _: np.array([1, 4.5, 1, 1.9]))
-    assert rho(lambda n: Scored(np.arange(n), np.array([3, 5, 4, 2])), 2).tolist() == [2, 0]
+    excess = np.array([3, 5, 4, 2]) - np.array([1, 4.5, 1, 1.9])
+    assert RhoLoss(2)(lambda n: Scored(np.arange(n), excess), 2).tolist() == [2, 0]
 
 
 def test_the_proxy_and_the_model_share_no_text():
@@ -124,16 +124,22 @@ def test_each_gives_the_same_on_two_processes(corpus):
 
 
 def test_published_prices():
-    prices = Prices.read("t5")
-    clock = BilledClock(parse_budget("24h"), lambda _: seconds, is_exact=True)
-    seconds = prices.seconds(Bill(at(0), 12, 12, False), "adamwscale")
-    clock.usage = Usage(seconds=83_800 * seconds, steps=83_800)
+    def using(optimizer):
+        return tiny_settings(
+            **{"budget": "24h", "optimizer.name": optimizer, "softmax.sampled_until": 0}
+        )
+
+    prices, bill = Prices.read("t5"), Bill(at(0), 12)
+    clock = ReferenceClock(using("adamwscale"), prices)
+    clock.usage = Usage(seconds=83_800 * prices.seconds(bill, using("adamwscale")), steps=83_800)
     while not clock.exhausted:
-        clock.charge(Usage(steps=1), 144)
+        clock.charge(Usage(steps=1), 144, bill)
     assert clock.usage.steps == 83_803
-    assert prices.seconds(Bill(at(0), 12, 12, False, has_extra_pass=True), "sophia") == 1.156
-    bill = Bill(at(0, rows=1536, length=128), 16, 16, False, scored=[3072])
-    assert Prices.read("bert").seconds(bill, "adamw") == pytest.approx(12 * 0.2253 + 24 * 0.09285)
+    assert prices.seconds(Bill(at(0), 12, has_extra_pass=True), using("sophia")) == 1.156
+    bill = Bill(at(0, rows=1536, length=128), 16, scored=[3072], scoring_layers=16)
+    assert Prices.read("bert").seconds(bill, using("adamw")) == pytest.approx(
+        12 * 0.2253 + 24 * 0.09285
+    )
 
 
 def test_the_published_prices_plan_the_papers_run(corpus):
@@ -148,8 +154,8 @@ def test_reference_time_does_not_depend_on_the_load(corpus, monkeypatch):
     budget = f"{20 * max(p['seconds'] for p in prices if p['rows'] == 8):.4f}s"
     settings = {"depth.policy": "drop", "selection.policy": "backprop", "optimizer.name": "sophia"}
     idle = shoestring.train(corpus, budget, out="idle", prices="p.json", settings=settings).summary
-    step = Updater.step
-    monkeypatch.setattr(Updater, "step", lambda *given: (time.sleep(0.03), step(*given)))
+    step = Optimizers.step
+    monkeypatch.setattr(Optimizers, "step", lambda *given: (time.sleep(0.03), step(*given)))
     shoestring.train(
         corpus, budget, out="run", prices="p.json", settings=settings, pause_after="2steps"
     )

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -7,7 +6,6 @@ import pytest
 import torch
 from support import (
     ALICE,
-    ROOT,
     TINY,
     Killed,
     at_update,
@@ -35,7 +33,7 @@ def history(run):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("last_saved", [15, 20])  # inside the second epoch, and at its end
-def test_c1_a_killed_run_equals_an_unbroken_one(last_saved, precision):
+def test_a_killed_run_equals_an_unbroken_one(last_saved, precision):
     Path("a.txt").write_text(ALICE[:3000], encoding="utf-8")
     settings = {"model.dropout": 0.2, "checkpoint.every": "5steps", "precision": precision}
     tokens = shoestring.plan("a.txt", "30steps", settings=TINY).corpus_tokens
@@ -58,7 +56,7 @@ def test_the_trimmed_last_update_survives_a_resume(corpus, budget):
     assert train_tiny(corpus, budget).summary["weights_sha256"] == unbroken["weights_sha256"]
 
 
-def test_c8_a_timed_run_spends_its_budget_once_and_replays(corpus):
+def test_a_timed_run_spends_its_budget_once_and_replays(corpus):
     def die_at_sixty_percent(event):
         if event.progress > 0.6:
             raise Killed
@@ -89,9 +87,7 @@ def test_a_resume_keeps_its_sizing_and_records_what_changed(corpus, monkeypatch)
     )
     monkeypatch.setattr("shoestring.distributed.device.has_native_bf16", lambda _: False)
     monkeypatch.delattr("shoestring.planning.pretrain.flops_per_second")
-    monkeypatch.delattr(
-        "shoestring.data.raw_corpus.train_tokenizer"
-    )  # T4: the run's own copy is used
+    monkeypatch.delattr("shoestring.data.raw_corpus.train_tokenizer")  # the run's own copy is used
     changes = {"batch.micro": 99, "eval.every": None, "data.cache": "another-cache"}
     second = shoestring.train(corpus, "1s", out="run", settings=changes, quiet=True)
     assert (second.summary["status"], second.summary["resumed_from_step"]) == ("finished", 1)
@@ -178,9 +174,3 @@ def test_a_dry_run_leaves_nothing(cli, corpus):
     assert (result.status, result.json["steps"], result.json["dry_run"]) == (0, 3, True)
     assert result.json["valid"]["loss"] < 6.3 and result.json["weights_sha256"]
     assert not any(Path().iterdir())
-
-
-@pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
-def test_kills_at_random_moments():
-    done = python(ROOT / "benchmarks/kill_test.py", "--kills", "8")
-    assert done.returncode == 0, done.stdout + done.stderr

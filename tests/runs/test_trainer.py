@@ -52,7 +52,7 @@ def test_it_equals_a_plain_torch_loop():
         lambda model, batch: {"loss": (squared_error(model, batch).sum() * 7, 7 * len(batch["y"]))},
     ],
 )
-def test_n1_batches_of_3_and_60_weigh_by_their_size(loss):
+def test_batches_of_3_and_60_weigh_by_their_size(loss):
     model, batches = problem(3, 60)
     whole = {key: torch.cat([batch[key] for batch in batches]) for key in "xy"}
     [gradient] = torch.autograd.grad(squared_error(model, whole).mean(), model.weight)

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import shoestring
 from shoestring.budget.plans import plan_update
 from shoestring.distributed.device import Hardware
-from shoestring.engine.step import build_updater
+from shoestring.engine.step import build_train_step
 from shoestring.models.init import init_model
 from shoestring.objectives.causal_lm import CausalLM
 from shoestring.tokenizer.special_tokens import Vocabulary
@@ -49,22 +49,22 @@ def test_tokens_count_every_micro_batch(corpus):
 def update_parts(**changes):
     settings = tiny_settings(**changes)
     model, vocab = init_model(settings.architecture()), Vocabulary.stand_in(512)
-    task = CausalLM(model, settings, vocab, np.ones(512))
-    updater = build_updater(settings, model, task, Hardware.choose(settings))
+    module = CausalLM(model, settings, vocab, np.ones(512))
+    step = build_train_step(settings, module, Hardware.choose(settings))
     rows = np.random.default_rng(0).integers(512, size=(8, 33))
-    return randomise(model), updater, (rows, plan_update(settings, 0, 0.0))
+    return randomise(model), step, (rows, plan_update(settings, 0, 0.0))
 
 
 @pytest.mark.parametrize("design", ["qwen3", "gpt-max"])
 @pytest.mark.parametrize(("sampled_until", "group"), [(0, None), (1, None), (1, 70)])
-def test_n1_micro_batches_do_not_change_the_gradient(sampled_until, group, design):
+def test_micro_batches_do_not_change_the_gradient(sampled_until, group, design):
     gradients = []
     for micro in (8, 3):
         changes = {"batch.micro": micro, "softmax.sampled_until": sampled_until}
-        model, updater, update = update_parts(
+        model, step, update = update_parts(
             **changes, **{"softmax.group": group, "model.design": design}
         )
-        updater.accumulate(*update)
+        step.forward_backward(*update)
         gradients.append([weight.grad for weight in model.parameters()])
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-5)
 
@@ -72,14 +72,14 @@ def test_n1_micro_batches_do_not_change_the_gradient(sampled_until, group, desig
 @pytest.mark.parametrize("changes", [{}, {"softmax.sampled_until": 1, "batch.short_until": 1}])
 def test_charged_flops_match_the_count_of_torch(monkeypatch, changes):
     monkeypatch.setenv("SHOESTRING_KERNELS", "0")  # torch cannot see into them
-    _, updater, update = update_parts(**changes)
+    _, step, update = update_parts(**changes)
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        _, (work, _) = updater.accumulate(*update)
-    assert work.flops == counter.get_total_flops()
+        batches, _ = step.forward_backward(*update)
+    assert batches.flops == counter.get_total_flops()
 
 
-def test_n6_evaluation_leaves_no_trace(corpus):
+def test_evaluation_leaves_no_trace(corpus):
     variants = [{"eval.every": "2steps"}, {"eval.every": None}, {"eval.enabled": False}]
     often, once, never = (
         train_tiny(corpus, out=str(index), settings=variant | {"model.dropout": 0.2})
@@ -124,14 +124,13 @@ def test_many_epochs_do_not_overfit():
 
 
 @pytest.mark.parametrize(("native", "expected"), [(False, torch.float32), (True, torch.bfloat16)])
-def test_f2_bf16_only_where_it_is_native(monkeypatch, native, expected):
+def test_bf16_only_where_it_is_native(monkeypatch, native, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
     seen = set()
     monkeypatch.setattr("shoestring.optim.muon.orthogonalise", lambda x, _: seen.add(x.dtype) or x)
-    _, updater, update = update_parts(**{"precision": "auto", "optimizer.name": "muon"})
-    updater.find_gradients(*update)
-    updater.step(1.0)
-    assert seen == {updater.hardware.dtype} == {expected}
+    _, step, update = update_parts(**{"precision": "auto", "optimizer.name": "muon"})
+    step.update(*update)
+    assert seen == {step.hardware.dtype} == {expected}
 
 
 @pytest.mark.parametrize(
@@ -142,7 +141,7 @@ def test_compiling_waits_for_a_budget_that_repays_it(corpus, monkeypatch, budget
     assert shoestring.plan(corpus, budget, settings=TINY).settings.compile == expected
 
 
-def test_f1_everything_is_compiled_before_the_first_update(corpus):
+def test_everything_is_compiled_before_the_first_update(corpus):
     graphs = []
 
     def watch(event):
@@ -160,7 +159,7 @@ def test_f1_everything_is_compiled_before_the_first_update(corpus):
     assert run.summary["valid"]["loss"] == pytest.approx(eager.summary["valid"]["loss"], abs=1e-3)
 
 
-def test_f3_without_a_compiler_training_warns_once_and_goes_on(corpus, tmp_path):
+def test_without_a_compiler_training_warns_once_and_goes_on(corpus, tmp_path):
     words = [
         "train",
         corpus,
