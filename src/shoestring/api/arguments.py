@@ -8,7 +8,7 @@ from typing import Any
 from shoestring.data.reading.spooling import Corpus, Texts, names_or_texts, spooled
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
-from shoestring.settings.keys import flatten
+from shoestring.settings.keys import Flat, flatten
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TOKENIZER_KINDS
 from shoestring.utils.files import PathLike
@@ -33,13 +33,12 @@ def to_request(
     if world_size() > 1 and "-" in (*asked.corpus, *asked.valid):
         raise InputError("Several processes cannot share standard input. Use `prepare -` first.")
     # Only now that the settings have passed is anything consumed that cannot be read again.
-    settled: dict[str, Any] = {
+    settled: Flat = {
         key: spooled(given if isinstance(given, Texts) else getattr(asked, key), asked.data.cache)
         for key, given in texts.items()
     }
-    if (
-        tokenizer := to_path(asked.data.tokenizer)
-    ).exists() and asked.data.tokenizer not in TOKENIZER_KINDS:
+    tokenizer = to_path(asked.data.tokenizer)
+    if tokenizer.exists() and asked.data.tokenizer not in TOKENIZER_KINDS:
         settled["data.tokenizer"] = str(tokenizer.absolute())
     overrides = flatten(overrides or {}) | {key: value for key, value in settled.items() if value}
     return Request.gather(flags, config, overrides)

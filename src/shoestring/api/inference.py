@@ -9,6 +9,7 @@ from typing import Any
 from shoestring.api.arguments import Overrides, to_path, to_request
 from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
+from shoestring.events import ScoresJSON
 from shoestring.settings.validators import LARGEST, LARGEST_COUNT, SMALLEST, Limits
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.global_state import float32_by_default
@@ -34,7 +35,7 @@ def evaluate(
     task: str | None = None,
     per_token: bool = False,
     settings: Overrides | None = None,
-) -> dict[str, Any]:
+) -> ScoresJSON:
     """Score all of a corpus or, for a fine-tuned model or a `task`, labelled data.
 
     With `per_token` there is also `tokens`: the `token`, `id` and `loss` of each.
@@ -47,7 +48,8 @@ def evaluate(
     from shoestring.inference.predict import score_task
 
     with request.warning_of_unread("evaluate"):
-        network, tokenizer = open_model(name := os.fspath(model))
+        name = os.fspath(model)
+        network, tokenizer = open_model(name)
         is_task = request.settings.task.name or network.config.labels or network.config.task
         if is_task and not per_token:
             return score_task(network, tokenizer, name, request).as_json()

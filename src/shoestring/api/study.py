@@ -12,6 +12,8 @@ from shoestring.data.reading.sources import absolute
 from shoestring.data.reading.spooling import Corpus
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
+from shoestring.settings.keys import Flat
+from shoestring.study.records import ComparisonSummary
 from shoestring.study.variants import Variants, parse_variants
 from shoestring.utils.files import PathLike, write_json
 from shoestring.utils.global_state import float32_by_default
@@ -41,7 +43,7 @@ def compare(
     prices: PathLike | None = None,
     control: Control | None = None,
     quiet: bool = False,
-) -> dict[str, Any]:
+) -> ComparisonSummary:
     """Train each variant with each seed at each budget, and judge it against the first.
 
     `variants` maps names to settings. `status` is `incomplete` while any run is still to do.
@@ -73,10 +75,11 @@ def compare(
     )
     comparison = Comparison.open(folder, question, request)
     command = Command(time.time(), None, control or Control(), (), quiet, None, None)
-    if not comparison.carry_out(command, int(share[1]) - 1, int(share[2])):
+    if not comparison.run(command, int(share[1]) - 1, int(share[2])):
         return {"status": "incomplete", "metric": comparison.metric, "variants": []}
     with comparison.locked():
-        write_json(folder / "summary.json", summary := results(comparison))
+        summary = results(comparison)
+        write_json(folder / "summary.json", summary)
         write_report([folder], folder / "report.html")
     return summary
 
@@ -87,7 +90,7 @@ def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> 
     folders = [*map(to_path, [runs] if isinstance(runs, str | os.PathLike) else runs)]
     if not folders:
         raise InputError("There is nothing to report on. Name a run or a comparison.")
-    path = to_path(out) if out else (Path() if folders[1:] else folders[0]) / "report.html"
+    path = to_path(out) if out else (Path() if len(folders) > 1 else folders[0]) / "report.html"
     if out and (path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir()):
         raise InputError(f"--out {out} should be a .html file in a folder that exists.")
     from shoestring.study.report import write_report
@@ -106,16 +109,15 @@ def calibrate(
     settings: Overrides | None = None,
 ) -> dict[str, Any]:
     """Measure a price file, for the model that `budget` (or a minute) buys on this machine."""
-    request, path = (
-        to_request((), None, config, settings, budget=budget, recipe=recipe),
-        to_path(out),
-    )
+    request = to_request((), None, config, settings, budget=budget, recipe=recipe)
+    path = to_path(out)
     if path.exists() or not path.parent.is_dir():
         raise InputError(f"--out {out} must be a new file in a folder that exists. Choose another.")
     from shoestring.planning.calibrate import measure_prices
 
     request = request.fixing({"budget": str(request.settings.budget or "1m"), "prices": None})
-    write_json(path, prices := measure_prices(request).model_dump())
+    prices = measure_prices(request).model_dump()
+    write_json(path, prices)
     return prices
 
 
@@ -126,7 +128,7 @@ def _budgets(texts: list[str]) -> list[str]:
     return [str(amount) for amount in sorted(set(amounts), key=lambda amount: amount.size)]
 
 
-def _tuning(task: str | None, data: PathLike | None, budget: str | None) -> dict[str, Any] | None:
+def _tuning(task: str | None, data: PathLike | None, budget: str | None) -> Flat | None:
     if not (task or data or budget):
         return None
     if not task or not data or task == "glue":

@@ -18,7 +18,7 @@ from shoestring.data.reading.sources import HUB, matches
 from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.protocols import Observer
-from shoestring.settings.keys import DEFAULTS, SIZED
+from shoestring.settings.keys import DEFAULTS, SIZED, Flat
 from shoestring.settings.request import read_recipe, recipe_summaries
 from shoestring.utils.files import PathLike
 from shoestring.utils.global_state import float32_by_default
@@ -52,19 +52,13 @@ def train(
     observers: Observer | Iterable[Observer] = (),
     quiet: bool = False,
 ) -> "Run":
-    """Pretrain a model, or go on with the run in `out`.
+    """Pretrain a model, or resume the run in `out`.
 
     `settings` is --set, and `from_model` --from. Each of `observers` is called with every event,
     and through `control` another thread can ask for a save or a stop.
     """
     began = time.time()
-    flags = {
-        "budget": budget,
-        "recipe": recipe,
-        "seed": seed,
-        "from_model": to_model_name(from_model),
-        "prices": to_prices(prices),
-    }
+    flags = _pretraining_flags(budget, recipe, seed, from_model, prices)
     request = to_request(corpus, valid, config, settings, **flags)
     if replay and (deadline or extend or dry_run):
         raise InputError("A replay takes no --deadline, --extend or --dry-run. Leave that out.")
@@ -97,7 +91,7 @@ def finetune(
     observers: Observer | Iterable[Observer] = (),
     quiet: bool = False,
 ) -> "Run":
-    """Teach a model a task. Without a `budget`, for the task's usual epochs.
+    """Fine-tune a model on a task. Without a `budget`, for the task's usual epochs.
 
     With several `seeds`, or the task `glue`, the summary has medians under `tasks`.
     """
@@ -137,13 +131,7 @@ def plan(
     prices: PathLike | None = None,
 ) -> "Plan":
     """What `train` would do with the same arguments."""
-    flags = {
-        "budget": budget,
-        "recipe": recipe,
-        "seed": seed,
-        "from_model": to_model_name(from_model),
-        "prices": to_prices(prices),
-    }
+    flags = _pretraining_flags(budget, recipe, seed, from_model, prices)
     request = to_request(corpus, valid, config, settings, **flags)
     request.require_corpus_and_budget()
     from shoestring.distributed.device import Hardware
@@ -179,11 +167,22 @@ def prepare(
     return prepare_corpus(request, to_path(out), show)
 
 
-def recipes(name: str | None = None) -> dict[str, Any]:
+def recipes(name: str | None = None) -> Flat:
     """Each recipe with a line about it or, given a name, every setting of that recipe."""
     if name is None:
         return recipe_summaries()
     return DEFAULTS | dict.fromkeys(SIZED, "auto") | {"recipe": name} | read_recipe(name)
+
+
+def _pretraining_flags(
+    budget: str | None,
+    recipe: str | None,
+    seed: int | None,
+    from_model: PathLike | None,
+    prices: PathLike | None,
+) -> Flat:
+    paths = {"from_model": to_model_name(from_model), "prices": to_prices(prices)}
+    return {"budget": budget, "recipe": recipe, "seed": seed, **paths}
 
 
 def _command(

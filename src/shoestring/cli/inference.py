@@ -40,7 +40,7 @@ def evaluate(
 
 def generate(
     model: options.Model,
-    prompt: Annotated[str, Argument(metavar="[PROMPT]", help="The text to go on from.")] = "",
+    prompt: Annotated[str, Argument(metavar="[PROMPT]", help="The text to continue.")] = "",
     max_tokens: Annotated[int, Option(help="Most tokens to add.")] = 100,
     temperature: Annotated[
         float | None, Option(help="0 takes the likeliest token. For decoders 0.8, else 0.")
@@ -99,10 +99,7 @@ def export(
     public: Annotated[bool, Option("--public", help="Let everyone see what is pushed.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a model to a folder that stock transformers or llama.cpp loads, and publish it."""
+    """Write a model to a folder that transformers or llama.cpp loads, and publish it."""
     written = shoestring.export(model, folder, format=format, push=push, public=public)
-    show(
-        {"folder": str(written), "format": format, "pushed": push},
-        f"Exported to {written}",
-        as_json,
-    )
+    result = {"folder": str(written), "format": format, "pushed": push}
+    show(result, f"Exported to {written}", as_json)

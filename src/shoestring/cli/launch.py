@@ -21,7 +21,7 @@ def wants_launch(devices: int | None) -> bool:
 
 
 def launch(words: Sequence[str], devices: int) -> int:
-    """Returns the first process's exit status, which torchrun itself would hide."""
+    """Returns the main process's exit status, which torchrun itself would hide."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
@@ -43,12 +43,13 @@ def launch(words: Sequence[str], devices: int) -> int:
     except SignalException as error:
         return 128 + error.sigval
     except ChildFailedError as error:
-        if (leader := error.failures.get(0)) is None or leader.exitcode < 0:
+        main = error.failures.get(0)
+        if main is None or main.exitcode < 0:
             rank, first = error.get_first_failure()
             cause = first.signal_name() if first.exitcode < 0 else f"exit status {first.exitcode}"
             raise ShoestringError(
                 f"A process was lost: number {rank} ended with {cause}. Run the same command to "
                 "go on."
             ) from error
-        return leader.exitcode
+        return main.exitcode
     return 0

@@ -1,6 +1,6 @@
 """Arguments and flags that several commands share."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -21,7 +21,7 @@ Valid = Annotated[
     Option(metavar="PATH", help="Text to validate on. Without it, some of the corpus is held out."),
 ]
 From = Annotated[
-    str | None, Option("--from", metavar="MODEL", help="Go on pretraining this model.")
+    str | None, Option("--from", metavar="MODEL", help="Continue pretraining this model.")
 ]
 Out = Annotated[
     str | None, Option(metavar="RUN", help="The run folder; one under runs/ if not given.")
@@ -46,7 +46,7 @@ Set = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def overrides(words: list[str] | None) -> dict[str, Any]:
+def overrides(words: list[str] | None) -> dict[str, object]:
     from shoestring.settings.yaml_io import parse_assignments
 
     return parse_assignments(words or [])

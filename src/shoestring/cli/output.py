@@ -5,13 +5,16 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import shoestring
 from shoestring.distributed.env import is_worker
 from shoestring.utils.console import printable, say
 from shoestring.utils.files import to_json
 from shoestring.utils.units import counted, format_count, format_duration
+
+if TYPE_CHECKING:
+    from shoestring.events import ScoresJSON
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +65,7 @@ def show(result: object, text: str, as_json: bool) -> None:
     say(to_json(result) if as_json else printable(text), sys.stdout)
 
 
-def describe_scores(scores: dict[str, Any], noun: str = "window") -> str:
+def describe_scores(scores: "ScoresJSON", noun: str = "window") -> str:
     if None in scores.values():
         return "not a number"
     figures = [
@@ -80,7 +83,7 @@ def _confusion(labels: Sequence[str] = (), counts: Sequence[list[int]] = ()) -> 
     if not 0 < len(labels) <= _MOST_COLUMNS:
         return []
     names = [label[:14] for label in labels]
-    rows: list[list[Any]] = [
+    rows: list[list[object]] = [
         ["true \\ predicted", *names],
         *([name, *row] for name, row in zip(names, counts, strict=True)),
     ]
@@ -92,7 +95,7 @@ def conclude(
     run: "shoestring.Run", control: shoestring.Control, dry_run: bool, as_json: bool
 ) -> int:
     if is_worker():
-        return 0  # or torchrun would end the leader before it has spoken
+        return 0  # or torchrun would end the main process before it has spoken
     status = run.summary["status"]
     if status != "finished" and not dry_run:
         again = f"shoestring train --out {shlex.quote(str(run.folder))}"

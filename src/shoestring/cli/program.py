@@ -17,7 +17,7 @@ from shoestring.utils.console import printable, say
 from shoestring.utils.files import to_json
 from shoestring.utils.signals import Control, Leaving, Signalled, stop_signals
 
-_LEADERS_TURN = 5  # seconds
+_WAIT_FOR_MAIN = 5  # seconds
 
 app = typer.Typer(
     help="Pretrain the best language model that a fixed compute budget can buy.\n\n"
@@ -50,7 +50,7 @@ def run(words: list[str], control: Control | None = None) -> int:
         print(f"shoestring {shoestring.__version__}")
         return 0
     if is_worker() and words[:1] not in (["train"], ["finetune"]):
-        return 0  # the other commands are the first process's alone
+        return 0  # the other commands are the main process's alone
     log, notices = logging.getLogger("shoestring"), Notices()
     log.setLevel(logging.ERROR if is_worker() else logging.INFO)
     log.addHandler(notices)
@@ -101,10 +101,10 @@ def _interrupted(number: int, words: list[str]) -> int:
 
 def _fail(message: str, exit_status: int, words: list[str], **more: str) -> int:
     if is_worker():
-        # The leader has most likely failed alike. If so, torchrun ends us before we repeat it.
+        # The main process has most likely failed alike. If so, torchrun ends us meanwhile.
         for number in stop_signals():
             signal.signal(number, signal.SIG_DFL)
-        time.sleep(_LEADERS_TURN)
+        time.sleep(_WAIT_FOR_MAIN)
     say(f"Error: {printable(message)}", sys.stderr)
     if "--json" in words and not is_worker():
         say(to_json({"error": message, **more}), sys.stdout)

@@ -1,13 +1,16 @@
 """The commands that measure and compare."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
 import shoestring
 from shoestring.cli import options
 from shoestring.cli.output import show
+
+if TYPE_CHECKING:
+    from shoestring.study.records import VariantResult
 
 
 def compare(
@@ -84,16 +87,18 @@ def compare(
     return 0
 
 
-def _describe(row: dict[str, Any]) -> str:
+def _describe(row: "VariantResult") -> str:
     parts = ["no score" if row["mean"] is None else f"{row['mean']:.4f}", f"{row['verdict']:9}"]
     if row["interval"] and row["verdict"] != "baseline":
         parts.append("[{:+.4f}, {:+.4f}]".format(*row["interval"]))
     if needed := row["catch_up"]:
-        guess = " (extrapolated)" * needed["extrapolated"]
+        guess = " (extrapolated)" if needed["extrapolated"] else ""
         parts.append(
             f"by the means, the baseline needs {needed['factor']:.2f} times the budget{guess}"
         )
-    return "  ".join(parts + ["best rate at the edge of the search"] * row["lr_at_edge"])
+    if row["lr_at_edge"]:
+        parts.append("best rate at the edge of the search")
+    return "  ".join(parts)
 
 
 def calibrate(

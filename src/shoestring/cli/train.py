@@ -38,7 +38,7 @@ def train(
     ] = False,
     as_json: options.Json = False,
 ) -> int:
-    """Pretrain a model on your text within a budget, or go on with the run in --out."""
+    """Pretrain a model on your text within a budget, or resume the run in --out."""
     control, words = context.obj
     if wants_launch(devices):
         return launch(words, devices or 1)
@@ -84,7 +84,7 @@ def finetune(
     devices: options.Devices = None,
     as_json: options.Json = False,
 ) -> int:
-    """Teach a model a task, for the budget or else for the task's usual epochs."""
+    """Fine-tune a model on a task, for the budget or else for the task's usual epochs."""
     control, words = context.obj
     if wants_launch(devices):
         return launch(words, devices or 1)

@@ -3,8 +3,8 @@
 import re
 from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
+from shoestring.hub.formats.base import HFConfig
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.records import Summary
 from shoestring.settings.architecture import Architecture
@@ -15,11 +15,6 @@ from shoestring.utils.units import format_count, format_duration
 
 CARD = "README.md"
 _TRAINING = "## Training\n\nTrained with shoestring.\n"
-_PIPELINES = {
-    "decoder": ("text-generation", "Once upon a time"),
-    "encoder": ("fill-mask", "It was a [MASK] day."),
-    "seq2seq": ("", "It was a <extra_id_0> day."),
-}
 _HEAD_TAGS = {
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
@@ -30,49 +25,66 @@ _HEAD_TAGS = {
 }
 
 
-def copy_card(hf_config: dict[str, Any]) -> str:
+def copy_card(hf_config: HFConfig) -> str:
     """For a model that we did not train, of which only its class is known."""
-    stock = re.sub(r"\W", "", str((hf_config.get("architectures") or ["AutoModel"])[0]))
-    tags = [f"pipeline_tag: {tag}\n" for head, tag in _HEAD_TAGS.items() if stock.endswith(head)]
+    class_name = re.sub(r"\W", "", str((hf_config.get("architectures") or ["AutoModel"])[0]))
+    tags = [
+        f"pipeline_tag: {tag}\n" for head, tag in _HEAD_TAGS.items() if class_name.endswith(head)
+    ]
     return (
-        f"---\nlibrary_name: transformers\n{''.join(tags)}---\n\n# {stock}\n\n## Loading\n\n"
+        f"---\nlibrary_name: transformers\n{''.join(tags)}---\n\n# {class_name}\n\n## Loading\n\n"
         '```python\nNAME = "."  # this folder, or its name on the Hub\n\n'
-        f"from transformers import AutoTokenizer, {stock}\n\n"
-        f"tokenizer = AutoTokenizer.from_pretrained(NAME)\nmodel = {stock}.from_pretrained(NAME)\n"
+        f"from transformers import AutoTokenizer, {class_name}\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained(NAME)\n"
+        f"model = {class_name}.from_pretrained(NAME)\n"
         "```\n"
     )
 
 
 def model_card(config: Architecture, tokenizer: Tokenizer, history: str) -> str:
-    mask = "<mask>" if tokenizer.backend.token_to_id("[MASK]") is None else "[MASK]"
-    pipeline, prompt = (
-        ("text-classification", "Your text") if config.labels else _PIPELINES[config.family]
+    class_name, pipeline = FORMATS[config.design].class_name(config), _pipeline(config)
+    tag = f"pipeline_tag: {pipeline}\n" if pipeline else ""
+    labels = (
+        f" Its outputs are {', '.join(map(_as_code, config.labels[:50]))}." if config.labels else ""
     )
-    prompt, stock = prompt.replace("[MASK]", mask), FORMATS[config.design].class_name(config)
-    trust = ", trust_remote_code=True" * bool(FORMATS[config.design].modelling_file)
-    limit = ", max_new_tokens=40" * (pipeline == "text-generation")
-    usage = (
-        "from transformers import pipeline\n\n"
-        f'model = pipeline("{pipeline}", NAME{trust})\nprint(model({prompt!r}{limit}))'
-    )
-    if not pipeline:
-        usage = (
+    return (
+        f"---\nlibrary_name: transformers\n{tag}tags:\n- shoestring\n---\n\n# {class_name}\n\n"
+        f"Width {config.width}, layers {config.layers}, vocabulary {config.vocab_size:,}, context "
+        f"{config.length:,}.{labels}\n\n## Loading\n\n"
+        f'```python\nNAME = "."  # this folder, or its name on the Hub\n\n'
+        f"{_usage(config, tokenizer)}\n```\n\n{history}"
+    ).rstrip() + "\n"
+
+
+def _pipeline(config: Architecture) -> str | None:
+    """Transformers has none for an encoder-decoder's text."""
+    if config.labels:
+        return "text-classification"
+    if config.decoder_layers:
+        return None
+    return "text-generation" if config.causal else "fill-mask"
+
+
+def _usage(config: Architecture, tokenizer: Tokenizer) -> str:
+    prompt = "Your text" if config.labels else config.family_spec.prompt
+    pipeline = _pipeline(config)
+    if pipeline is None:
+        prompt = prompt.replace("[MASK]", "<extra_id_0>")
+        return (
             "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer\n\n"
             "tokenizer = AutoTokenizer.from_pretrained(NAME)\n"
             "model = AutoModelForSeq2SeqLM.from_pretrained(NAME)\n"
             f'ids = model.generate(**tokenizer({prompt!r}, return_tensors="pt"))\n'
             "print(tokenizer.decode(ids[0]))"
         )
-    tag = f"pipeline_tag: {pipeline}\n" if pipeline else ""
-    labels = (
-        f" Its outputs are {', '.join(map(_as_code, config.labels[:50]))}." if config.labels else ""
-    )
+    if tokenizer.backend.token_to_id("[MASK]") is None:
+        prompt = prompt.replace("[MASK]", "<mask>")
+    trust = ", trust_remote_code=True" if FORMATS[config.design].modelling_file else ""
+    limit = ", max_new_tokens=40" if pipeline == "text-generation" else ""
     return (
-        f"---\nlibrary_name: transformers\n{tag}tags:\n- shoestring\n---\n\n# {stock}\n\n"
-        f"Width {config.width}, layers {config.layers}, vocabulary {config.vocab_size:,}, context "
-        f"{config.length:,}.{labels}\n\n## Loading\n\n"
-        f'```python\nNAME = "."  # this folder, or its name on the Hub\n\n{usage}\n```\n\n{history}'
-    ).rstrip() + "\n"
+        "from transformers import pipeline\n\n"
+        f'model = pipeline("{pipeline}", NAME{trust})\nprint(model({prompt!r}{limit}))'
+    )
 
 
 def training_section(settings: Settings, summary: Summary, hardware: str) -> str:
@@ -111,15 +123,10 @@ def training_section_in(folder: Path) -> str:
 def _public_name(model: str | None) -> str:
     if model is None:
         return "random weights"
-    is_local = Path(model).exists() or bool(PureWindowsPath(model).anchor)
+    if Path(model).exists() or PureWindowsPath(model).anchor:
+        return "a local model"
     # A relative path that has moved looks like a name on the Hub.
-    return (
-        "a local model"
-        if is_local
-        else _as_code(model)
-        if is_downloaded(model)
-        else "another model"
-    )
+    return _as_code(model) if is_downloaded(model) else "another model"
 
 
 def _public_code(name: str) -> str:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.tokenizer import load as tokenizer_files
+from shoestring.tokenizer.load import FILES as TOKENIZER_FILES
 from shoestring.utils.files import read_json
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-ORDER_WEIGHTS = "sentence_order.safetensors"  # a stock class for masks would call them unexpected
+ORDER_WEIGHTS = "sentence_order.safetensors"  # ForMaskedLM would call them unexpected
 CHAT_TEMPLATES = ["chat_template.j*", "additional_chat_templates/*.jinja"]
 SETTINGS = [
-    *tokenizer_files.FILES,
+    *TOKENIZER_FILES,
     *CHAT_TEMPLATES,
     *("added_tokens.json", "generation_config.json", "adapter_config.json", "modules.json"),
 ]

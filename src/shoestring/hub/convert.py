@@ -30,25 +30,20 @@ def to_hf(model: Transformer) -> tuple[HFConfig, Weights, Weights]:
         state[_HEAD] = model.head_weight.detach()
     state[_TABLE] = model.embedding.look_up(torch.arange(len(state[_TABLE]), device=model.device))
     state, config = format.exported(state, model.config)
-    names, own, beside = format.names(config), Weights(), Weights()
+    names, own, extra = format.names(config), Weights(), Weights()
     for ours, tensor in state.items():
         theirs = format.their_names(ours, names)
-        parts = (
-            getattr(model.get_submodule(ours.rpartition(".")[0]), "parts", None)
-            if theirs[1:]
-            else None
-        )
-        is_beside = ours.startswith(_ORDER_PARTS) and not config.labels
-        for name, part in zip(theirs, tensor.split(parts or len(tensor)), strict=True):
-            (beside if is_beside else own)[name] = part.cpu().contiguous().clone()
-    if (
-        "head_bias" in state
-        and not config.tied
-        and "decoder." in (head := format.their_names(_HEAD, names)[0])
-    ):
-        own.setdefault(head.replace(".weight", ".bias"), state["head_bias"].cpu().clone())
+        layer = model.get_submodule(ours.rpartition(".")[0]) if len(theirs) > 1 else None
+        sizes = getattr(layer, "parts", None) or len(tensor)  # a fused projection is split
+        is_extra = ours.startswith(_ORDER_PARTS) and not config.labels
+        for name, part in zip(theirs, tensor.split(sizes), strict=True):
+            (extra if is_extra else own)[name] = part.cpu().contiguous().clone()
+    if "head_bias" in state and not config.tied:
+        head = format.their_names(_HEAD, names)[0]
+        if "decoder." in head:
+            own.setdefault(head.replace(".weight", ".bias"), state["head_bias"].cpu().clone())
     hf_config = format.to_config(config)
-    return hf_config | older_keys(hf_config) | _task_config(config), own, beside
+    return hf_config | older_keys(hf_config) | _task_config(config), own, extra
 
 
 def _task_config(config: Architecture) -> HFConfig:
@@ -61,7 +56,7 @@ def _task_config(config: Architecture) -> HFConfig:
 
 
 def _problem_type(labels: tuple[str, ...]) -> str:
-    return "single_label_classification" if labels[1:] else "regression"
+    return "single_label_classification" if len(labels) > 1 else "regression"
 
 
 def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[str]]:
@@ -71,7 +66,7 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
     dropout = next((hf_config[key] for key in format.dropouts if key in hf_config), 0.0)
     config = Architecture(**format.to_switches(hf_config), dropout=dropout)
     format.require_supported(hf_config, config)
-    tensors = {_plain(name, format): tensor for name, tensor in tensors.items()}
+    tensors = {_canonical(name, format): tensor for name, tensor in tensors.items()}
     for twin in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
         if twin in tensors:
             tensors.setdefault("shared.weight", tensors[twin])
@@ -84,34 +79,28 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
             return None
 
     def gather(ours: str) -> torch.Tensor:
-        parts = [tensors[_plain(name, format)] for name in format.their_names(ours, names)]
-        return torch.cat(parts) if parts[1:] else parts[0]
+        parts = [tensors[_canonical(name, format)] for name in format.their_names(ours, names)]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     head = find(_HEAD)
-    is_tied = hf_config.get("tie_word_embeddings", config.tied or config.family != "decoder")
+    is_tied = hf_config.get("tie_word_embeddings", config.tied or not config.causal)
     is_tied = is_tied and (head is None or torch.equal(head, gather(_TABLE)))
     has_transform = config.head_transform and find("transform.dense.weight") is not None
-    labels: tuple[str, ...] = ()
-    if "ForSequenceClassification" in str(hf_config.get("architectures")):
-        named = hf_config.get("id2label", {})
-        count = len(gather("classifier.weight"))
-        labels = tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
-        if (problem := hf_config.get("problem_type")) not in (None, _problem_type(labels)):
-            raise ValueError(f"problem_type={problem} with {count} labels is not supported")
+    is_classifier = "ForSequenceClassification" in str(hf_config.get("architectures"))
+    labels = _labels(hf_config, len(gather("classifier.weight"))) if is_classifier else ()
+    has_head = (is_tied or head is not None) and has_transform == config.head_transform
     config = replace(
         config,
         labels=labels,
         task=hf_config.get(_TASK),
         tied=is_tied,
-        token_head=not labels
-        and (is_tied or head is not None)
-        and has_transform == config.head_transform,
+        token_head=has_head and not labels,
         head_transform=has_transform,
         pooler=find("pooler.weight") is not None,
         order_head=find("order.weight") is not None and find("pooler.weight") is not None,
     )
     state = {ours: gather(ours) for ours in meta_model(config).state_dict()}
-    used = {_plain(name, format) for ours in state for name in format.their_names(ours, names)}
+    used = {_canonical(name, format) for ours in state for name in format.their_names(ours, names)}
     shared = [state[ours] for ours in (_TABLE, "head_bias") if ours in state]
     dropped = [
         name
@@ -122,7 +111,15 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
     return model_from_weights(config, format.imported(state, config)), sorted(dropped)
 
 
-def _plain(name: str, format: Format) -> str:
+def _labels(hf_config: HFConfig, count: int) -> tuple[str, ...]:
+    named, problem = hf_config.get("id2label", {}), hf_config.get("problem_type")
+    labels = tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
+    if problem not in (None, _problem_type(labels)):
+        raise ValueError(f"problem_type={problem} with {count} labels is not supported")
+    return labels
+
+
+def _canonical(name: str, format: Format) -> str:
     """A file saved without heads lacks the prefix, and old ones have other names for norms."""
     name = re.sub(r"Norm\.gamma$", "Norm.weight", re.sub(r"Norm\.beta$", "Norm.bias", name))
     return name.removeprefix(format.prefix)

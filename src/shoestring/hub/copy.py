@@ -69,10 +69,10 @@ def copy_model(folder: Path, source: Path, files: list[Path], card: str) -> None
 def _copy_weights(file: Path, target: Path) -> None:
     try:
         with safe_open(file, "pt") as opened:
-            notes = opened.metadata() or {}
+            metadata = opened.metadata() or {}
     except SafetensorError as error:
         raise InputError(f"Cannot load {file}: {error}. Restore it from a copy.") from error
-    if (public := _public(notes, file)) == notes:
+    if (public := _public(metadata, file)) == metadata:
         shutil.copyfile(file, target)
     else:
         write_weights(target, load_file(file), public)

@@ -26,26 +26,26 @@ from shoestring.utils.files import atomic_directory, read_json, write_json, writ
 log = logging.getLogger(__name__)
 
 _STANDALONE = Path(__file__).parent / "standalone"
-_NOT_CHOICES = ("_token_id", "_version", "_from_model_config", "use_cache", "suppress_tokens")
+_NOT_SAMPLING = ("_token_id", "_version", "_from_model_config", "use_cache", "suppress_tokens")
 
 
 def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, history: str = "") -> None:
     """`history` is the part of the model card that tells of its training."""
-    hf_config, weights, beside = to_hf(model)
+    hf_config, weights, extra = to_hf(model)
     with writing(folder) as fresh:
         token_ids = write_tokenizer(fresh, tokenizer, model.config)
-        if model.config.family == "seq2seq":
+        if model.config.decoder_layers:
             token_ids["decoder_start_token_id"] = token_ids["pad_token_id"]
         write_json(fresh / "config.json", hf_config | token_ids)
-        if model.config.family != "encoder" and model.config.token_head:
+        if model.config.family_spec.generates and model.config.token_head:
             banned = {"suppress_tokens": suppressed_ids(model, tokenizer)}
             write_json(fresh / "generation_config.json", token_ids | banned)
         if name := FORMATS[model.config.design].modelling_file:
             shutil.copyfile(_STANDALONE / f"{name}.py", fresh / f"{name}.py")
         write_text(fresh / CARD, model_card(model.config, tokenizer, history))
         write_weights(fresh / WEIGHTS, weights, {"format": "pt"})
-        if beside:
-            write_weights(fresh / ORDER_WEIGHTS, beside, {"format": "pt"})
+        if extra:
+            write_weights(fresh / ORDER_WEIGHTS, extra, {"format": "pt"})
 
 
 def load_model(folder: Path, name: str = "", quiet: bool = False) -> tuple[Transformer, Tokenizer]:
@@ -70,18 +70,18 @@ def load_model(folder: Path, name: str = "", quiet: bool = False) -> tuple[Trans
             f"{folder} has a tokenizer of {tokenizer.size} entries for a model of "
             f"{model.config.vocab_size}. Put the model's own tokenizer back."
         )
-    if model.config.family == "decoder" and (folder / "tokenizer.json").exists():
+    if model.config.causal and (folder / "tokenizer.json").exists():
         added = read_backend(folder / "tokenizer.json").encode("").ids
         model.config = replace(model.config, start_id=added[0] if added else None)
     if not quiet:
-        _say_losses(folder, name, model, dropped)
+        _warn_of_losses(folder, name, model, dropped)
     return model, tokenizer
 
 
-def _say_losses(folder: Path, name: str, model: Transformer, dropped: list[str]) -> None:
+def _warn_of_losses(folder: Path, name: str, model: Transformer, dropped: list[str]) -> None:
     hf_config = read_json(folder / "config.json")
     if dropped:
-        more = f" and {len(dropped) - 6} more" if dropped[6:] else ""
+        more = f" and {len(dropped) - 6} more" if len(dropped) > 6 else ""
         log.warning(f"These tensors of {name} are left out: {', '.join(dropped[:6])}{more}.")
     if unknown := FORMATS[model.config.design].unknown_keys(hf_config, model.config):
         log.warning(f"These keys in the config.json of {name} are ignored: {', '.join(unknown)}.")
@@ -106,7 +106,8 @@ def losses(folder: Path, family: str) -> Iterator[str]:
     chosen = [
         key
         for key, value in generation.items()
-        if value and (not key.endswith(_NOT_CHOICES) or (key == "eos_token_id" and _several(value)))
+        if value
+        and (not key.endswith(_NOT_SAMPLING) or (key == "eos_token_id" and _several(value)))
     ]
     if chosen:
         yield f"its generation settings ({', '.join(chosen)})"
@@ -124,8 +125,8 @@ def read_config(folder: Path, name: str) -> HFConfig:
     hf_config = read_json(folder / "config.json")
     if str(hf_config.get("model_type")) not in FORMATS:
         raise InputError(
-            f"{name} holds a '{hf_config.get('model_type')}' model. Name a run, or a model of one of "
-            f"these types: {', '.join(FORMATS)}."
+            f"{name} holds a '{hf_config.get('model_type')}' model. Name a run, or a model of one "
+            f"of these types: {', '.join(FORMATS)}."
         )
     if hf_config.get("quantization_config"):
         raise InputError(f"{name} is quantized. Name a model with plain weights.")
@@ -134,14 +135,14 @@ def read_config(folder: Path, name: str) -> HFConfig:
 
 def suppressed_ids(model: Transformer, tokenizer: Tokenizer) -> list[int]:
     """Reserved ids, and rows that only pad the table: generation must not draw them."""
-    family, name_of = model.config.family, tokenizer.backend.id_to_token
+    config, name_of = model.config, tokenizer.backend.id_to_token
     reserved = [
         index
         for index in tokenizer.special_ids
-        if index != tokenizer.end_id or family == "encoder"
-        if family != "seq2seq" or not str(name_of(index)).startswith(("<extra_id_", "<unk>"))
+        if index != tokenizer.end_id or not config.family_spec.generates
+        if not config.decoder_layers or not str(name_of(index)).startswith(("<extra_id_", "<unk>"))
     ]
-    return [*reserved, *range(tokenizer.size, model.config.vocab_size)]
+    return [*reserved, *range(tokenizer.size, config.vocab_size)]
 
 
 @contextmanager
@@ -156,8 +157,8 @@ def writing(folder: Path) -> Iterator[Path]:
         ) from error
 
 
-def write_weights(path: Path, weights: Weights, notes: dict[str, str]) -> None:
+def write_weights(path: Path, weights: Weights, metadata: dict[str, str]) -> None:
     path.touch()
     mode = path.stat().st_mode  # safetensors ignores the umask
-    save_file(weights, path, metadata=notes)
+    save_file(weights, path, metadata=metadata)
     path.chmod(mode)

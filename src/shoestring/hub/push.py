@@ -1,11 +1,14 @@
 """Publishing an export on the Hugging Face Hub."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shoestring.errors import InputError
 from shoestring.hub.contents import visible_files
 from shoestring.utils.download import diagnosis
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi, RepoUrl
 
 
 def require_pushable(repository: str) -> None:
@@ -35,7 +38,7 @@ def push(folder: Path, repository: str, public: bool) -> str:
         raise
     except Exception as error:  # network, permission and name errors share no base class
         kind, cause = diagnosis(error)
-        advice = " Check the name, and that your token may write." * (kind is InputError)
+        advice = " Check the name, and that your token may write." if kind is InputError else ""
         raise kind(
             f"Cannot push to {repository} on the Hub: {cause}.{advice} The export is in {folder}; "
             "repeat the command to push it."
@@ -43,7 +46,7 @@ def push(folder: Path, repository: str, public: bool) -> str:
     return str(address)
 
 
-def _repository(hub: Any, name: str, public: bool) -> Any:
+def _repository(hub: "HfApi", name: str, public: bool) -> "RepoUrl":
     from huggingface_hub.errors import HfHubHTTPError
 
     try:

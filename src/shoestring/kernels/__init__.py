@@ -1,1 +1,1 @@
-"""Fused operations for the processor, in C. Each has a plain twin in `models`."""
+"""Fused operations for the CPU, in C. Each has a PyTorch fallback in `models`."""

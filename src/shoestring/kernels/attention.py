@@ -1,4 +1,4 @@
-"""The function of attention.c."""
+"""Fused attention: the binding of attention.c."""
 
 import ctypes
 from typing import Any, NamedTuple
@@ -118,10 +118,8 @@ def _run(heads: Heads, mixed: Tensor, inputs: list[Any], gradients: list[Any]) -
     if heads.angles:
         job.cos, job.sin = (_address(each, float32, length, pairs) for each in heads.angles)
     if bias is not None:
-        job.bias, job.bias_size = (
-            _address(bias, float32, *bias.shape[:2], keys, length),
-            bias.numel(),
-        )
+        job.bias = _address(bias, float32, *bias.shape[:2], keys, length)
+        job.bias_size = bias.numel()
         job.bias_gradients = _address(dbias, float32, threads, *bias.shape)
         job.bias_row, job.bias_head = bias.expand(rows, heads.number, -1, -1).stride()[:2]
     call("attend", x.dtype, job)

@@ -1,4 +1,4 @@
-"""The functions of elementwise.c."""
+"""Fused RMSNorm, gated activations and softmax: the bindings of elementwise.c."""
 
 from typing import Any
 

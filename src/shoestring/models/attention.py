@@ -1,5 +1,6 @@
-"""Attention within a row, and from a decoder to what the encoder made of the input."""
+"""Self-attention, cross-attention and the key-value cache."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ class KeyValueCache:
 
     def __init__(self, capacity: int) -> None:
         self.length = 0
-        self.of_source: tuple[Tensor, ...] | None = None
+        self._cross: tuple[Tensor, Tensor] | None = None
         self._capacity = capacity
         self._held: Tensor | None = None  # [2, rows, heads, capacity, head width]
 
@@ -41,8 +42,13 @@ class KeyValueCache:
         self.length += count
         return self._held[0, :, :, : self.length], self._held[1, :, :, : self.length]
 
+    def cross(self, project: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        """The keys and values of the encoder's output, which are projected only once."""
+        self._cross = self._cross or project()
+        return self._cross
 
-def future_bias(count: int, seen: int, like: Tensor) -> Tensor:
+
+def causal_bias(count: int, seen: int, like: Tensor) -> Tensor:
     """For queries that are the last `count` of `seen` positions."""
     return like.new_full((count, seen), -torch.inf).triu(seen - count + 1)
 
@@ -51,15 +57,15 @@ def attend(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, causal: bool, dropout: float
 ) -> Tensor:
     """[rows, heads, length, head width] in, and [rows, length, channels] out."""
-    if (sharing := queries.shape[1] // keys.shape[1]) > 1:
-        keys, values = (part.repeat_interleave(sharing, dim=1) for part in (keys, values))
+    if (groups := queries.shape[1] // keys.shape[1]) > 1:
+        keys, values = (part.repeat_interleave(groups, dim=1) for part in (keys, values))
     bias = None if bias is None else bias.to(queries.dtype)
     if queries.device.type != "cpu" or queries.shape[2] > _LONGEST_PLAIN_ROW:
         mixed = F.scaled_dot_product_attention(queries, keys, values, bias, dropout, causal)
         return mixed.transpose(1, 2).flatten(2)
     # On short rows, two plain products beat the fused CPU kernel, by several times in bf16.
     count, scale = queries.shape[2], queries.shape[3] ** -0.5
-    future = future_bias(count, count, queries) if causal else queries.new_zeros(())
+    future = causal_bias(count, count, queries) if causal else queries.new_zeros(())
     scores = torch.baddbmm(
         future, queries.flatten(0, 1), keys.flatten(0, 1).mT, beta=int(causal), alpha=scale
     ).unflatten(0, queries.shape[:2])
@@ -85,8 +91,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None) -> Tensor:
         x, dropout = self.qkv(x), self._dropout if self.training else 0.0
-        is_usual = cache is None and not dropout and len(set(self._sizes)) == 1
-        if is_usual and suits(x, self._config.head_width):
+        can_fuse = cache is None and not dropout and len(set(self._sizes)) == 1
+        if can_fuse and suits(x, self._config.head_width):
             return self.out(self._fused(x, context))
         parts = x.split(self._sizes, dim=-1)
         queries, keys, values = (_by_head(part, self._config.head_width) for part in parts)
@@ -122,11 +128,10 @@ class CrossAttention(nn.Module):
         if cache is None and suits(x, width):
             heads, source = Heads(self._heads, width), self.key_value(context.source)
             return self.out(fused_attention(heads, x, source, context.source_bias))
-        known = None if cache is None else cache.of_source
-        if known is None:
-            parts = self.key_value(context.source).chunk(2, dim=-1)
-            known = tuple(_by_head(part, width).contiguous() for part in parts)
-        if cache is not None:
-            cache.of_source = known
-        queries = _by_head(x, width)
-        return self.out(attend(queries, known[0], known[1], context.source_bias, False, 0.0))
+
+        def project() -> tuple[Tensor, Tensor]:
+            keys, values = self.key_value(context.source).chunk(2, dim=-1)
+            return _by_head(keys, width).contiguous(), _by_head(values, width).contiguous()
+
+        keys, values = project() if cache is None else cache.cross(project)
+        return self.out(attend(_by_head(x, width), keys, values, context.source_bias, False, 0.0))

@@ -10,7 +10,7 @@ from shoestring.models.attention import (
     CrossAttention,
     KeyValueCache,
     SelfAttention,
-    future_bias,
+    causal_bias,
 )
 from shoestring.models.layers import FeedForward, make_norm
 from shoestring.models.positions import RelativeBias, RotaryAngles, rotary_channels
@@ -20,13 +20,13 @@ from shoestring.settings.architecture import Architecture
 class Block(nn.Module):
     """Each branch f computes x + f(Norm(x)) or, with post-norm, Norm(x + f(x))."""
 
-    def __init__(self, config: Architecture, is_first: bool, reads_source: bool) -> None:
+    def __init__(self, config: Architecture, is_first: bool, has_cross: bool) -> None:
         super().__init__()
         has_norm = config.first_norm or not is_first
         self.attention_norm = make_norm(config) if has_norm else nn.Identity()
         self.attention = SelfAttention(config)
-        self.cross_norm = make_norm(config) if reads_source else nn.Identity()
-        self.cross = CrossAttention(config) if reads_source else None
+        self.cross_norm = make_norm(config) if has_cross else nn.Identity()
+        self.cross = CrossAttention(config) if has_cross else None
         self.feed_forward_norm = make_norm(config)
         self.feed_forward = FeedForward(config)
         self.dropout, self._post_norm = nn.Dropout(config.dropout), config.post_norm
@@ -66,9 +66,9 @@ class Stack(nn.Module):
     def __init__(self, config: Architecture, layers: int, causal: bool, depth: Depth) -> None:
         super().__init__()
         self.layers, self._causal, self._depth = layers, causal, depth
-        reads_source = causal and config.decoder_layers > 0
+        has_cross = causal and config.decoder_layers > 0
         self.blocks = nn.ModuleList(
-            Block(config, index == 0, reads_source)
+            Block(config, index == 0, has_cross)
             for index in range(1 if config.shared_blocks else layers)
         )
         self.final_norm = nn.Identity() if config.post_norm else make_norm(config)
@@ -94,7 +94,7 @@ class Stack(nn.Module):
         if attention_mask is not None and not self._causal:
             biases.append(_padding_bias(attention_mask))
         if self._causal and (biases or start):
-            biases.append(future_bias(length, start + length, x))
+            biases.append(causal_bias(length, start + length, x))
         context = AttentionContext(
             angles=None if self.rotary is None else self.rotary(start, length),
             bias=sum(biases[1:], biases[0]) if biases else None,

@@ -11,10 +11,10 @@ from shoestring.models.layers import Projection, make_norm, rms_norm
 from shoestring.models.positions import Sinusoid
 from shoestring.settings.architecture import Architecture
 
-_TRAITS, _SHARE = 4, 0.5
+_FEATURES, _SUBWORD_SCALE = 4, 0.5
 
 
-def once_each(look_up: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+def look_up_unique(look_up: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
     """Repeats are slow to merge in a sparse gradient."""
     distinct, places = ids.unique(return_inverse=True)
     return F.embedding(places, look_up(distinct))
@@ -26,6 +26,22 @@ class BigramEmbedding(nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         hashes = ids * 1_000_003 + F.pad(ids, (1, -1)) * 7919
         return 0.07 * super().forward(hashes % self.num_embeddings)  # most are seen only once
+
+
+class SubwordEmbedding(nn.Embedding):
+    """As in fastText: the sum of vectors for a token's hashed features, shared between tokens."""
+
+    traits: Tensor  # [vocabulary, features]: each token's rows
+
+    def __init__(self, vocab_size: int, width: int) -> None:
+        super().__init__(vocab_size // 2, width)
+        self.register_buffer("traits", torch.zeros(vocab_size, _FEATURES, dtype=torch.int64))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return _SUBWORD_SCALE * super().forward(self.traits[ids].movedim(-1, 0)).sum(dim=0)
+
+    def of_every_token(self) -> Tensor:
+        return _SUBWORD_SCALE * F.embedding_bag(self.traits, self.weight, mode="sum")
 
 
 class Embedding(nn.Module):
@@ -58,7 +74,7 @@ class Embedding(nn.Module):
         return x
 
     def forward(self, ids: Tensor, start: int = 0, segments: Tensor | None = None) -> Tensor:
-        x = once_each(self.look_up, ids) if self.tokens.sparse else self.look_up(ids)
+        x = look_up_unique(self.look_up, ids) if self.tokens.sparse else self.look_up(ids)
         if self.pairs is not None:
             x = x + self.pairs(ids)
         if self.positions is not None:
@@ -70,33 +86,19 @@ class Embedding(nn.Module):
         return self.widen(self.dropout(self.norm(x))).float()
 
 
-class SubwordEmbedding(nn.Embedding):
-    traits: Tensor  # each token's rows
-
-    def __init__(self, vocab_size: int, width: int) -> None:
-        super().__init__(vocab_size // 2, width)
-        self.register_buffer("traits", torch.zeros(vocab_size, _TRAITS, dtype=torch.int64))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return _SHARE * super().forward(self.traits[ids].movedim(-1, 0)).sum(dim=0)
-
-    def of_every_token(self) -> Tensor:
-        return _SHARE * F.embedding_bag(self.traits, self.weight, mode="sum")
-
-
 def assign_subwords(module: nn.Module, token_strings: Sequence[str]) -> None:
     """Give each token its rows, in every such table of the module."""
     hashes = torch.tensor(
-        [[zlib.crc32(t.encode()) for t in traits(*each)] for each in enumerate(token_strings)]
+        [[zlib.crc32(t.encode()) for t in _features(*each)] for each in enumerate(token_strings)]
     )
     for table in _tables(module):
         table.traits[: len(hashes)] = hashes % table.num_embeddings
 
 
-def traits(rank: int, spelling: str) -> tuple[str, ...]:
-    """Its beginning, its ending, its word, and its kind. Common tokens have the lower ranks."""
-    word = spelling.strip()
-    kind = f"{spelling[:1].isspace():d}{word[:1].isupper():d}{word.isalpha():d}{word.isdigit():d}"
+def _features(rank: int, token: str) -> tuple[str, ...]:
+    """Its prefix, suffix, lower-case form and kind. Common tokens have the lower ranks."""
+    word = token.strip()
+    kind = f"{token[:1].isspace():d}{word[:1].isupper():d}{word.isalpha():d}{word.isdigit():d}"
     rarity, lower = (rank * rank).bit_length(), word.lower()
     return f"<{lower[:4]}", f">{kind}{word[-2:]}", f"={lower}", f"#{kind}{rarity}"
 

@@ -1,4 +1,4 @@
-"""Drawing tokens from a model."""
+"""Sampling tokens from a model."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -75,7 +75,7 @@ def _next_logits(
     caches: list[KeyValueCache],
 ) -> Tensor:
     ids = torch.tensor([window[caches[0].length :]], device=model.device)
-    # Pairs and copies need the earlier ids, so such a model reads the whole window again.
+    # Bigrams and the pointer need the earlier ids, so such a model reads the whole window again.
     needs_ids = model.config.pair_rows or model.config.pointer_width
     hidden = model.hidden(ids, caches=() if needs_ids else caches)
     logits, copies = score(hidden[0, -1:]), model.copies(hidden, ids)

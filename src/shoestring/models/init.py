@@ -17,14 +17,14 @@ def init_model(config: Architecture, init: Init = "normal") -> Transformer:
     model = Transformer(config)
     for name, layer in model.named_modules():
         if isinstance(layer, RelativeBias) and init == "speedrun":
-            layer.weight.copy_(_nearness(layer))
+            layer.weight.copy_(_distance_prior(layer))
         elif isinstance(layer, SubwordEmbedding | BigramEmbedding):
             layer.weight.zero_()
         elif isinstance(layer, Projection | nn.Embedding):
-            deviation = _deviation(name, layer, config, init)
-            layer.weight.normal_(std=deviation)
+            std = _init_std(name, layer, config, init)
+            layer.weight.normal_(std=std)
             if init == "minigpt":
-                nn.init.trunc_normal_(layer.weight, 0, deviation, -2 * deviation, 2 * deviation)
+                nn.init.trunc_normal_(layer.weight, 0, std, -2 * std, 2 * std)
         if isinstance(layer, Projection) and layer.bias is not None:
             layer.bias.zero_()
     return model
@@ -49,7 +49,7 @@ def inherited(config: Architecture, source: Transformer) -> dict[str, Tensor]:
     return {name: w for name, w in weights if is_same_task or not name.startswith("classifier.")}
 
 
-def _deviation(
+def _init_std(
     name: str, layer: Projection | nn.Embedding, config: Architecture, init: Init
 ) -> float:
     fan_out, fan_in = layer.weight.shape
@@ -68,7 +68,7 @@ def _deviation(
     return 0.0 if is_output else min(1, fan_out / fan_in) ** 0.5 / fan_in**0.5
 
 
-def _nearness(table: RelativeBias) -> Tensor:
+def _distance_prior(table: RelativeBias) -> Tensor:
     """Scores that fall with distance, more steeply in some heads, as training would make them."""
     distances = torch.arange(-FARTHEST, 1 if table.causal else FARTHEST + 1)
     far = torch.zeros(BUCKETS).scatter_reduce(

@@ -28,7 +28,13 @@ class Projection(nn.Linear):
         self.is_output = is_output
 
     def reset_parameters(self) -> None:
-        """Left to `initialise`."""
+        """Left to `init_model`."""
+
+
+class Head(Projection):
+    """One row for each id, like an embedding, and like it able to give a sparse gradient."""
+
+    sparse = False
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
@@ -36,12 +42,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
     if serve(x) and weight.dtype == x.dtype:
         return Norm.apply(x, weight, eps)
     return F.rms_norm(x, weight.shape, weight, eps)
-
-
-class Head(Projection):
-    """One row for each id, like an embedding, and like it able to give a sparse gradient."""
-
-    sparse = False
 
 
 class RMSNorm(nn.RMSNorm):
@@ -66,7 +66,8 @@ class FeedForward(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         hidden, bias = config.feed_forward, config.feed_forward_bias
-        self.up = Projection(config.width, *[hidden] * (1 + config.gated), bias=bias)
+        outputs = (hidden, hidden) if config.gated else (hidden,)
+        self.up = Projection(config.width, *outputs, bias=bias)
         self.out = Projection(hidden, config.width, bias=bias, is_output=True)
         self._activation, self._gated = config.activation, config.gated
 

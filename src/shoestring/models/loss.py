@@ -136,5 +136,6 @@ def token_scores(
 def _sums(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     if serve(logits):
         return softmax_sums(logits, bias)
-    most = (logits := logits + bias).amax(dim=1)
+    logits = logits + bias
+    most = logits.amax(dim=1)
     return most, (logits - most[:, None]).exp().sum(dim=1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shoestring.models.layers import Projection
 
-_RELUCTANCE, _LIMIT = 6.0, 30.0  # of scores: where they start, and how far they can go
+_OFFSET, _LIMIT = 6.0, 30.0  # of scores: where they start, and how far they can go
 
 
 class PointerWeights(NamedTuple):
@@ -54,6 +54,6 @@ class Pointer(nn.Module):
     def forward(self, hidden: Tensor, ids: Tensor) -> PointerWeights:
         queries, (own, expected) = self.query(hidden), self.keys(hidden).chunk(2, dim=-1)
         keys, length = own + F.pad(expected, (0, 0, 1, -1)), ids.shape[1]
-        scores = (queries * queries.shape[2] ** -0.5 @ keys.mT).float() - _RELUCTANCE
+        scores = (queries * queries.shape[2] ** -0.5 @ keys.mT).float() - _OFFSET
         weights = scores.clamp(-_LIMIT, _LIMIT).exp().tril()
         return PointerWeights(weights.flatten(0, 1), torch.repeat_interleave(ids, length, dim=0))

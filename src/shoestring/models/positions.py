@@ -1,4 +1,4 @@
-"""Telling a model where each token stands. Always in float32: bfloat16 has no 257."""
+"""Position encodings. Always in float32: bfloat16 has no 257."""
 
 import math
 
@@ -79,4 +79,4 @@ def bucket_of(distances: Tensor, causal: bool) -> Tensor:
     far, exact = (-distances).clamp(min=0) if causal else distances.abs(), count // 2
     steps = (far.clamp(min=1) / exact).log() / math.log(FARTHEST / exact) * (count - exact)
     bucket = torch.where(far < exact, far, (exact + steps.long()).clamp(max=count - 1))
-    return bucket if causal else bucket + count * (distances > 0)
+    return bucket if causal else torch.where(distances > 0, bucket + count, bucket)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shoestring.models.attention import KeyValueCache
 from shoestring.models.blocks import Depth, Stack
-from shoestring.models.embedding import Embedding, SubwordEmbedding, once_each
+from shoestring.models.embedding import Embedding, SubwordEmbedding, look_up_unique
 from shoestring.models.layers import Head, HeadTransform, Projection
 from shoestring.models.pointer import Pointer, PointerWeights
 from shoestring.settings.architecture import Architecture
@@ -18,7 +18,7 @@ _SPARSE_FROM = 256  # rows
 
 
 class Transformer(nn.Module):
-    """Its matrices are not set yet: see `atomic_directory`."""
+    """Its matrices are not set yet: see `init_model`."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
@@ -56,7 +56,11 @@ class Transformer(nn.Module):
         return self._head_table.weight + self.head_spelling.of_every_token()
 
     def head_rows(self, ids: Tensor) -> Tensor:
-        return once_each(self._head_rows, ids) if self._head_table.sparse else self._head_rows(ids)
+        return (
+            look_up_unique(self._head_rows, ids)
+            if self._head_table.sparse
+            else self._head_rows(ids)
+        )
 
     def _head_rows(self, ids: Tensor) -> Tensor:
         rows = F.embedding(ids, self._head_table.weight, sparse=self._head_table.sparse)
@@ -134,7 +138,7 @@ class Transformer(nn.Module):
         segments: Tensor | None,
         decoder_ids: Tensor | None,
     ) -> Tensor:
-        """[rows, labels] logits, as the stock class for sequences computes them."""
+        """[rows, labels] logits, as ForSequenceClassification computes them."""
         assert self.classifier is not None
         hidden = self.hidden(ids, attention_mask, segments)
         if decoder_ids is not None:

@@ -12,7 +12,7 @@ from shoestring.protocols import Observer
 log = logging.getLogger(__name__)
 
 _PATIENCE, _PATIENCE_SHARE, _AT_THE_END = 5.0, 0.1, 30.0  # seconds; of the training time; seconds
-_BACKLOG = 10_000
+_BACKLOG, _TENSOR_BACKLOG = 10_000, 9  # events
 
 
 class BackgroundObserver:
@@ -27,13 +27,9 @@ class BackgroundObserver:
         threading.Thread(target=self._serve, name="observer", daemon=True).start()
 
     def __call__(self, event: Event) -> None:
-        is_heavy, is_last = (
-            isinstance(event, Inspected) and event.weights,
-            isinstance(event, Finished),
-        )
-        if self._has_failed or (
-            not is_last and self._pending.qsize() > (9 if is_heavy else _BACKLOG)
-        ):
+        is_last = isinstance(event, Finished)
+        backlog = _TENSOR_BACKLOG if isinstance(event, Inspected) and event.weights else _BACKLOG
+        if self._has_failed or (not is_last and self._pending.qsize() > backlog):
             self._warn_of_a_gap()
             return
         done, start = Future[None](), time.monotonic()

@@ -27,93 +27,6 @@ from shoestring.utils.files import PARTIAL, sync, to_csv, to_json, write_text
 VERSION = 1
 
 
-class MetricsFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file: BinaryIO | None = None
-
-    def __call__(self, event: Event) -> None:
-        try:
-            if isinstance(event, Started):
-                self._forget_after(event.step)
-            elif isinstance(event, Saved):
-                sync(self._path)  # a checkpoint must not outlive the lines before it
-            elif line := line_of(event):
-                self._file = self._file or self._path.open("ab")
-                self._file.write(to_json(line).encode() + b"\n")
-                self._file.flush()
-        except OSError as error:
-            raise ShoestringError(
-                f"Cannot write {self._path}: {error.strerror}. Make room, then run the same "
-                "command to go on."
-            ) from error
-
-    def close(self) -> None:
-        with suppress(OSError):  # a line that could not be written has been reported
-            if self._file:
-                self._file.close()
-
-    def _forget_after(self, step: int) -> None:
-        """Work since the checkpoint is about to be done again, and so is a final evaluation."""
-        self._path.touch()
-        length = 0
-        for line, end in _whole_lines(self._path):
-            if line["step"] > step or line.get("final"):
-                break
-            length = end
-        os.truncate(self._path, length)
-
-
-def read_metrics(path: Path, *events: str) -> Iterable[Line]:
-    """The lines of these events. Each pass over them reads the file anew, a line at a time."""
-    return _Lines(path, events)
-
-
-@dataclass(frozen=True)
-class _Lines:
-    path: Path
-    events: tuple[str, ...]
-
-    def __iter__(self) -> Iterator[Line]:
-        return (line for line, _ in _whole_lines(self.path) if line["event"] in self.events)
-
-
-def past_updates(path: Path, step: int) -> Iterator[tuple[float, dict[str, float]]]:
-    """The count of epochs and the task's metrics, for each update up to that step."""
-    for line in read_metrics(path, "update") if step and path.exists() else ():
-        if line["step"] > step:
-            break
-        keys = [*line]
-        names = keys[keys.index("epochs") + 1 : keys.index("lr")]
-        yield line["epochs"], {} if line["skipped"] else {name: line[name] for name in names}
-
-
-def scalars_of(event: Event) -> dict[str, float]:
-    """Its line's numbers by flat names, such as valid/loss."""
-
-    def flat(values: Line, prefix: str) -> Iterator[tuple[str, float]]:
-        for key, value in values.items():
-            if isinstance(value, dict) and key != "histograms":
-                yield from flat(value, f"{prefix}{'epoch_mean' if key == 'mean' else key}/")
-            elif type(value) in (int, float) and key not in ("version", "step"):
-                yield prefix + key, value
-
-    return dict(flat(line_of(event) or {}, ""))
-
-
-def _whole_lines(path: Path) -> Iterator[tuple[Line, int]]:
-    """Each line with the offset of its end. One that a crash tore is passed over."""
-    end = 0
-    with path.open("rb") as file:
-        for text in file:
-            end += len(text)
-            try:
-                if text.endswith(b"\n"):
-                    yield json.loads(text), end
-            except ValueError:
-                continue
-
-
 def line_of(event: Event) -> Line | None:
     details: Line
     if isinstance(event, Updated):
@@ -156,6 +69,56 @@ def line_of(event: Event) -> Line | None:
     return head | {"progress": event.progress} | usage | details
 
 
+def scalars_of(event: Event) -> dict[str, float]:
+    """Its line's numbers by flat names, such as valid/loss."""
+
+    def flat(values: Line, prefix: str) -> Iterator[tuple[str, float]]:
+        for key, value in values.items():
+            if isinstance(value, dict) and key != "histograms":
+                yield from flat(value, f"{prefix}{'epoch_mean' if key == 'mean' else key}/")
+            elif type(value) in (int, float) and key not in ("version", "step"):
+                yield prefix + key, value
+
+    return dict(flat(line_of(event) or {}, ""))
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: BinaryIO | None = None
+
+    def __call__(self, event: Event) -> None:
+        try:
+            if isinstance(event, Started):
+                self._forget_after(event.step)
+            elif isinstance(event, Saved):
+                sync(self._path)  # a checkpoint must not outlive the lines before it
+            elif line := line_of(event):
+                self._file = self._file or self._path.open("ab")
+                self._file.write(to_json(line).encode() + b"\n")
+                self._file.flush()
+        except OSError as error:
+            raise ShoestringError(
+                f"Cannot write {self._path}: {error.strerror}. Make room, then run the same "
+                "command to go on."
+            ) from error
+
+    def close(self) -> None:
+        with suppress(OSError):  # a line that could not be written has been reported
+            if self._file:
+                self._file.close()
+
+    def _forget_after(self, step: int) -> None:
+        """Work since the checkpoint is about to be done again, and so is a final evaluation."""
+        self._path.touch()
+        length = 0
+        for line, end in _whole_lines(self._path):
+            if line["step"] > step or line.get("final"):
+                break
+            length = end
+        os.truncate(self._path, length)
+
+
 class CsvFile:
     def __init__(self, path: Path) -> None:
         self._path, self._names = path, ["step", "event"]
@@ -195,3 +158,40 @@ class CsvFile:
             new.writelines(row + ending for row in map(bytes.rstrip, old) if row)
         sync(partial)
         partial.replace(self._path)
+
+
+def read_metrics(path: Path, *events: str) -> Iterable[Line]:
+    """The lines of these events. Each pass over them reads the file anew, a line at a time."""
+    return _Lines(path, events)
+
+
+@dataclass(frozen=True)
+class _Lines:
+    path: Path
+    events: tuple[str, ...]
+
+    def __iter__(self) -> Iterator[Line]:
+        return (line for line, _ in _whole_lines(self.path) if line["event"] in self.events)
+
+
+def past_updates(path: Path, step: int) -> Iterator[tuple[float, dict[str, float]]]:
+    """The count of epochs and the task's metrics, for each update up to that step."""
+    for line in read_metrics(path, "update") if step and path.exists() else ():
+        if line["step"] > step:
+            break
+        keys = [*line]
+        names = keys[keys.index("epochs") + 1 : keys.index("lr")]
+        yield line["epochs"], {} if line["skipped"] else {name: line[name] for name in names}
+
+
+def _whole_lines(path: Path) -> Iterator[tuple[Line, int]]:
+    """Each line with the offset of its end. One that a crash tore is passed over."""
+    end = 0
+    with path.open("rb") as file:
+        for text in file:
+            end += len(text)
+            try:
+                if text.endswith(b"\n"):
+                    yield json.loads(text), end
+            except ValueError:
+                continue

@@ -63,7 +63,7 @@ class TensorBoard:
             self._writer.close()
 
 
-def _raw(histogram: Histogram) -> tuple[Any, ...]:
+def _raw(histogram: Histogram) -> tuple[object, ...]:
     edges, counts = histogram.edges, histogram.counts
     bins = [*zip(((low + high) / 2 for low, high in pairwise(edges)), counts, strict=True)]
     moments = (sum(count * middle**power for middle, count in bins) for power in (0, 1, 2))
@@ -80,7 +80,7 @@ class WeightsAndBiases:
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
             self._start()
-        values: dict[str, Any] = scalars_of(event)
+        values: dict[str, object] = {**scalars_of(event)}
         if isinstance(event, Inspected):
             for name, each in event.histograms.items():
                 values[name] = self._wandb.Histogram(np_histogram=(each.counts, each.edges))

@@ -1,4 +1,4 @@
-"""Carrying out a comparison. Each run resumes on its own, so any job can take any of them."""
+"""Running a comparison. Each run resumes on its own, so any job can take any of them."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from time import time
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from filelock import FileLock
 
@@ -20,6 +20,7 @@ from shoestring.runs.train import Command, train_run
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.study.design import design
+from shoestring.study.records import ComparisonRecord
 from shoestring.utils.files import LOCK, read_json, require_vacant, write_json
 from shoestring.utils.units import counted, format_duration
 
@@ -50,7 +51,7 @@ class Job(NamedTuple):
 
 class Comparison:
     def __init__(self, folder: Path) -> None:
-        record = read_json(folder / RECORD, VERSION)
+        record = cast(ComparisonRecord, read_json(folder / RECORD, VERSION))
         self.folder, self.question = folder, Question(**record["question"])
         self.metric, self.cells = record["metric"], record["cells"]
 
@@ -58,35 +59,29 @@ class Comparison:
     def open(cls, folder: Path, question: Question, request: Request) -> "Comparison":
         if not (folder / RECORD).exists():
             require_vacant(folder, NEW_FOLDER)
-            planned = design(request, question.variants, question.budgets)
+            metric, cells = design(request, question.variants, question.budgets)
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / LOCK):  # of several jobs, the first one's sizes hold for all
                 if not (folder / RECORD).exists():
-                    write_json(
-                        folder / RECORD,
-                        {"version": VERSION, "question": asdict(question), **planned},
+                    record = ComparisonRecord(
+                        version=VERSION, question=asdict(question), metric=metric, cells=cells
                     )
+                    write_json(folder / RECORD, record)
         stored = cls(folder)
-        if other := [
-            k
-            for k, v in asdict(question).items()
-            if json.dumps(v) != json.dumps(getattr(stored.question, k))
-        ]:
-            what = "settings" if other[0] == "given" else other[0]
-            raise InputError(f"{folder} holds a comparison with other {what}. {NEW_FOLDER}")
+        for key, value in asdict(question).items():
+            if json.dumps(value) != json.dumps(getattr(stored.question, key)):
+                what = "settings" if key == "given" else key
+                raise InputError(f"{folder} holds a comparison with other {what}. {NEW_FOLDER}")
         return stored
 
     def locked(self) -> FileLock:
         return FileLock(self.folder / LOCK)
 
-    def carry_out(self, command: Command, part: int, parts: int) -> bool:
+    def run(self, command: Command, part: int, parts: int) -> bool:
         """Every `parts`-th run. Returns whether all of them, anyone's, have ended."""
         self._require_same_inputs()
-        pending = [
-            job
-            for job in [*self._searches(), *self._finals(False)][part::parts]
-            if not job.folder.has_ended()
-        ]
+        jobs = [*self._searches(), *self._finals(is_searched=False)]
+        pending = [job for job in jobs[part::parts] if not job.folder.has_ended()]
         total = format_duration(sum(job.seconds for job in pending))
         log.info(
             f"Forecast: {counted(len(pending), 'run')} to do, in about {total} and any compiling."
@@ -96,10 +91,8 @@ class Comparison:
             for job in (job for job in jobs[part::parts] if not job.folder.has_ended()):
                 log.info(f"\n{job.label}")
                 own = replace(command, out=job.folder.path, began=time())
-                if (
-                    train_run(Request.gather({}, overrides=job.settings), own).summary["status"]
-                    == "interrupted"
-                ):
+                run = train_run(Request.gather({}, overrides=job.settings), own)
+                if run.summary["status"] == "interrupted":
                     return False
             if not all(job.folder.has_ended() for job in jobs):
                 return False
@@ -110,9 +103,9 @@ class Comparison:
         for budget, name in product(self.question.budgets, self.question.variants):
             variant = self.run_folder(budget, name, "").path
             runs = [RunFolder(path) for path in sorted(variant.glob("*/"))]
-            for run in {
-                run.path.name.endswith("-tuned"): run for run in runs if run.has_ended()
-            }.values():
+            # One pretraining run and one fine-tuning run stand for the others.
+            ended = {run.path.name.endswith("-tuned"): run for run in runs if run.has_ended()}
+            for run in ended.values():
                 require_unchanged(run)
 
     def run_folder(self, budget: str, name: str, leaf: str) -> RunFolder:
@@ -140,45 +133,34 @@ class Comparison:
 
     def _finals(self, is_searched: bool = True) -> Iterator[Job]:
         for budget, name, number in self._interleaved(len(self.question.seeds)):
-            seed, factor = (
-                self.question.seeds[number],
-                self.best_factor(budget, name) if is_searched else 1.0,
-            )
+            seed = self.question.seeds[number]
+            factor = self.best_factor(budget, name) if is_searched else 1.0
             half = {"eval.part": "even"} if self.question.search else {}
             yield self._job(budget, name, f"seed-{seed}", factor, {"seed": seed, **half})
 
     def _tunings(self) -> Iterator[Job]:
-        for job in self._finals() if self.question.tuning else ():
+        if not self.question.tuning:
+            return
+        for job in self._finals():
             if job.folder.model.exists():
-                start = {
-                    "from_model": str(job.folder.path.absolute()),
-                    "seed": job.settings["seed"],
-                }
-                folder = RunFolder(job.folder.path.with_name(f"{job.folder.path.name}-tuned"))
-                yield Job(
-                    f"{job.label}, fine-tuning", folder, (self.question.tuning or {}) | start, 0
-                )
+                path = job.folder.path
+                start = {"from_model": str(path.absolute()), "seed": job.settings["seed"]}
+                folder = RunFolder(path.with_name(f"{path.name}-tuned"))
+                yield Job(f"{job.label}, fine-tuning", folder, self.question.tuning | start, 0)
 
     def _interleaved(self, rounds: int) -> Iterator[tuple[str, str, int]]:
         """Each round starts with another variant, so that a drift in speed favours none."""
         names = [*self.question.variants]
-        for number in range(rounds):
-            for budget in self.question.budgets:
-                yield from (
-                    (budget, names[(number + n) % len(names)], number) for n in range(len(names))
-                )
+        for number, budget, place in product(
+            range(rounds), self.question.budgets, range(len(names))
+        ):
+            yield budget, names[(number + place) % len(names)], number
 
     def _job(self, budget: str, name: str, leaf: str, factor: float, changes: Flat) -> Job:
-        cell = self.cells[budget][name]
-        settings = (
-            cell["settings"] | changes | {"optimizer.lr": cell["settings"]["optimizer.lr"] * factor}
-        )
-        return Job(
-            f"{name} at {budget}, {leaf}",
-            self.run_folder(budget, name, leaf),
-            settings,
-            cell["seconds"],
-        )
+        cell, folder = self.cells[budget][name], self.run_folder(budget, name, leaf)
+        rate = {"optimizer.lr": cell["settings"]["optimizer.lr"] * factor}
+        settings = cell["settings"] | changes | rate
+        return Job(f"{name} at {budget}, {leaf}", folder, settings, cell["seconds"])
 
 
 def score_of(folder: RunFolder, metric: str) -> float | None:

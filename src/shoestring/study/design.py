@@ -1,8 +1,6 @@
 """The design of a comparison: every variant's settings at every budget, fixed before any run."""
 
 import hashlib
-import logging
-from typing import Any
 
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
@@ -12,8 +10,7 @@ from shoestring.planning.pretrain import Plan, plan_pretraining
 from shoestring.planning.probe import flops_per_second
 from shoestring.settings.keys import Flat, as_flat
 from shoestring.settings.request import Request
-
-log = logging.getLogger(__name__)
+from shoestring.study.records import Cell, Cells
 
 _TEXT = ("data.vocab_size", "data.length", "data.max_bytes", "from_model")
 _SAME = (*_TEXT, "model.width", "model.layers", "batch.size")
@@ -21,8 +18,9 @@ _WITH_WIDTH = ("model.heads", "model.feed_forward")
 _OVERHEAD = 5.0  # seconds for each run's set-up, scoring and export
 
 
-def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> dict[str, Any]:
-    cells: dict[str, dict[str, Any]] = {}
+def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> tuple[str, Cells]:
+    """The metric, and the cells."""
+    cells: Cells = {}
     meanings: dict[str, dict[str, object]] = {}
     same_text: Flat = {}
     for budget in budgets[::-1]:  # the largest decides the text and the tokenizer for all
@@ -33,7 +31,8 @@ def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> d
             )
             try:
                 one = Request.gather({}, overrides=asked)
-                planned = plan_pretraining(one, hardware := Hardware.choose(one.settings))
+                hardware = Hardware.choose(one.settings)
+                planned = plan_pretraining(one, hardware)
             except InputError as error:
                 raise InputError(f"Variant {name}: {error}") from error
             assert isinstance(planned.data_module, PretrainDataModule)
@@ -41,29 +40,24 @@ def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> d
             baseline = baseline or settings
             same_text = same_text or {key: settings[key] for key in _TEXT}
             machine = {key: "auto" for key in ("device", "precision") if key not in asked}
-            cells[budget][name] = {
-                "settings": settings | machine,
-                "seconds": _seconds(plan, hardware),
-            }
+            cells[budget][name] = Cell(
+                settings=settings | machine, seconds=_seconds(plan, hardware)
+            )
             meanings[f"{name} at {budget}"] = _meaning(plan, planned.data_module)
     _require_one_meaning(meanings)
-    return {"metric": objective_spec(plan.settings).metric, "cells": cells}
+    return objective_spec(plan.settings).metric, cells
 
 
 def _inherited(baseline: Flat, own: Flat) -> Flat:
     """The baseline's sizes, less those that would not go with the variant's own."""
     if own.keys() & {"from_model", "model.size"} or not baseline or baseline["from_model"]:
         return {}
-    keys = [
-        *_SAME,
-        *(() if own.keys() & {"model.width", "recipe", "model.design"} else _WITH_WIDTH),
-    ]
-    is_made = "data.tokenizer" in own or "corpus" in own
-    return {
-        key: baseline[key]
-        for key in keys
-        if key in baseline and not (is_made and key == "data.vocab_size")
-    }
+    keys = [*_SAME]
+    if not own.keys() & {"model.width", "recipe", "model.design"}:
+        keys += _WITH_WIDTH
+    if own.keys() & {"data.tokenizer", "corpus"}:
+        keys.remove("data.vocab_size")
+    return {key: baseline[key] for key in keys if key in baseline}
 
 
 def _meaning(plan: Plan, data_module: PretrainDataModule) -> dict[str, object]:

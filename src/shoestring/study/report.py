@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,11 +17,11 @@ from shoestring.observers.files import read_metrics
 from shoestring.records import Line
 from shoestring.settings.keys import shareable
 from shoestring.study.compare import RECORD, Comparison
-from shoestring.study.statistics import as_csv, flat_rows
+from shoestring.study.records import ComparisonSummary
 from shoestring.utils.console import printable
-from shoestring.utils.files import read_json, write_text
+from shoestring.utils.files import read_json, to_csv, write_text
 
-Row = dict[str, Any]
+Row = dict[str, object]  # of a table
 _CHARTS = [  # the key across, the name of the axis up, and its key
     ("progress", "training loss", "loss"),
     ("tokens", "training loss", "loss"),
@@ -34,12 +34,42 @@ _CHARTS = [  # the key across, the name of the axis up, and its key
 ]
 _MOST_RECOVERIES, _MOST_SAMPLES = 50, 5
 _AXES = {"progress": "share of the budget"}
-
+_HOW_JUDGED = (
+    "<p>The difference from the first variant is paired by seed. Its intervals hold together with "
+    "96% confidence. An untuned verdict may only mean that a variant was given a poor rate.</p>"
+)
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c564b")
 _MOST_POINTS = 160
 
 
-class Shown:
+class Curve(NamedTuple):
+    colour: str
+    x: np.ndarray
+    y: np.ndarray
+
+
+class Thinned:
+    """Any number of rows, held as a few means of neighbours, which also smooths. None is NaN."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._rows, self._rows_per_point = names, 0, 1
+        self._sums = np.zeros((_MOST_POINTS, len(names)))
+
+    def add(self, row: Mapping[str, float | None]) -> None:
+        if self._rows == _MOST_POINTS * self._rows_per_point:
+            merged = self._sums[::2] + self._sums[1::2]
+            self._sums = np.concatenate([merged, np.zeros_like(merged)])
+            self._rows_per_point *= 2
+        values = np.array([row.get(name) for name in self._names], dtype=float)
+        self._sums[self._rows // self._rows_per_point] += values
+        self._rows += 1
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        counts = np.diff(np.arange(0, self._rows, self._rows_per_point), append=self._rows)
+        return self._sums[: len(counts), self._names.index(name)] / counts
+
+
+class RunView:
     """A run, as far as it has got, in memory that does not grow with its length."""
 
     def __init__(self, name: str, folder: RunFolder, colour: int) -> None:
@@ -50,8 +80,8 @@ class Shown:
         self.settings = shareable(settings) | {
             "prices": settings.prices and Path(settings.prices).name
         }
-        self.summary: Row = (
-            {**folder.read_summary()} if folder.summary.exists() else {"status": "unfinished"}
+        self.summary: Mapping[str, Any] = (
+            folder.read_summary() if folder.summary.exists() else {"status": "unfinished"}
         )
         self.updates = Thinned([*{key for across, _, up in _CHARTS for key in (across, up)}])
         self.scores = Thinned(["progress", "loss"])
@@ -105,14 +135,11 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
     body = "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items() if content)
     title = escape(", ".join(folder.resolve().name for folder in folders[:4]))
     write_text(out, page.replace("<!-- body -->", f"<title>{title}</title><h1>{title}</h1>{body}"))
-    write_text(out.with_suffix(".csv"), as_csv(table))
+    write_text(
+        out.with_suffix(".csv"),
+        "\ufeff" + to_csv([*dict.fromkeys(name for row in table for name in row)], table),
+    )
     return out.with_suffix(".csv")
-
-
-_HOW_JUDGED = (
-    "<p>The difference from the first variant is paired by seed. Its intervals hold together with "
-    "96% confidence. An untuned verdict may only mean that a variant was given a poor rate.</p>"
-)
 
 
 def _require_ours(path: Path, openings: tuple[str, ...]) -> None:
@@ -123,17 +150,20 @@ def _require_ours(path: Path, openings: tuple[str, ...]) -> None:
         raise InputError(f"The report would replace {path}. Choose another name with --out.")
 
 
-def _gather(folders: Sequence[Path]) -> tuple[list[Shown], list[Row], dict[str, str]]:
-    runs, verdicts, legend = list[Shown](), list[Row](), dict[str, str]()
+def _gather(folders: Sequence[Path]) -> tuple[list[RunView], list[Row], dict[str, str]]:
+    runs, verdicts, legend = list[RunView](), list[Row](), dict[str, str]()
     for folder in folders:
         if not (folder / RECORD).exists():
-            name = "/".join(folder.resolve().parts[-1 - (folder.resolve().name in legend) :])
-            runs.append(Shown(name, RunFolder(folder), len(legend)))
+            path = folder.resolve()
+            name = "/".join(path.parts[-2:]) if path.name in legend else path.name
+            runs.append(RunView(name, RunFolder(folder), len(legend)))
             legend[name] = runs[-1].colour
             continue
         comparison, summary = Comparison(folder), RunFolder(folder).summary
         question = comparison.question
-        verdicts += flat_rows(read_json(summary)) if summary.exists() else []
+        verdicts += (
+            _verdicts(cast(ComparisonSummary, read_json(summary))) if summary.exists() else []
+        )
         for budget, name in ((b, n) for b in question.budgets for n in question.variants):
             label, colour = f"{name} at {budget}" if question.budgets[1:] else name, len(legend)
             legend[label] = COLOURS[colour % len(COLOURS)]
@@ -141,7 +171,7 @@ def _gather(folders: Sequence[Path]) -> tuple[list[Shown], list[Row], dict[str, 
                 seed: comparison.run_folder(budget, name, f"seed-{seed}") for seed in question.seeds
             }
             runs += [
-                Shown(f"{label}, seed {n}", run, colour)
+                RunView(f"{label}, seed {n}", run, colour)
                 for n, run in each.items()
                 if run.metrics.exists()
             ]
@@ -150,7 +180,25 @@ def _gather(folders: Sequence[Path]) -> tuple[list[Shown], list[Row], dict[str, 
     return runs, verdicts, legend
 
 
-def _charts(runs: list[Shown]) -> str:
+def _verdicts(summary: ComparisonSummary) -> list[Row]:
+    return [
+        {
+            "budget": budget,
+            "variant": row["name"],
+            "verdict": row["verdict"],
+            summary["metric"]: row["mean"],
+            "difference from": row["interval"] and row["interval"][0],
+            "difference to": row["interval"] and row["interval"][1],
+            "tuning": summary["tuning"],
+            "lr": row["lr"],
+            "baseline's budget to catch up": row["catch_up"] and row["catch_up"]["factor"],
+        }
+        for budget, rows in summary["budgets"].items()
+        for row in rows
+    ]
+
+
+def _charts(runs: list[RunView]) -> str:
     held_out = [Curve(run.colour, run.scores["progress"], run.scores["loss"]) for run in runs]
     charts = [("held-out loss", "progress", held_out)] + [
         (up, across, [Curve(run.colour, run.updates[across], run.updates[key]) for run in runs])
@@ -164,28 +212,25 @@ def _charts(runs: list[Shown]) -> str:
     return "".join(images)
 
 
-def _outcome(run: Shown) -> Row:
+def _outcome(run: RunView) -> Row:
     scores = {k: v for k, v in (run.summary.get("valid") or {}).items() if isinstance(v, float)}
     facts = {key: run.summary.get(key) for key in ("status", "parameters", "steps", "tokens")}
     return {"run": run.name, "budget": run.settings["budget"], **facts, **scores}
 
 
-def _time(run: Shown) -> Row:
+def _time(run: RunView) -> Row:
     kinds = {"set-up": "setup", "scoring": "evaluation", "saving": "saving"}
     training = "training, in reference time" if run.settings["prices"] else "training"
-    row = {"run": run.name, training: run.seconds}
+    row: Row = {"run": run.name, training: run.seconds}
     if run.summary.get("resumed_from_step") is not None:
         row["note"] = "resumed: the times off the clock are of its last start"
     row |= {name: run.summary.get(f"{key}_seconds") for name, key in kinds.items()}
-    proxy = run.summary.get("proxy")
-    return row | (
-        {"proxy training": proxy["seconds"], "proxy scoring": proxy["scoring_seconds"]}
-        if proxy
-        else {}
-    )
+    if proxy := run.summary.get("proxy"):
+        row |= {"proxy training": proxy["seconds"], "proxy scoring": proxy["scoring_seconds"]}
+    return row
 
 
-def _recoveries(run: Shown) -> list[Row]:
+def _recoveries(run: RunView) -> list[Row]:
     resumed = [(step, "resumed") for step in filter(None, [run.summary.get("resumed_from_step")])]
     events = sorted(run.recoveries + resumed)
     rows: list[Row] = [{"run": run.name, "step": step, "what": what} for step, what in events]
@@ -193,7 +238,7 @@ def _recoveries(run: Shown) -> list[Row]:
     return [*rows, {"run": run.name, "what": more}] if run.later_recoveries else rows
 
 
-def _settings(runs: list[Shown]) -> list[Row]:
+def _settings(runs: list[RunView]) -> list[Row]:
     groups = {run.name.partition(", seed ")[0]: run.settings for run in runs}
     keys = [
         k for k in runs[0].settings if not runs[1:] or len({str(s[k]) for s in groups.values()}) > 1
@@ -203,7 +248,7 @@ def _settings(runs: list[Shown]) -> list[Row]:
     ]
 
 
-def _samples(run: Shown) -> str:
+def _samples(run: RunView) -> str:
     texts = [*run.samples, *filter(None, [run.summary.get("sample")])]
     return "".join(
         f"<h3>{escape(run.name)}</h3><pre>{escape(printable(text))}</pre>" for text in texts
@@ -211,16 +256,10 @@ def _samples(run: Shown) -> str:
 
 
 def _table(rows: list[Row]) -> str:
-    def cell(value: Any) -> str:
-        is_number = isinstance(value, int | float)
-        text = (
-            f"{value:.4g}"
-            if isinstance(value, float)
-            else f"{value:,}"
-            if is_number
-            else str(value)
-        )
-        return f"<td{' class=number' * is_number}>{'' if value is None else escape(text)}</td>"
+    def cell(value: object) -> str:
+        if isinstance(value, int | float):
+            return f"<td class=number>{value:{'.4g' if isinstance(value, float) else ','}}</td>"
+        return f"<td>{'' if value is None else escape(str(value))}</td>"
 
     names = [*dict.fromkeys(name for row in rows for name in row if row[name] is not None)]
     head = "".join(f"<th>{escape(name)}</th>" for name in names)
@@ -228,39 +267,12 @@ def _table(rows: list[Row]) -> str:
     return f'<div class="table"><table><tr>{head}</tr>{body}</table></div>' if rows else ""
 
 
-class Curve(NamedTuple):
-    colour: str
-    x: np.ndarray
-    y: np.ndarray
-
-
-class Thinned:
-    """Any number of rows, held as a few means of neighbours, which also smooths. None is NaN."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._rows, self._rows_per_point = names, 0, 1
-        self._sums = np.zeros((_MOST_POINTS, len(names)))
-
-    def add(self, row: Mapping[str, float | None]) -> None:
-        if self._rows == _MOST_POINTS * self._rows_per_point:
-            merged = self._sums[::2] + self._sums[1::2]
-            self._sums = np.concatenate([merged, np.zeros_like(merged)])
-            self._rows_per_point *= 2
-        values = np.array([row.get(name) for name in self._names], dtype=float)
-        self._sums[self._rows // self._rows_per_point] += values
-        self._rows += 1
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        counts = np.diff(np.arange(0, self._rows, self._rows_per_point), append=self._rows)
-        return self._sums[: len(counts), self._names.index(name)] / counts
-
-
 def line_chart(curves: Sequence[Curve], across: str, up: str, log: bool = False) -> str:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     figure = Figure((4.6, 3.0), layout="constrained")
-    axes: Any = figure.subplots()
+    axes = figure.add_subplot()
     for colour, x, y in curves:
         axes.plot(
             x, y, color=colour, linewidth=1.1, marker="o" if len(x) < 12 else None, markersize=3
@@ -270,8 +282,7 @@ def line_chart(curves: Sequence[Curve], across: str, up: str, log: bool = False)
         axes.set_yscale("log")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
+    text = io.StringIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "shoestring"}):
-        figure.savefig(
-            text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None}
-        )
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
     return text.getvalue()

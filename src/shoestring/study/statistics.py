@@ -1,15 +1,14 @@
-"""From a comparison's scores to its verdicts and its table."""
+"""From a comparison's scores to its verdicts."""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
-from typing import Any
 
 import numpy as np
 
 from shoestring.study.compare import VERSION, Comparison, score_of
+from shoestring.study.records import CatchUp, ComparisonSummary, VariantResult, Verdict
 from shoestring.tasks.base import task_spec
-from shoestring.utils.files import to_csv
 from shoestring.utils.units import parse_budget
 
 # Of any false claim in a whole comparison: under 5%, since scores are not quite normal.
@@ -17,9 +16,7 @@ _RISK = 0.04
 Scores = Sequence[float | None]  # one for each seed; None where a run gave no score
 
 
-def judge(
-    baseline: Scores, scores: Scores, claims: int, higher_is_better: bool = False
-) -> dict[str, Any]:
+def judge(baseline: Scores, scores: Scores, claims: int, higher_is_better: bool = False) -> Verdict:
     """Student's interval of the paired differences, with Bonferroni's share of the risk."""
     from scipy import stats
 
@@ -27,20 +24,16 @@ def judge(
         (a, b) for a, b in zip(baseline, scores, strict=True) if a is not None and b is not None
     ]
     if len(pairs) < len(scores) or len(pairs) < 2:
-        always_fails = (
-            len(scores) > 1
-            and mean_of(baseline) is not None
-            and not any(s is not None for s in scores)
-        )
+        has_baseline = len(scores) > 1 and mean_of(baseline) is not None
+        always_fails = has_baseline and all(score is None for score in scores)
         return {"interval": None, "verdict": "worse" if always_fails else "undecided"}
     differences = [own - base for base, own in pairs]
     quantile = float(stats.t.ppf(1 - _RISK / claims / 2, len(pairs) - 1))
     middle, reach = fmean(differences), quantile * stdev(differences) / math.sqrt(len(pairs))
-    verdict = "better" if (middle > 0) == higher_is_better else "worse"
-    return {
-        "interval": [middle - reach, middle + reach],
-        "verdict": verdict if abs(middle) > reach else "undecided",
-    }
+    interval, is_better = [middle - reach, middle + reach], (middle > 0) == higher_is_better
+    if abs(middle) > reach:
+        return {"interval": interval, "verdict": "better" if is_better else "worse"}
+    return {"interval": interval, "verdict": "undecided"}
 
 
 def mean_of(scores: Scores) -> float | None:
@@ -49,7 +42,7 @@ def mean_of(scores: Scores) -> float | None:
 
 def catch_up(
     budgets: Sequence[float], baseline: Scores, budget: float, score: float | None
-) -> dict[str, Any] | None:
+) -> CatchUp | None:
     """How many times `budget` the baseline needs for that score, on a line through log budgets.
 
     For scores where lower is better. None unless the baseline gains from every rise in budget.
@@ -63,14 +56,14 @@ def catch_up(
     return {"factor": float(needed / budget), "extrapolated": not 0 <= share <= 1}
 
 
-def results(comparison: Comparison) -> dict[str, Any]:
+def results(comparison: Comparison) -> ComparisonSummary:
     """`variants` is the table of the largest budget."""
     question, metric = comparison.question, comparison.metric
     task = (question.tuning or {}).get("task.name")
     metric = metric if task is None else task_spec(task).metric
     names, sign, ending = [*question.variants], -1 if task else 1, "-tuned" if task else ""
 
-    def scores(budget: str, name: str) -> Scores:
+    def scores(budget: str, name: str) -> list[float | None]:
         return [
             score_of(comparison.run_folder(budget, name, f"seed-{n}{ending}"), metric)
             for n in question.seeds
@@ -82,16 +75,18 @@ def results(comparison: Comparison) -> dict[str, Any]:
     sizes = [parse_budget(budget).size for budget in question.budgets]
     curve = [as_loss(mean_of(scores(budget, names[0]))) for budget in question.budgets]
 
-    def row(budget: str, size: float, name: str) -> dict[str, Any]:
+    def row(budget: str, size: float, name: str) -> VariantResult:
         own, factor = scores(budget, name), comparison.best_factor(budget, name)
         found = judge(
             scores(budget, names[0]), own, (len(names) - 1) * len(sizes), task is not None
         )
         is_first = name == names[0]
+        if is_first:
+            found = Verdict(interval=[0.0, 0.0], verdict="baseline")
         return {
             "name": name,
             "mean": mean_of(own),
-            **({"interval": [0.0, 0.0], "verdict": "baseline"} if is_first else found),
+            **found,
             "scores": own,
             "lr": comparison.cells[budget][name]["settings"]["optimizer.lr"] * factor,
             "lr_at_edge": question.search > 2
@@ -112,30 +107,3 @@ def results(comparison: Comparison) -> dict[str, Any]:
         "variants": tables[question.budgets[-1]],
         "budgets": tables,
     }
-
-
-def flat_rows(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    return [
-        {
-            "budget": budget,
-            "variant": row["name"],
-            "verdict": row["verdict"],
-            summary["metric"]: row["mean"],
-            **dict(
-                zip(
-                    ("difference from", "difference to"),
-                    row["interval"] or (None, None),
-                    strict=True,
-                )
-            ),
-            "tuning": summary["tuning"],
-            "lr": row["lr"],
-            "baseline's budget to catch up": (row["catch_up"] or {}).get("factor"),
-        }
-        for budget, rows in summary["budgets"].items()
-        for row in rows
-    ]
-
-
-def as_csv(rows: list[dict[str, Any]]) -> str:
-    return "\ufeff" + to_csv([*dict.fromkeys(name for row in rows for name in row)], rows)

@@ -1,1 +1,1 @@
-"""How each design is spelt in transformers: its configuration and the names of its weights."""
+"""Each design in transformers: its configuration and the names of its weights."""

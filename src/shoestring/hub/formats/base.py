@@ -43,7 +43,7 @@ class Format:
     dropouts: tuple[str, ...] = ()
     read: tuple[str, ...] = ()  # the other keys that `to_switches` follows
     harmless: tuple[str, ...] = ()  # keys of its own that change no result of ours
-    modelling_file: str | None = None  # in standalone/, if no stock class fits
+    modelling_file: str | None = None  # in standalone/, if no class of transformers fits
 
     def __init__(self, design: str, stem: str) -> None:
         self.design, self.stem = design, stem
@@ -85,7 +85,7 @@ class Format:
 
     def implied(self, config: Architecture) -> HFConfig:
         """Keys that transformers obeys if they are there, and the only values that we can hold."""
-        is_causal = {"decoder": True, "encoder": False, "seq2seq": None}[config.family]
+        is_causal = None if config.decoder_layers else config.causal
         return {"is_causal": is_causal, "pruned_heads": {}, "per_layer_config": {}}
 
     def require_supported(self, hf_config: HFConfig, config: Architecture) -> None:

@@ -1,4 +1,4 @@
-"""Llama and the decoders that are spelt like it."""
+"""Llama and the decoders that share its layout."""
 
 from dataclasses import replace
 from typing import ClassVar

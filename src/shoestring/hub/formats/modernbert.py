@@ -1,4 +1,4 @@
-"""ModernBERT with full attention in every layer, and crammed BERT, which we spell like it."""
+"""ModernBERT with full attention in every layer, and crammed BERT, which has its layout."""
 
 from typing import ClassVar
 

@@ -34,6 +34,7 @@ class T5(Format):
 
     def names(self, config: Architecture) -> dict[str, str]:
         prefix = "~" if config.labels else ""
+        up = "wi_{0,1}" if config.gated else "wi"
         names = {
             "embedding.tokens": f"{prefix}shared",
             "head": "lm_head",
@@ -50,7 +51,7 @@ class T5(Format):
                 "cross.key_value": "1.EncDecAttention.{k,v}",
                 "cross.out": "1.EncDecAttention.o",
                 "feed_forward_norm": f"{last}.layer_norm",
-                "feed_forward.up": f"{last}.DenseReluDense.wi" + "_{0,1}" * config.gated,
+                "feed_forward.up": f"{last}.DenseReluDense.{up}",
                 "feed_forward.out": f"{last}.DenseReluDense.wo",
             }
             stack = within("blocks.#", "block.#.layer", block) | {
@@ -65,7 +66,7 @@ class T5(Format):
         activation = "gelu" if is_usual else config.activation
         return super().to_config(config) | {
             "max_position_embeddings": config.length,
-            "feed_forward_proj": "gated-" * config.gated + activation,
+            "feed_forward_proj": f"gated-{activation}" if config.gated else activation,
             "dense_act_fn": config.activation,
             "scale_decoder_outputs": config.scaled_head,
             "is_encoder_decoder": True,

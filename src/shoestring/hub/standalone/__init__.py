@@ -1,1 +1,1 @@
-"""Modelling files that travel with an export which no stock class can hold."""
+"""Modelling files that travel with an export which no class of transformers can hold."""

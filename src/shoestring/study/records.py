@@ -1,0 +1,55 @@
+"""The JSON objects that a comparison stores."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from shoestring.settings.keys import Flat
+
+
+class Cell(TypedDict):
+    """One variant at one budget."""
+
+    settings: Flat
+    seconds: float  # the forecast for one run
+
+
+Cells = dict[str, dict[str, Cell]]  # by budget, then by variant
+
+
+class ComparisonRecord(TypedDict):
+    """comparison.json."""
+
+    version: int
+    question: Flat  # the fields of `Question`
+    metric: str
+    cells: Cells
+
+
+class Verdict(TypedDict):
+    interval: list[float] | None  # of the difference from the baseline
+    verdict: Literal["baseline", "better", "worse", "undecided"]
+
+
+class CatchUp(TypedDict):
+    factor: float
+    extrapolated: bool
+
+
+class VariantResult(Verdict):
+    name: str
+    mean: float | None
+    scores: list[float | None]
+    lr: float
+    lr_at_edge: bool
+    catch_up: CatchUp | None
+
+
+class ComparisonSummary(TypedDict):
+    """summary.json. While runs are still to do, there are only the required keys."""
+
+    version: NotRequired[int]
+    status: Literal["finished", "incomplete"]
+    metric: str
+    tuning: NotRequired[Literal["tuned", "untuned"]]
+    seeds: NotRequired[list[int]]
+    variants: list[VariantResult]  # at the largest budget
+    budgets: NotRequired[dict[str, list[VariantResult]]]
