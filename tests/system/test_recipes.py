@@ -1,4 +1,4 @@
-"""The contract of every recipe, against stock transformers."""
+"""The contract of every recipe, against transformers."""
 
 import math
 from pathlib import Path
@@ -36,7 +36,7 @@ def test_it_learns_and_resumes_bit_for_bit(run, corpus):
     assert shoestring.train(out="run").summary["weights_sha256"] == run.summary["weights_sha256"]
 
 
-def test_e1_e2_random_weights_load_whole_and_give_the_same_logits(run):
+def test_random_weights_load_whole_and_give_the_same_logits(run):
     folder = RunFolder(run.folder)
     ours = randomise(init_model(folder.read_architecture())).eval()
     save_model(Path("model"), ours, folder.read_tokenizer())
@@ -48,14 +48,14 @@ def test_e1_e2_random_weights_load_whole_and_give_the_same_logits(run):
     assert_same_logits(load_model(Path("model"))[0], theirs)
 
 
-def test_e3_the_stock_tokenizer_and_pipeline_agree_with_ours(run):
+def test_the_hf_tokenizer_and_pipeline_agree_with_ours(run):
     ours, family = RunFolder(run.folder).read_tokenizer(), run.settings.model.family
-    stock = hf.AutoTokenizer.from_pretrained(run.model, trust_remote_code=True)
+    theirs = hf.AutoTokenizer.from_pretrained(run.model, trust_remote_code=True)
     first, second = ours.encode("Héllo  2024"), ours.encode("猫が好き")
-    before = [stock.cls_token_id] if family == "encoder" else []
-    after = [] if family == "decoder" else [stock.eos_token_id]
-    assert stock("Héllo  2024").input_ids == before + first + after
-    assert stock("Héllo  2024", "猫が好き").input_ids == before + first + after + second + after
+    before = [theirs.cls_token_id] if family == "encoder" else []
+    after = [] if family == "decoder" else [theirs.eos_token_id]
+    assert theirs("Héllo  2024").input_ids == before + first + after
+    assert theirs("Héllo  2024", "猫が好き").input_ids == before + first + after + second + after
     if family == "encoder":
         fill = hf.pipeline("fill-mask", str(run.model), device="cpu", trust_remote_code=True)
         expected = fill("said the [MASK] to her")[0]["sequence"]
@@ -63,10 +63,10 @@ def test_e3_the_stock_tokenizer_and_pipeline_agree_with_ours(run):
         assert filled == expected
     else:
         prompt = "said the" if family == "decoder" else "said the <extra_id_0> to her"
-        model, inputs = stock_model(run.model, family), stock(prompt, return_tensors="pt")
+        model, inputs = stock_model(run.model, family), theirs(prompt, return_tensors="pt")
         [ids] = model.generate(**inputs, max_new_tokens=8, do_sample=False).tolist()
-        expected = stock.decode(
-            [i for i in ids if i not in (stock.pad_token_id, stock.eos_token_id)]
+        expected = theirs.decode(
+            [i for i in ids if i not in (theirs.pad_token_id, theirs.eos_token_id)]
         )
         assert shoestring.generate(run, prompt, max_tokens=8, temperature=0) == expected
 
@@ -100,7 +100,7 @@ def test_published_sizes(corpus, recipe, parameters):
 
 
 @pytest.mark.parametrize("recipe", ["encoder", "bert", "seq2seq"])
-def test_n1_micro_batches_do_not_change_the_result(corpus, recipe):
+def test_micro_batches_do_not_change_the_result(corpus, recipe):
     losses = [
         train_tiny(
             corpus,
@@ -145,7 +145,7 @@ def test_gpt_max_writes_the_same_after_padding_on_the_left(corpus):
     assert model(ids, labels=ids).loss > 0
 
 
-def test_generating_sums_the_shared_spellings_once(corpus, monkeypatch):
+def test_generating_sums_the_subword_embeddings_once(corpus, monkeypatch):
     run, calls, summed = (
         train_tiny(corpus, pause_after="2steps"),
         [],

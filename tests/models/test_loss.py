@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,7 +5,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shoestring.models.loss import summed_cross_entropy, token_scores
 from shoestring.models.pointer import PointerWeights
-from shoestring.objectives.loss import SampledSoftmax
 
 
 def problem(tokens, vocab=5000, width=16):
@@ -34,7 +32,7 @@ def copies_for(targets):
     return PointerWeights((torch.rand(ids.shape) ** 20).requires_grad_(), ids)
 
 
-def test_the_loss_with_copies_matches_autograd():
+def test_the_loss_with_a_pointer_matches_autograd():
     hidden, head, targets = problem(700)
     copies = copies_for(targets)
     expected = F.cross_entropy(copies.mixed_into(hidden @ head.T), targets, reduction="sum")
@@ -80,23 +78,3 @@ def test_the_loss_never_holds_all_logits():
     with LargestTensor() as largest:
         summed_cross_entropy(hidden, head, targets).backward()
     assert largest.elements <= 4096 * 5000 / 16
-
-
-def test_the_sampled_softmax_estimates_the_whole_sum():
-    rng = np.random.default_rng(0)
-    counts = 1e6 / np.arange(1, 2001)
-    weights = np.exp(rng.normal(size=2000))
-    softmax, estimates = SampledSoftmax(counts, negatives=100, seed=0), []
-    for step in range(300):
-        targets = rng.choice(2000, 200, p=counts / counts.sum())
-        (ids, bias, _), places = softmax.draw(targets, step)
-        assert (ids.numpy()[places] == targets).all()
-        assert len(ids) < 400
-        estimates.append((weights[ids.numpy()] * bias.exp().numpy()).sum())
-    assert np.mean(estimates) == pytest.approx(weights.sum(), rel=0.03)
-
-
-def test_targets_from_outside_the_text_get_no_correction():
-    softmax = SampledSoftmax(np.arange(2000.0), negatives=100, seed=0, always=[0, 1])
-    (ids, bias, _), _ = softmax.draw(np.array([0, 1999]), step=0)
-    assert (ids[:2].tolist(), bias[:2].tolist()) == ([0, 1], [0, 0])

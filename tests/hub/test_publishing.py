@@ -13,7 +13,7 @@ from pathlib import Path
 import gguf
 import pytest
 from huggingface_hub import ModelCard
-from support import ALICE, at_update, python, train_tiny
+from support import at_update, python, train_tiny
 
 import shoestring
 from shoestring import InputError
@@ -47,15 +47,6 @@ def test_gguf_holds_the_weights_and_the_vocabulary(trained, corpus):
     assert Path("out/Modelfile").read_text("utf-8").startswith("FROM ./model.gguf")
     with pytest.raises(InputError, match="gpt recipe"):
         shoestring.export(train_tiny(corpus, "1steps", recipe="gpt2"), "other", format="gguf")
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="needs llama.cpp on the PATH")
-def test_llama_cpp_tokenizes_and_writes_alike(trained):
-    script = Path(__file__).parent.parent / "benchmarks" / "in_llama_cpp.py"
-    Path("a.txt").write_text(ALICE[:3000] + "Héllo  2024 猫🙂 [MASK]\tI'M", encoding="utf-8")
-    result = python(script, trained.folder, "a.txt")
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_a_card_names_no_plug_in_argument_or_moved_model(trained, corpus):

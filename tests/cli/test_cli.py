@@ -103,7 +103,7 @@ def test_bad_input_gets_one_message_and_touches_nothing(cli, command, message):
         (["sample"], "other text"),
     ],
 )
-def test_u2_another_run_in_the_same_folder_is_refused(cli, corpus, trained, change, message):
+def test_another_run_in_the_same_folder_is_refused(cli, corpus, trained, change, message):
     before = snapshot(trained)
     command = ["train", corpus, "--budget", "60steps", "--out", trained.folder, *flags(TINY)]
     result = cli(*command, *change)

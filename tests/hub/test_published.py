@@ -21,8 +21,7 @@ from support import (
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint import load_model as finding
-from shoestring.checkpoint.load_model import open_model
+from shoestring.checkpoint.load_model import model_identity, open_model
 from shoestring.hub.folder import load_model, save_model
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.tokenizer.train import train_tokenizer
@@ -62,7 +61,7 @@ VARIANTS = {
 }
 
 
-def save_stock(name, **config):
+def save_hf(name, **config):
     kind = getattr(hf, name)
     model = randomise(kind(kind.config_class(**config))).eval()
     model.save_pretrained("theirs", max_shard_size="50kB")
@@ -78,8 +77,8 @@ def configure(folder, file="config.json", **changes):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_stock_class_comes_in_and_goes_out_unchanged(name, caplog):
-    theirs = save_stock(name, **VARIANTS[name])
+def test_an_hf_class_comes_in_and_goes_out_unchanged(name, caplog):
+    theirs = save_hf(name, **VARIANTS[name])
     caplog.clear()
     ours, tokenizer = load_model(Path("theirs"))
     assert not caplog.records
@@ -105,19 +104,19 @@ def test_a_stock_class_comes_in_and_goes_out_unchanged(name, caplog):
     ],
 )
 def test_what_we_cannot_hold_is_refused(name, config, message):
-    save_stock(name, **config)
+    save_hf(name, **config)
     with pytest.raises(InputError, match=message):
         shoestring.generate("theirs", "a [MASK]")
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_key_that_transformers_reads_is_accounted_for(name):
-    theirs = save_stock(name, **VARIANTS[name])
+    theirs = save_hf(name, **VARIANTS[name])
     code = inspect.getsource(sys.modules[type(theirs).__module__])
     keys = {*re.findall(r'config(?:\.|, ")(\w+)', code), *theirs.config.to_dict()}
     keys |= {*theirs.config.attribute_map}
-    shape = load_model(Path("theirs"))[0].shape
-    assert FORMATS[shape.design].unknown_keys(dict.fromkeys(keys), shape) == []
+    config = load_model(Path("theirs"))[0].config
+    assert FORMATS[config.design].unknown_keys(dict.fromkeys(keys), config) == []
 
 
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
@@ -141,7 +140,7 @@ LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
     ],
 )
 def test_a_field_that_we_cannot_obey_is_refused_but_exported(name, changes, named):
-    save_stock(name, **VARIANTS.get(name, SIZES))
+    save_hf(name, **VARIANTS.get(name, SIZES))
     configure("theirs", **changes)
     with pytest.raises(InputError, match=named):
         open_model("theirs")
@@ -158,7 +157,7 @@ def test_a_field_that_we_cannot_obey_is_refused_but_exported(name, changes, name
     ],
 )
 def test_a_field_that_overrides_another_is_obeyed(name, changes):
-    save_stock(name, **VARIANTS[name])
+    save_hf(name, **VARIANTS[name])
     configure("theirs", **changes)
     ours, tokenizer = open_model("theirs")
     save_model(Path("rewritten"), ours, tokenizer)
@@ -168,7 +167,7 @@ def test_a_field_that_overrides_another_is_obeyed(name, changes):
 
 @pytest.mark.parametrize("name", ["BertForTokenClassification", "BertForQuestionAnswering"])
 def test_a_head_that_we_lack_is_exported_and_named_when_left_out(name, caplog):
-    theirs = save_stock(name, **SIZES, id2label={0: "O", 1: "B-PER"})
+    theirs = save_hf(name, **SIZES, id2label={0: "O", 1: "B-PER"})
     again = type(theirs).from_pretrained(shoestring.export("theirs", "again"))
     torch.testing.assert_close(again.state_dict(), theirs.state_dict(), atol=0, rtol=0)
     assert (again.config.architectures, again.config.id2label[1]) == ([name], "B-PER")
@@ -180,7 +179,7 @@ def test_a_head_that_we_lack_is_exported_and_named_when_left_out(name, caplog):
 
 
 def save_chat_model():
-    save_stock("Qwen3ForCausalLM", **VARIANTS["Qwen3ForCausalLM"])
+    save_hf("Qwen3ForCausalLM", **VARIANTS["Qwen3ForCausalLM"])
     tokenizer = hf.PreTrainedTokenizerFast(tokenizer_file="theirs/tokenizer.json")
     tokenizer.add_special_tokens({"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"})
     tokenizer.chat_template = "<|im_start|>{{ messages[0].content }}<|im_end|>"
@@ -210,7 +209,7 @@ def test_training_on_names_what_it_does_not_carry_over(corpus, cli):
 
 @pytest.mark.parametrize("is_sharded", [True, False])
 def test_stray_weights_are_neither_loaded_nor_exported(is_sharded):
-    theirs = save_stock("Qwen2ForCausalLM", **SHARED)
+    theirs = save_hf("Qwen2ForCausalLM", **SHARED)
     if not is_sharded:
         theirs.save_pretrained("theirs")
     save_file({"model.norm.weight": torch.zeros(32)}, "theirs/model_ema.safetensors")
@@ -219,14 +218,14 @@ def test_stray_weights_are_neither_loaded_nor_exported(is_sharded):
 
 
 def test_an_index_cannot_point_outside_its_folder():
-    save_stock("Qwen2ForCausalLM", **SHARED)
+    save_hf("Qwen2ForCausalLM", **SHARED)
     configure("theirs", "model.safetensors.index.json", weight_map={"a": "../b.safetensors"})
     with pytest.raises(InputError, match="not a safetensors file in that folder"):
         shoestring.export("theirs", "again")
 
 
 def test_a_copy_holds_no_local_paths():
-    save_stock("Qwen2ForCausalLM", **SHARED)
+    save_hf("Qwen2ForCausalLM", **SHARED)
     configure("theirs", _name_or_path="acme/base", data="/home/acme/text")
     configure("theirs", "tokenizer_config.json", vocab_file="acme/vocab.json")
     Path("theirs/README.md").write_text("Tuned from /home/acme/base.", "utf-8")
@@ -239,24 +238,23 @@ def test_a_copy_holds_no_local_paths():
 
 
 def test_identity_follows_content_and_not_place(trained, corpus):
-    identity = finding.model_identity
-    first = identity(str(trained.folder))
+    first = model_identity(str(trained.folder))
     shutil.copytree(trained.model, "copy")
     Path("copy/README.md").unlink()
-    assert identity("copy") == first
+    assert model_identity("copy") == first
     seen = {first}
     for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
         configure("copy", file, changed=True)
-        seen.add(identity("copy"))
+        seen.add(model_identity("copy"))
     save_file({"other": torch.zeros(1)}, "copy/model.safetensors")
-    seen.add(identity("copy"))
+    seen.add(model_identity("copy"))
     for step in (3, 5):
         train_until_killed(step, corpus, settings={"checkpoint.every": "2steps"})
-        seen.add(identity("run"))
+        seen.add(model_identity("run"))
     assert len(seen) == 7
-    assert identity(str(shutil.copytree("run", "moved"))) == identity("run")
+    assert model_identity(str(shutil.copytree("run", "moved"))) == model_identity("run")
     with pytest.raises(InputError, match="no model at nowhere"):
-        identity("nowhere")
+        model_identity("nowhere")
 
 
 @pytest.mark.slow
@@ -274,7 +272,7 @@ def test_a_hub_model_comes_out_as_it_went_in(name, auto):
     assert again.config.id2label == theirs.config.id2label
     theirs, again = map(hf.AutoTokenizer.from_pretrained, places)
     assert (again(text), again.chat_template) == (theirs(text), theirs.chat_template)
-    assert re.fullmatch(f"{name}@[0-9a-f]{{40}}", finding.model_identity(name))
+    assert re.fullmatch(f"{name}@[0-9a-f]{{40}}", model_identity(name))
 
 
 @pytest.mark.slow

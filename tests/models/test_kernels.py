@@ -61,7 +61,7 @@ def assert_agree(fused, plain, *inputs):
         assert (actual - expected).abs().max() <= TOLERANCES[inputs[0].dtype] * expected.abs().max()
 
 
-def stock_attention(queries, keys, values, heads, **options):
+def torch_attention(queries, keys, values, heads, **options):
     parts = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (queries, keys, values))
     return F.scaled_dot_product_attention(*parts, **options).transpose(1, 2).flatten(2)
 
@@ -111,7 +111,7 @@ def test_the_softmax_is_exact_even_for_a_hopeless_target(dtype, threads):
 def test_self_attention(length, width, causal, dtype, threads):
     assert_agree(
         lambda x: fused_attention(Heads(2, width, causal), x),
-        lambda x: stock_attention(*x.chunk(3, dim=-1), 2, is_causal=causal),
+        lambda x: torch_attention(*x.chunk(3, dim=-1), 2, is_causal=causal),
         torch.randn(3, length, 6 * width).to(dtype),
     )
 
@@ -123,7 +123,7 @@ def test_cross_attention_with_a_learned_bias(bias_shape, threads):
     bias[..., 30:] = -torch.inf
     assert_agree(
         lambda x, source, bias: fused_attention(Heads(2, 16), x, source, bias),
-        lambda x, source, bias: stock_attention(x, *source.chunk(2, dim=-1), 2, attn_mask=bias),
+        lambda x, source, bias: torch_attention(x, *source.chunk(2, dim=-1), 2, attn_mask=bias),
         torch.randn(3, 13, 32),
         torch.randn(3, 41, 64),
         bias,
@@ -152,11 +152,11 @@ def test_a_nan_gets_through(dtype):
 @pytest.mark.parametrize("design", ["qwen3", "stablelm", "modernbert", "bert", "t5"])
 def test_a_model_has_the_same_gradients_without_them(design, threads, monkeypatch):
     model = randomise(init_model(tiny_settings(**{"model.design": design}).architecture()))
-    ids, real = torch.randint(512, (3, 21)), torch.arange(21) < torch.tensor([[21], [9], [14]])
+    ids, mask = torch.randint(512, (3, 21)), torch.arange(21) < torch.tensor([[21], [9], [14]])
     results = []
     for each, setting in [(model, "1"), (copy.deepcopy(model), "0")]:
         monkeypatch.setenv("SHOESTRING_KERNELS", setting)
-        logits = each(ids, real, decoder_ids=ids[:, :7] if design == "t5" else None)
+        logits = each(ids, mask, decoder_ids=ids[:, :7] if design == "t5" else None)
         logits.logsumexp(dim=-1).mean().backward()
         results.append(torch.cat([weight.grad.flatten() for weight in each.parameters()]))
     assert not torch.equal(*results)
@@ -251,7 +251,7 @@ def test_c_is_not_given_a_tensor_of_another_type_layout_or_size(case):
 
 
 _USE = (
-    "import torch; from shoestring.kernels.rowwise import Norm;"
+    "import torch; from shoestring.kernels.elementwise import Norm;"
     "print(Norm.apply(torch.ones(3), torch.ones(3), 0.0).sum().item())"
 )
 
