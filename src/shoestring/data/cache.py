@@ -1,9 +1,10 @@
-"""Folders that are built once and named after everything that decides their content."""
+"""The cache: folders named after their inputs, written resumably, and verified when opened."""
 
 import json
 import logging
 import os
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -27,9 +28,9 @@ PIPELINE = 2  # part of every key: raise it when the same input gives other text
 Entry = TypeVar("Entry")
 ELSEWHERE = "keep the cache in another place: --set data.cache=FOLDER"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)
-
-_VERSION = 1
+_JOURNAL_VERSION = 1
 _NOTE_SECONDS = 2.0
+_ALWAYS_VERIFIED = 2**28  # bytes
 
 
 def entry(data: DataSettings, kind: str, *decided_by: object) -> Path:
@@ -53,7 +54,7 @@ def make_folder(folder: Path) -> Path:
 def cached(folder: Path, load: Callable[[Path], Entry], write: Callable[[Path], None]) -> Entry:
     """Load the entry, first writing it if it is missing or damaged.
 
-    `write` may find the files of an attempt that was killed. A `Journal` goes on from them.
+    `write` may find the files of an attempt that was killed. A `Journal` resumes from them.
     """
     with suppress(*_DAMAGE):  # with no lock, so that a read-only cache serves
         return load(folder)
@@ -70,7 +71,10 @@ def cached(folder: Path, load: Callable[[Path], Entry], write: Callable[[Path], 
 
 
 class Journal:
-    """`state` is what the last note said, or empty. The files are cut back to match it."""
+    """Append-only files whose writing can resume after a kill.
+
+    `state` is what the last note said, or empty. The files are truncated to match it.
+    """
 
     def __init__(self, folder: Path, names: Sequence[str]) -> None:
         self._path, self._stack = folder / "journal.json", ExitStack()
@@ -80,7 +84,7 @@ class Journal:
         self.state: dict[str, Any] = {}
         sizes = dict.fromkeys(names, 0)
         with suppress(InputError, KeyError):
-            note = read_json(self._path, _VERSION)
+            note = read_json(self._path, _JOURNAL_VERSION)
             if all(file.tell() >= note["sizes"][name] for name, file in self.files.items()):
                 self.state, sizes = note["state"], note["sizes"]
         if not self.state:
@@ -90,12 +94,16 @@ class Journal:
             file.seek(sizes[name])
 
     def note(self, state: dict[str, Any]) -> None:
-        """Call it wherever work could be taken up again.
+        """Call it wherever work could resume.
 
         The latest note goes to disk every few seconds, and when an error ends the work.
         """
         sizes = {name: file.tell() for name, file in self.files.items()}
-        self._latest = {"version": _VERSION, "sizes": sizes, "state": json.loads(json.dumps(state))}
+        self._latest = {
+            "version": _JOURNAL_VERSION,
+            "sizes": sizes,
+            "state": json.loads(json.dumps(state)),
+        }
         if time.monotonic() - self._noted >= _NOTE_SECONDS:
             self._save()
 
@@ -117,3 +125,28 @@ class Journal:
         with suppress(OSError), self._stack:  # the error on its way is the one to report
             if self._latest:
                 self._save()
+
+
+def crc32(path: Path) -> str:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            value = zlib.crc32(block, value)
+    return f"crc32:{value:08x}"
+
+
+def verify(files: Sequence[Path], check: Callable[[], None]) -> None:
+    """Run `check`, unless the files are large, have passed it, and were not touched since."""
+    stats = [file.stat() for file in files]
+    if sum(stat.st_size for stat in stats) <= _ALWAYS_VERIFIED:
+        check()
+        return
+    state = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    passed = cache_root() / "verified" / fingerprint(state)
+    with suppress(OSError):
+        if passed.exists():
+            return
+    check()
+    with suppress(OSError):  # without a place for the note, they are read again next time
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()

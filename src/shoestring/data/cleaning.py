@@ -1,6 +1,5 @@
 """A text store, cleaned as the settings ask: filter, drop duplicates, cut repeats."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from shoestring.data.cache import Journal, cached, entry
-from shoestring.data.dedup import find_repeats
+from shoestring.data.dedup import find_repeats, first_copies
 from shoestring.data.text_store import FILES, Passages, TextStore, append_document, seal_text_store
 from shoestring.data.tokenize import encoded_pieces
 from shoestring.errors import InputError
@@ -19,7 +18,7 @@ from shoestring.tokenizer.train import train_tokenizer
 from shoestring.utils.console import Meter
 from shoestring.utils.files import remove
 
-_JUDGE_ENTRIES, _JUDGE_BYTES = 32_768, 16_000_000
+_FILTER_VOCAB_SIZE, _FILTER_SAMPLE_BYTES = 32_768, 16_000_000
 
 
 def cleaned(store: TextStore, settings: Settings, tokenizer: Tokenizer | None) -> TextStore:
@@ -40,7 +39,9 @@ def cleaned(store: TextStore, settings: Settings, tokenizer: Tokenizer | None) -
     return cached(folder, TextStore, lambda fresh: _write(fresh, store, clean, tokenizer))
 
 
-def _write(folder: Path, store: TextStore, clean: CleanSettings, judge: Tokenizer | None) -> None:
+def _write(
+    folder: Path, store: TextStore, clean: CleanSettings, tokenizer: Tokenizer | None
+) -> None:
     documents, dropped = store.documents, Counter(store.dropped)
 
     def keep(wanted: np.ndarray, reason: str) -> Passages:
@@ -48,8 +49,10 @@ def _write(folder: Path, store: TextStore, clean: CleanSettings, judge: Tokenize
         return documents.with_spans(documents.spans[wanted])
 
     if cutoff := clean.max_tokens_per_character:
-        judge = judge or train_tokenizer(documents.sample(_JUDGE_BYTES), _JUDGE_ENTRIES)
-        documents = keep(compressible(documents, judge, cutoff), "filtered")
+        tokenizer = tokenizer or train_tokenizer(
+            documents.sample(_FILTER_SAMPLE_BYTES), _FILTER_VOCAB_SIZE
+        )
+        documents = keep(compressible(documents, tokenizer, cutoff), "filtered")
         if not len(documents):
             raise InputError(
                 f"Setting clean.max_tokens_per_character={cutoff} drops every document. Raise it."
@@ -104,8 +107,11 @@ def _without(
             cut = next(cuts, never)
         rest = b"".join([*kept, text[reached:]])
         dropped["repeated_bytes"] += len(text) - len(rest)
-        dropped["repeated"] += not (left := rest.decode()).strip()
-        yield left if left.strip() else ""
+        left = rest.decode()
+        if not left.strip():
+            dropped["repeated"] += 1
+            left = ""
+        yield left
 
 
 def _whole_characters(text: bytes, start: int, end: int) -> tuple[int, int]:
@@ -123,21 +129,9 @@ def compressible(documents: Passages, tokenizer: Tokenizer, cutoff: float) -> np
     meter, index = Meter("Filtering", documents.size), -1
     for batch in encoded_pieces(documents, tokenizer):
         for piece in batch:
-            index += piece.opens
+            if piece.opens:
+                index += 1
             tokens[index] += len(piece.ids)
             characters[index] += len(piece.text)
         meter.advance(sum(len(piece.text.encode()) for piece in batch))
     return tokens < cutoff * characters
-
-
-def first_copies(documents: Passages) -> np.ndarray:
-    first = np.zeros(len(documents), dtype=bool)
-    first[np.unique(document_hashes(documents), return_index=True)[1]] = True
-    return first
-
-
-def document_hashes(documents: Passages) -> np.ndarray:
-    hashes = bytearray()
-    for text in documents.encoded():
-        hashes += hashlib.sha256(text).digest()[:8]
-    return np.frombuffer(hashes, dtype=np.uint64)

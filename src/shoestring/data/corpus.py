@@ -26,7 +26,7 @@ class Corpus(Protocol):
 
     @property
     def vocab_sizes(self) -> tuple[int, ...]:
-        """If the tokenizer is settled: what data.vocab_size may be, ending with the real size."""
+        """If the tokenizer exists: what data.vocab_size may be, ending with the real size."""
 
     @property
     def weights(self) -> tuple[float, ...]: ...
@@ -75,10 +75,9 @@ class PreparedCorpus:
         store, settings = self._store, self._settings
         identity = store.manifest["identity"]
         if settings.valid:
-            store.valid = tokenize_for_scoring(
-                settings.valid, store.tokenizer, settings.data, apart=True
-            )
-            identity = fingerprint(identity, hashlib.sha256(store.valid.tokens.data).hexdigest())
+            valid = tokenize_for_scoring(settings.valid, store.tokenizer, settings.data, apart=True)
+            self._store = store.with_valid(valid)
+            identity = fingerprint(identity, hashlib.sha256(valid.tokens.data).hexdigest())
         return identity, store.train.bytes
 
     def tokenize(self, vocab_size: int) -> TokenStore:
@@ -91,11 +90,8 @@ class PreparedCorpus:
 
     def _changed_settings(self) -> list[str]:
         """Those that ask for something which the folder does not hold."""
-        store, kind, plain = (
-            self._store,
-            self._settings.data.tokenizer,
-            CleanSettings().model_dump(),
-        )
+        store, kind = self._store, self._settings.data.tokenizer
+        plain = CleanSettings().model_dump()
         done = store.manifest.get("clean", plain)
         asked = self._settings.clean.model_dump()
         changed = [f"clean.{key}" for key in asked if asked[key] not in (plain[key], done.get(key))]
@@ -105,10 +101,11 @@ class PreparedCorpus:
             fits = (
                 bool(self._tokenizer) or open_tokenizer(kind).identity == store.tokenizer.identity
             )
-        changed += ["data.tokenizer"] * (not fits)
-        return changed + ["number of data.weights"] * (
-            len(self.weights) not in (0, len(store.counts))
-        )
+        if not fits:
+            changed.append("data.tokenizer")
+        if len(self.weights) not in (0, len(store.counts)):
+            changed.append("number of data.weights")
+        return changed
 
 
 def tokenize_for_scoring(
@@ -121,5 +118,5 @@ def tokenize_for_scoring(
     split = by_name(sources, texts)
     folder = entry(data, "tokens", "scoring", texts.identity, tokenizer.identity, list(split))
     return cached(
-        folder, TokenStore, lambda fresh: write_token_store(fresh, tokenizer, {}, split)
+        folder, TokenStore, lambda fresh: write_token_store(fresh, tokenizer, {}, split, {})
     ).valid

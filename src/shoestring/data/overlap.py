@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from shoestring.data.cleaning import document_hashes
-from shoestring.data.hashing import WORD, stretch_hashes
+from shoestring.data.dedup import WORD, document_hashes, stretch_hashes
 from shoestring.data.text_store import Passages
 
 _WORDS = 8

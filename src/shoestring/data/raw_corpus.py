@@ -9,15 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from shoestring.data.cache import cached, entry
-from shoestring.data.checksums import crc32
+from shoestring.data.cache import cached, crc32, entry
 from shoestring.data.cleaning import cleaned
 from shoestring.data.overlap import shared_fraction
 from shoestring.data.sources import Source, gather, locate, short_names
 from shoestring.data.split import draw, hold_out
 from shoestring.data.text_store import Passages, TextStore
-from shoestring.data.token_store import TokenStore
-from shoestring.data.tokenize import Split, write_token_store
+from shoestring.data.token_store import Provenance, TokenStore
+from shoestring.data.tokenize import Split, split_bytes, write_token_store
 from shoestring.errors import InputError
 from shoestring.settings.schema import TOKENIZER_KINDS, Settings
 from shoestring.tokenizer.load import open_tokenizer
@@ -80,9 +79,7 @@ class RawCorpus:
             log.warning(notice)
         if losses := [f"{n:,} {why}" for why, n in self._dropped.items() if "budget" not in why]:
             log.warning(f"Dropped: {', '.join(losses)}.")
-        size, whole = (
-            sum(part.size for part in split.values()) for split in (self._train, self._whole)
-        )
+        size, whole = split_bytes(self._train), split_bytes(self._whole)
         if size < whole:
             log.info(
                 f"Using {format_count(size)} of the {format_count(whole)} bytes read "
@@ -93,7 +90,7 @@ class RawCorpus:
     def tokenize(self, vocab_size: int) -> TokenStore:
         tokenizer, data = self._tokenizer or self._trained(vocab_size), self._settings.data
         names = [list(split) for split in (self._train, self._valid) if len(split) > 1]
-        made_by = {
+        made_by: Provenance = {
             "vocab_size": vocab_size,
             "weights": data.weights,
             "clean": self._settings.clean.model_dump(),
@@ -106,7 +103,7 @@ class RawCorpus:
             folder,
             TokenStore,
             lambda fresh: write_token_store(
-                fresh, tokenizer, self._train, self._valid, **self._facts(), **made_by
+                fresh, tokenizer, self._train, self._valid, self._describe_text() | made_by
             ),
         )
 
@@ -156,7 +153,7 @@ class RawCorpus:
         )
         return cached(folder, _load_tokenizer, write)
 
-    def _facts(self) -> dict[str, object]:
+    def _describe_text(self) -> Provenance:
         train, valid = list(self._train.values()), list(self._valid.values())
         digest, kept = hashlib.sha256(), 0
         for store in self._stores:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from shoestring.settings.schema import Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _PERIOD = 10_000  # rows, about
-
 _CHUNK = 2**22  # tokens
 
 
@@ -24,7 +22,11 @@ class Rows:
     """
 
     def __init__(
-        self, tokens: np.ndarray, length: int, seed: int, ranking: np.ndarray | None = None
+        self,
+        tokens: "np.ndarray | InterleavedSplit",
+        length: int,
+        seed: int,
+        ranking: np.ndarray | None = None,
     ) -> None:
         require_one_row(len(tokens), length)
         self._tokens, self._length, self._ranking = tokens, length, ranking
@@ -137,11 +139,13 @@ def training_rows(
         else token_costs(data.order, store.tokenizer, store.counts.sum(axis=0))
     )
     for number, stream in enumerate(store.train.sources.values() or [store.train]):
-        tokens: Any = stream.own_tokens()
-        if settings.selection.policy == "rho":
-            tokens = InterleavedSplit(tokens, length, fifth=reader == "proxy")
-        ranking = None if costs is None else ranked_rows(tokens, length, costs)
-        sources.append(Rows(tokens, length, settings.seed + number * 2**48, ranking))
+        tokens, seed = stream.own_tokens(), settings.seed + number * 2**48
+        if settings.selection.policy == "rho":  # which the settings allow in random order only
+            share = InterleavedSplit(tokens, length, fifth=reader == "proxy")
+            sources.append(Rows(share, length, seed))
+        else:
+            ranking = None if costs is None else ranked_rows(tokens, length, costs)
+            sources.append(Rows(tokens, length, seed, ranking))
     return Mixture(sources, data.weights) if len(sources) > 1 else sources[0]
 
 
@@ -171,14 +175,14 @@ def _shares(weights: Sequence[float]) -> np.ndarray:
 def token_costs(order: str, tokenizer: Tokenizer, counts: np.ndarray) -> np.ndarray:
     """Rows with the lowest total come first."""
     if order == "sentences":
-        spelt = tokenizer.backend.decode_batch([[index] for index in range(tokenizer.size)])
-        return -np.array([text.count(".") + text.count("。") for text in spelt])
+        strings = tokenizer.backend.decode_batch([[index] for index in range(tokenizer.size)])
+        return -np.array([text.count(".") + text.count("。") for text in strings])
     if order == "separators":
         return -(np.arange(tokenizer.size) == tokenizer.end_id).astype(np.int64)
     if order == "length":
         return tokenizer.byte_lengths
-    log_chances = np.log((counts + 1) / (counts + 1).sum())
-    return log_chances if order == "rare" else -log_chances
+    log_probs = np.log((counts + 1) / (counts + 1).sum())
+    return log_probs if order == "rare" else -log_probs
 
 
 def ranked_rows(tokens: np.ndarray, length: int, costs: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from shoestring.data.reading.kinds import is_packed
 from shoestring.data.reading.sources import HUB, absolute, find_files
 from shoestring.data.split import turn
 from shoestring.data.text_store import FILES, TextStore, Tokenized, append_document, seal_text_store
-from shoestring.data.token_store import MANIFEST, TokenStore, is_token_store
+from shoestring.data.token_store import MANIFEST, TokenStore, is_token_store, read_manifest
 from shoestring.errors import InputError
 from shoestring.settings.schema import DataSettings
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -99,8 +99,10 @@ def locate(
     sample_only: bool = False,
 ) -> list[Source]:
     """A source for each name if they are kept `apart`, else one for all. No file comes twice."""
+    if not names:
+        return []
     taken = {_key(part) for source in without for part in source.parts}
-    groups = [[name] for name in names] if apart else [list(names)] * bool(names)
+    groups = [[name] for name in names] if apart else [list(names)]
     sources = []
     for group in groups:
         found = {_key(part): part for name in group for part in _parts(name, cache, sample_only)}
@@ -138,11 +140,11 @@ def _read(
     parts = [(index, part) for index, source in enumerate(sources) for part in source.parts]
     with Journal(folder, FILES) as journal:
         start = journal.state or {"parts": 0, "counts": [0] * len(sources), "seen": 0}
-        reading = Reading(data, Counter(start.get("dropped")), start.get("notes", {}))
         counts, seen = start["counts"], start["seen"]
         sizes = [part.stored_bytes() for _, part in parts]
-        reading.meter = Meter("Reading", sum(sizes), sum(sizes[: start["parts"]]))
         done, cursor = start["parts"], start.get("cursor", {})
+        meter = Meter("Reading", sum(sizes), sum(sizes[:done]))
+        reading = Reading(data, Counter(start.get("dropped")), start.get("notes", {}), meter)
 
         def checkpoint() -> None:
             state = {"parts": done, "cursor": cursor, "counts": counts, "seen": seen}
@@ -150,7 +152,9 @@ def _read(
 
         for index, part in parts[done:]:
             for document in part.documents(reading, cursor, checkpoint):
-                if turn((seen := seen + 1) - 1) >= part.share:
+                is_drawn = turn(seen) < part.share
+                seen += 1
+                if not is_drawn:
                     reading.dropped["beyond_budget"] += 1
                 elif (text := _as_text(document, part, tokenizer)) and not text.isspace():
                     append_document(journal, text)
@@ -188,6 +192,7 @@ def _parts(name: str, cache: str | None, sample_only: bool) -> list[Part]:
     if name.startswith(HUB):
         return [Part(Dataset.find(name, cache, sample_only), True)]
     if is_token_store(Path(name)):
+        read_manifest(Path(name))  # refuses a damaged one, before anything hashes it
         return [Part(Path(name), True)]
     return [Part(file, file == Path(name)) for file in find_files([name])]
 

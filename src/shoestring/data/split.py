@@ -51,7 +51,7 @@ def _cut_near(documents: Passages, index: int, ending: int) -> int:
 
 
 def turn(places: Places) -> Places | float:
-    """From 0 to 1. The places below any bound are evenly spread, and follow no short period."""
+    """The golden-ratio sequence in [0, 1): the places below any bound are evenly spread."""
     return places * _GOLDEN % 1.0
 
 

@@ -5,19 +5,28 @@ Reading the user's files once into this form lets every later step pick document
 
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
 
-from shoestring.data.cache import Journal
-from shoestring.data.checksums import verify
+from shoestring.data.cache import Journal, verify
 from shoestring.utils.files import file_sha256, fingerprint, read_json, write_json
 
 VERSION = 1
 FILES = _TEXT, _ENDS, _IDS, _ID_PLACES = "text.bin", "ends.bin", "ids.bin", "id-places.bin"
+
+
+class TextManifest(TypedDict):
+    """texts.json."""
+
+    version: int
+    identity: str  # a hash of the files and of `sources`
+    sizes: list[int]  # of `FILES`, in bytes
+    sources: list[int]  # how many of the documents came from each
+    dropped: dict[str, int]  # by reason
+    notices: list[str]  # warnings from reading, repeated whenever the store is used
 
 
 class Tokenized(str):
@@ -44,8 +53,7 @@ class Passages:
     def __iter__(self) -> Iterator[str]:
         places = np.fromfile(self.file.with_name(_ID_PLACES), "<i8").reshape(-1, 4)
         starts = places[:, 0].copy()
-        with ExitStack() as stack:
-            ids = stack.enter_context(self.file.with_name(_IDS).open("rb"))
+        with self.file.with_name(_IDS).open("rb") as ids:
             for (start, end), encoded in zip(self.each_span(), self.encoded(), strict=True):
                 # Only a sample's spans can begin or end inside a character.
                 text = encoded.decode(errors="ignore")
@@ -92,16 +100,16 @@ class Passages:
 
 class TextStore:
     def __init__(self, folder: Path) -> None:
-        manifest = read_json(folder / "texts.json", VERSION)
+        manifest = cast(TextManifest, read_json(folder / "texts.json", VERSION))
 
         def check() -> None:
             if _identity(folder, manifest["sources"]) != manifest["identity"]:
                 raise ValueError(f"{folder} does not match its checksum")
 
         verify([folder / name for name in ("texts.json", *FILES)], check)
-        self.identity: str = manifest["identity"]
-        self.dropped: dict[str, int] = manifest["dropped"]
-        self.notices: list[str] = manifest["notices"]
+        self.identity = manifest["identity"]
+        self.dropped = manifest["dropped"]
+        self.notices = manifest["notices"]
         ends = np.fromfile(folder / _ENDS, dtype="<i8")
         spans = np.stack([np.concatenate([[0], ends])[:-1], ends], axis=1)
         self.documents = Passages(folder / _TEXT, spans)
@@ -113,7 +121,8 @@ def append_document(journal: Journal, document: str) -> None:
     """To a journal of `FILES`."""
     text = journal.files[_TEXT]
     size = text.write(document.encode())
-    journal.files[_ENDS].write(struct.pack("<q", end := text.tell()))
+    end = text.tell()
+    journal.files[_ENDS].write(struct.pack("<q", end))
     if isinstance(document, Tokenized):
         ids = np.asarray(document.ids, "<u4").tobytes()
         place = (end - size, end, journal.files[_IDS].tell(), len(ids))
@@ -122,13 +131,13 @@ def append_document(journal: Journal, document: str) -> None:
 
 
 def seal_text_store(
-    folder: Path, sources: Sequence[int], dropped: dict[str, int], notices: Sequence[str]
+    folder: Path, sources: list[int], dropped: dict[str, int], notices: list[str]
 ) -> None:
-    """`sources` says how many of the documents came from each."""
-    manifest: dict[str, Any] = {
+    """Write the manifest, once every document is appended."""
+    manifest: TextManifest = {
         "version": VERSION,
         "identity": _identity(folder, sources),
-        "sizes": _sizes(folder),
+        "sizes": [(folder / name).stat().st_size for name in FILES],
         "sources": sources,
         "dropped": {reason: count for reason, count in dropped.items() if count},
         "notices": notices,
@@ -138,7 +147,3 @@ def seal_text_store(
 
 def _identity(folder: Path, sources: Sequence[int]) -> str:
     return fingerprint([file_sha256(folder / name) for name in FILES], sources)
-
-
-def _sizes(folder: Path) -> list[int]:
-    return [(folder / name).stat().st_size for name in FILES]

@@ -3,15 +3,18 @@
 In a stream every document follows one end-of-text token, and there is no other filler.
 """
 
+import copy
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import Literal, NotRequired, TypedDict, cast
 
 import numpy as np
 
-from shoestring.data.checksums import crc32, verify
+from shoestring.data.cache import crc32, verify
 from shoestring.errors import InputError
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import file_sha256, read_json
@@ -19,7 +22,52 @@ from shoestring.utils.files import file_sha256, read_json
 VERSION = 1
 MANIFEST = "corpus.json"
 ARRAYS = ("train.bin", "train-offsets.bin", "valid.bin", "valid-offsets.bin", "counts.bin")
+FILES = ("tokenizer.json", *ARRAYS, MANIFEST)
 _BLOCK = 2**20  # ids
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError)
+
+
+class SourceInfo(TypedDict):
+    name: str
+    documents: int
+    bytes: int
+
+
+class StreamInfo(TypedDict):
+    documents: int
+    ids: int
+    bytes: int
+    sources: NotRequired[list[SourceInfo]]  # if there are several
+
+
+class Provenance(TypedDict, total=False):
+    """The text and settings behind a corpus. Text that is tokenized only for scoring has none."""
+
+    identity: str  # equal for equal text, split alike
+    documents: int
+    text_sha256: str
+    dropped: dict[str, int]  # by reason
+    valid_overlap: float
+    vocab_size: int  # as asked for: the tokenizer may be smaller
+    weights: Sequence[float]
+    clean: dict[str, object]
+    tokenizer_kind: str | None  # None for a tokenizer that the user brought
+
+
+class Manifest(Provenance):
+    """corpus.json."""
+
+    version: int
+    dtype: str
+    tokenizer_sha256: str
+    checksums: NotRequired[dict[str, str]]  # by file; older stores have none
+    end_token: str
+    train: StreamInfo
+    valid: StreamInfo
+
+
+class DamagedCorpusError(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -43,7 +91,7 @@ class Stream:
 class TokenStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = read_json(folder / MANIFEST, VERSION)
+        self.manifest = read_manifest(folder)
         try:
             if file_sha256(folder / "tokenizer.json") != self.manifest["tokenizer_sha256"]:
                 raise ValueError("its tokenizer is not the one that made its tokens")
@@ -53,10 +101,13 @@ class TokenStore:
             # How often each id occurs in each source's training text.
             self.counts = self._map("counts.bin", "<i8", sources * size).reshape(sources, size)
             verify([folder / name for name in (MANIFEST, *ARRAYS)], self._check)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"The prepared corpus {folder} is damaged: {error}. Prepare it again."
-            ) from error
+        except _UNREADABLE as error:
+            raise _damaged(folder, str(error)) from error
+
+    def with_valid(self, valid: Stream) -> "TokenStore":
+        store = copy.copy(self)
+        store.valid = valid
+        return store
 
     def texts(self) -> Iterator[str]:
         for stream in (self.train, self.valid):
@@ -71,7 +122,7 @@ class TokenStore:
                 raise ValueError(f"{name} does not match its checksum")
 
     def _check_consistency(self) -> None:
-        """A store without checksums still says some things twice."""
+        """Without checksums, compare the tokens with the offsets, the counts and the sizes."""
         size, end = self.tokenizer.size, self.tokenizer.end_id
         for name, stream in (("train", self.train), ("valid", self.valid)):
             offsets = stream.offsets
@@ -92,22 +143,44 @@ class TokenStore:
             if counts @ lengths != self.valid.bytes:
                 raise ValueError("valid.bin does not spell as many bytes as it should")
 
-    def _open(self, name: str) -> Stream:
-        facts = self.manifest[name]
-        tokens = self._map(f"{name}.bin", self.manifest["dtype"], facts["ids"])
-        offsets = self._map(f"{name}-offsets.bin", "<i8", facts["documents"] + 1)
+    def _open(self, name: Literal["train", "valid"]) -> Stream:
+        info = self.manifest[name]
+        tokens = self._map(f"{name}.bin", self.manifest["dtype"], info["ids"])
+        offsets = self._map(f"{name}-offsets.bin", "<i8", info["documents"] + 1)
         sources, first = {}, 0
-        for source in facts.get("sources", []):
+        for source in info.get("sources", []):
             last = first + source["documents"]
             sources[source["name"]] = Stream(tokens, offsets[first : last + 1], source["bytes"])
             first = last
-        return Stream(tokens, offsets, facts["bytes"], sources)
+        return Stream(tokens, offsets, info["bytes"], sources)
 
     def _map(self, name: str, dtype: str, count: int) -> np.ndarray:
         path = self.folder / name
         if path.stat().st_size != count * np.dtype(dtype).itemsize:
             raise ValueError(f"{name} has the wrong size")
         return np.memmap(path, dtype, mode="r") if count else np.empty(0, dtype)
+
+
+def is_token_store(path: Path) -> bool:
+    """Also one that has lost files, as long as the rest tell it from a folder of text."""
+    missing = {name for name in FILES if not os.access(path / name, os.F_OK)}
+    return len(missing) <= 1 or missing.isdisjoint((MANIFEST, "train-offsets.bin"))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """One from a newer release is refused as such, and is not damaged."""
+    path = folder / MANIFEST
+    try:
+        json.loads(path.read_bytes())["version"]
+    except _UNREADABLE as error:
+        raise _damaged(folder, f"{MANIFEST} is missing or unreadable") from error
+    return cast(Manifest, read_json(path, VERSION))
+
+
+def _damaged(folder: Path, problem: str) -> DamagedCorpusError:
+    return DamagedCorpusError(
+        f"The prepared corpus {folder} is damaged: {problem}. Prepare it again."
+    )
 
 
 def _blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
@@ -117,7 +190,3 @@ def _blocks(tokens: np.ndarray) -> Iterator[np.ndarray]:
 def _count(tokens: np.ndarray, size: int) -> np.ndarray:
     each = (np.bincount(ids, minlength=size) for ids in _blocks(tokens))
     return sum(each, np.zeros(size, np.int64))
-
-
-def is_token_store(path: Path) -> bool:
-    return os.access(path / MANIFEST, os.F_OK) and (path / "train-offsets.bin").is_file()

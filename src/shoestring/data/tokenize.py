@@ -1,4 +1,4 @@
-"""Tokenizing text into a token store, on every core, in a way that outlives a kill."""
+"""Tokenizing text into a token store, on every core, resumably."""
 
 import logging
 import re
@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from shoestring.data.cache import Journal
-from shoestring.data.checksums import crc32
+from shoestring.data.cache import Journal, crc32
 from shoestring.data.text_store import Passages, Tokenized
-from shoestring.data.token_store import ARRAYS, MANIFEST, VERSION
+from shoestring.data.token_store import ARRAYS, MANIFEST, VERSION, Manifest, Provenance, StreamInfo
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import Meter
 from shoestring.utils.files import file_sha256, write_json
@@ -36,7 +35,7 @@ _SPACE_AFTER_SPACE = re.compile(r" (?<=\s )")
 
 
 def write_token_store(
-    folder: Path, tokenizer: Tokenizer, train: Split, valid: Split, **facts: Any
+    folder: Path, tokenizer: Tokenizer, train: Split, valid: Split, provenance: Provenance
 ) -> None:
     tokenizer.save(folder / "tokenizer.json")
     dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
@@ -45,12 +44,10 @@ def write_token_store(
     with Journal(folder, files) as journal:
         done = dict.fromkeys(_STREAMS, 0) | journal.state  # documents
         rest = {name: _after(splits[name], done[name]) for name in _STREAMS}
-        total, left = (
-            sum(part.size for name in _STREAMS for part in each[name].values())
-            for each in (splits, rest)
-        )
-        going_on = f"the last {format_count(left)} of " if journal.state else ""
-        log.info(f"Tokenizing {going_on}{format_count(total)} bytes of text.")
+        total = sum(map(split_bytes, splits.values()))
+        left = sum(map(split_bytes, rest.values()))
+        resumed = f"the last {format_count(left)} of " if journal.state else ""
+        log.info(f"Tokenizing {resumed}{format_count(total)} bytes of text.")
         meter = Meter("Tokenizing", total, total - left)
         for name in _STREAMS:
             _write_stream(journal, name, rest[name], done, tokenizer, dtype, meter)
@@ -58,15 +55,16 @@ def write_token_store(
         for name in _STREAMS:
             journal.files[f"{name}-offsets.bin"].write(np.array(lengths[name], "<i8").tobytes())
     (folder / "counts.bin").write_bytes(_counts(folder, train, dtype, tokenizer.size).tobytes())
-    manifest = {
+    manifest: Manifest = {
         "version": VERSION,
         "dtype": dtype.str,
         "tokenizer_sha256": file_sha256(folder / "tokenizer.json"),
         "checksums": {name: crc32(folder / name) for name in ARRAYS},
         "end_token": tokenizer.end_token,
-        **{name: _describe(splits[name], lengths[name]) for name in _STREAMS},
+        "train": _describe(train, lengths["train"]),
+        "valid": _describe(valid, lengths["valid"]),
     }
-    write_json(folder / MANIFEST, manifest | facts)
+    write_json(folder / MANIFEST, {**manifest, **provenance})
 
 
 def _write_stream(
@@ -117,16 +115,18 @@ def _counts(folder: Path, train: Split, dtype: np.dtype, size: int) -> np.ndarra
     return counts
 
 
-def _describe(split: Split, ids: int) -> dict[str, Any]:
-    sources = [
-        {"name": name, "documents": len(part), "bytes": part.size} for name, part in split.items()
-    ]
-    whole = {
-        "documents": sum(map(len, split.values())),
-        "ids": ids,
-        "bytes": sum(part.size for part in split.values()),
-    }
-    return whole | ({"sources": sources} if len(sources) > 1 else {})
+def _describe(split: Split, ids: int) -> StreamInfo:
+    info = StreamInfo(documents=sum(map(len, split.values())), ids=ids, bytes=split_bytes(split))
+    if len(split) > 1:
+        info["sources"] = [
+            {"name": name, "documents": len(part), "bytes": part.size}
+            for name, part in split.items()
+        ]
+    return info
+
+
+def split_bytes(split: Split) -> int:
+    return sum(part.size for part in split.values())
 
 
 class Piece(NamedTuple):
@@ -138,10 +138,10 @@ class Piece(NamedTuple):
 
 def encoded_pieces(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[Piece]]:
     """Batch by batch. The tokenizer works on the next ones while Python deals with this."""
-    memory = WordCache(tokenizer)
+    word_cache = WordCache(tokenizer)
 
     def encode(batch: list[Piece]) -> list[Piece]:
-        fresh = iter(memory.encode_all([p.text for p in batch if not p.ids]))
+        fresh = iter(word_cache.encode_all([p.text for p in batch if not p.ids]))
         return [Piece(*piece[:3], piece.ids or next(fresh)) for piece in batch]
 
     longest = _PIECE if tokenizer.cuts_cleanly else _BATCH
@@ -161,7 +161,8 @@ def _batches(texts: Iterable[str], longest: int) -> Iterator[list[Piece]]:
     for text in texts:
         given, done = text.ids if isinstance(text, Tokenized) else (), 0
         for part in [text] if given or len(text) <= longest else pieces(text, longest):
-            batch.append(Piece(part, done == 0, (done := done + len(part)) == len(text), given))
+            batch.append(Piece(part, done == 0, done + len(part) == len(text), given))
+            done += len(part)
             size += len(part)
             if size >= _BATCH or len(batch) >= _MOST_PIECES:
                 yield batch
@@ -171,14 +172,15 @@ def _batches(texts: Iterable[str], longest: int) -> Iterator[list[Piece]]:
 
 
 class WordCache:
-    """Gives the tokenizer's own ids. Text that it cannot be sure of goes to the tokenizer whole."""
+    """Encodes each distinct word once. Text where that could change the ids is encoded whole."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._known: dict[str, bytes] = {}  # the ids of a space and the word after it
 
     def encode_all(self, texts: Sequence[str]) -> list[Sequence[int]]:
-        if len(known := self._known) > _MOST_WORDS:
+        known = self._known
+        if len(known) > _MOST_WORDS:
             known = self._known = {}  # another thread may still be reading the old one
         split = [self._words(text) for text in texts]
         new = [*set().union(*(words for _, words in split)).difference(known)]

@@ -1,5 +1,6 @@
 """Storing a corpus in a folder of the user's choice."""
 
+import filecmp
 import logging
 import shutil
 from functools import partial
@@ -9,7 +10,15 @@ from typing import Any
 from shoestring.checkpoint.run_folder import NEW_FOLDER
 from shoestring.data.reading.hub_datasets import SHARD_COUNTS
 from shoestring.data.sampler import training_rows
-from shoestring.data.token_store import ARRAYS, MANIFEST, TokenStore, is_token_store
+from shoestring.data.token_store import (
+    FILES,
+    MANIFEST,
+    DamagedCorpusError,
+    Manifest,
+    TokenStore,
+    is_token_store,
+    read_manifest,
+)
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.objectives.base import text_tokens
@@ -17,7 +26,7 @@ from shoestring.planning.corpus import Fitted, fit_corpus
 from shoestring.planning.pretrain import measured
 from shoestring.planning.sizing import size_run
 from shoestring.settings.request import Request
-from shoestring.utils.files import atomic_directory, read_json, require_vacant, writing
+from shoestring.utils.files import atomic_directory, require_vacant, writing
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +41,11 @@ def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]
     if not is_token_store(out):
         with atomic_directory(out) as fresh:
             _copy(store, fresh)
-    elif _essence(read_json(out / MANIFEST)) != _essence(store.manifest):
-        raise InputError(f"{out} holds a corpus prepared from other text or settings. {NEW_FOLDER}")
+    else:
+        _require_same_corpus(out, store)
     try:
         report = _report(TokenStore(out))
-    except InputError:
+    except DamagedCorpusError:
         log.warning(f"Replacing the damaged files of {out}.")
         with writing(out):
             _copy(store, out)
@@ -49,14 +58,31 @@ def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]
 
 
 def _copy(store: TokenStore, folder: Path) -> None:
-    for name in ("tokenizer.json", *ARRAYS, MANIFEST):
+    for name in FILES:
         shutil.copyfile(store.folder / name, folder / name)
 
 
-def _essence(manifest: dict[str, Any]) -> dict[str, Any]:
+def _require_same_corpus(out: Path, store: TokenStore) -> None:
+    """Repairing must not overwrite another corpus. Without a manifest, the other files tell."""
+    try:
+        manifest = read_manifest(out)
+    except DamagedCorpusError:
+        others = [name for name in FILES if name != MANIFEST]
+        same, _, _ = filecmp.cmpfiles(out, store.folder, others, shallow=False)
+        if same != others:
+            raise InputError(
+                f"{out} is damaged: it has no readable {MANIFEST}, and its other files are not "
+                "those of this text and these settings. Delete it, or name another folder."
+            ) from None
+        return
+    if _essence(manifest) != _essence(store.manifest):
+        raise InputError(f"{out} holds a corpus prepared from other text or settings. {NEW_FOLDER}")
+
+
+def _essence(manifest: Manifest) -> dict[str, object]:
     """Less what older folders did not record."""
     dropped = {why: n for why, n in manifest.get("dropped", {}).items() if why not in SHARD_COUNTS}
-    return manifest | {"checksums": None, "dropped": dropped}
+    return {**manifest, "checksums": None, "dropped": dropped}
 
 
 def _fit(request: Request) -> Fitted:
@@ -67,7 +93,7 @@ def _fit(request: Request) -> Fitted:
 
 def _report(store: TokenStore) -> dict[str, Any]:
     train, valid, manifest = store.train, store.valid, store.manifest
-    report = {
+    report: dict[str, Any] = {
         "documents": manifest["documents"],
         "bytes": train.bytes + valid.bytes,
         "tokens": train.text_tokens() + valid.text_tokens(),

@@ -50,7 +50,7 @@ def open_tokenizer(name: str) -> Tokenizer:
     return Tokenizer(backend, end)
 
 
-def _named_tokens(folder: Path) -> dict[str, Any]:
+def _named_tokens(folder: Path) -> dict[str, str | None]:
     named: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json", "run.json", "corpus.json"):
         if (folder / name).is_file():

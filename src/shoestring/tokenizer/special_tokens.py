@@ -25,12 +25,16 @@ _SENTENCE_END = r"(?:[.!?。！？…][\"'”’)\]»」]*\s*|\n\n)$"
 
 class Vocabulary:
     def __init__(
-        self, specials: Mapping[str, int], end: int, size: int, spell: Callable[[], Iterable[str]]
+        self,
+        specials: Mapping[str, int],
+        end: int,
+        size: int,
+        decode_all: Callable[[], Iterable[str]],
     ) -> None:
         def find(role: str) -> int:
             return next((specials[name] for name in _NAMES[role] if name in specials), end)
 
-        self.end, self.size, self._spell = end, size, spell
+        self.end, self.size, self._decode_all = end, size, decode_all
         self.pad, self.start, self.separator = find("pad"), find("start"), find("separator")
         self._mask = find("mask")
         names = takewhile(specials.__contains__, (f"<extra_id_{n}>" for n in count()))
@@ -41,7 +45,7 @@ class Vocabulary:
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Vocabulary":
         specials = {str(tokenizer.backend.id_to_token(i)): i for i in tokenizer.special_ids}
-        return cls(specials, tokenizer.end_id, tokenizer.size, partial(_spell, tokenizer))
+        return cls(specials, tokenizer.end_id, tokenizer.size, partial(_token_strings, tokenizer))
 
     @classmethod
     def stand_in(cls, size: int) -> "Vocabulary":
@@ -81,13 +85,13 @@ class Vocabulary:
 
     @cached_property
     def token_strings(self) -> list[str]:
-        return list(self._spell())
+        return list(self._decode_all())
 
     def _matching(self, pattern: str) -> np.ndarray:
         return np.fromiter(map(bool, map(re.compile(pattern).search, self.token_strings)), bool)
 
 
-def _spell(tokenizer: Tokenizer) -> Iterator[str]:
+def _token_strings(tokenizer: Tokenizer) -> Iterator[str]:
     """Each token's text, with a space before it if it begins a word."""
     backend, decoder = tokenizer.backend, tokenizer.backend.decoder
     is_wordpiece = isinstance(backend.model, models.WordPiece)
@@ -102,7 +106,7 @@ def _spell(tokenizer: Tokenizer) -> Iterator[str]:
 
 def special_ids(vocab: Vocabulary, config: Architecture) -> dict[str, int]:
     ids = {"bos": vocab.end, "eos": vocab.end, "pad": vocab.pad}
-    if config.family == "encoder":
+    if not config.family_spec.generates:
         framing = {"cls": vocab.start, "sep": vocab.separator, "mask": vocab.mask}
         return ids | framing | {"bos": vocab.start, "eos": vocab.separator}
     return ids | ({} if config.start_id is None else {"bos": config.start_id})
@@ -110,10 +114,15 @@ def special_ids(vocab: Vocabulary, config: Architecture) -> dict[str, int]:
 
 def template(config: Architecture, is_pair: bool) -> list[str]:
     """Roles of special tokens, and $A and $B for the texts."""
-    start = [] if config.start_id is None else ["bos"]
-    first, between, last = {
-        "encoder": (["cls"], ["sep"] * (2 if config.first_position else 1), ["sep"]),
-        "seq2seq": ([], ["eos"], ["eos"]),
-        "decoder": (start, ["eos"] if config.labels else start, []),
-    }[config.family]
+    if config.causal:
+        first = [] if config.start_id is None else ["bos"]
+        between, last = ["eos"] if config.labels else first, []
+    elif config.family_spec.generates:
+        first, between, last = [], ["eos"], ["eos"]
+    else:  # RoBERTa, whose positions start late, doubles the separator
+        first, between, last = (
+            ["cls"],
+            ["sep", "sep"] if config.first_position else ["sep"],
+            ["sep"],
+        )
     return [*first, "$A", *([*between, "$B"] if is_pair else []), *last]

@@ -1,4 +1,4 @@
-"""Using a tokenizer so that text always stays text."""
+"""A wrapper of `tokenizers` that never truncates, pads, or finds special tokens in plain text."""
 
 import hashlib
 import json
@@ -46,7 +46,8 @@ class Tokenizer:
         """Equal for tokenizers that give text the same ids, however an export frames them."""
         parts = json.loads(self.backend.to_str()) | {"post_processor": self.end_token}
         for token in parts["added_tokens"]:
-            token["lstrip"] &= not token["special"]
+            if token["special"]:
+                token["lstrip"] = False
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     @cached_property
@@ -122,7 +123,7 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
-        """Two kinds of model find special tokens in plain text. Their copy does not know them."""
+        """Unigram and WordLevel match special tokens in plain text, so their copy hides them."""
         if not isinstance(self.backend.model, models.Unigram | models.WordLevel):
             return self.backend
         parts = json.loads(self.backend.to_str())

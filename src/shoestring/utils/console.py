@@ -1,4 +1,4 @@
-"""Writing to a terminal that may hang up, or a pipe that may close. Neither must end a run."""
+"""Printing that survives a closed terminal or pipe, and a progress meter for work on bytes."""
 
 import errno
 import logging
@@ -41,7 +41,7 @@ def printable(text: str) -> str:
 
 
 class Meter:
-    """Its records are marked `passing`: each one outdates the one before."""
+    """Logs progress. Its records are marked `passing`: each one replaces the one before."""
 
     def __init__(self, activity: str, total_bytes: float, done: float = 0) -> None:
         self._activity, self._total = activity, total_bytes

@@ -1,4 +1,4 @@
-"""Writing files and folders so that a crash leaves either the old state or the new."""
+"""Atomic writes of files and folders, JSON and CSV, and the hashes that name cache entries."""
 
 import csv
 import errno
@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from shoestring.errors import InputError, ShoestringError
 
@@ -34,7 +34,7 @@ def writing(path: Path, elsewhere: str = "write somewhere else") -> Iterator[Non
     try:
         yield
     except OSError as error:
-        cause: Any = error.__cause__ if isinstance(error, WriteError) else error
+        cause = cast(OSError, error.__cause__) if isinstance(error, WriteError) else error
         if cause.errno is None:  # as NumPy reports a short write
             problem = f"the disk is full, or the file is over a size limit ({cause}). Make room"
         elif cause.errno in NO_ROOM:
@@ -199,8 +199,10 @@ def sync(path: Path) -> None:
 
 def to_csv(names: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool = True) -> str:
     file = io.StringIO()
-    lines = [*([names] * header), *([row.get(name) for name in names] for row in rows)]
-    csv.writer(file, lineterminator="\n").writerows([*map(_inert, line)] for line in lines)
+    writer = csv.writer(file, lineterminator="\n")
+    if header:
+        writer.writerow(map(_inert, names))
+    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
     return file.getvalue()
 
 

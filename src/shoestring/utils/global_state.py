@@ -3,6 +3,8 @@
 Only `float32_by_default` is undone afterwards. Importing the package changes nothing.
 """
 
+import codecs
+import csv
 import ctypes
 import platform
 import sys
@@ -56,3 +58,18 @@ def reset_compiler() -> None:
 def import_from_working_directory() -> None:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
+
+
+def raise_csv_field_limit(characters: int) -> None:
+    """Before reading a table: the csv module has one limit for all its readers."""
+    csv.field_size_limit(max(csv.field_size_limit(), characters))
+
+
+def register_surrogate_handler() -> str:
+    """The name of an error handler that decodes any bad bytes as one lone surrogate.
+
+    The built-in surrogateescape raises on bad bytes below 128, which UTF-16 can have.
+    """
+    name = "shoestring.mark"
+    codecs.register_error(name, lambda error: ("\udcff", error.end))
+    return name

@@ -1,9 +1,8 @@
-"""A user's own code, named in a setting: package.module:Name or package.module:Name(key=value)."""
+"""Importing a user's code, named like package.module:Name(key=value), and optional packages."""
 
 import ast
 import inspect
 import re
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module, invalidate_caches
 from importlib.util import find_spec
@@ -29,7 +28,7 @@ def parse_path(path: str) -> tuple[str, str, dict[str, Any]]:
     raise InputError(f"'{path}' is not an import path. Write it like my_file:MyClass(share=0.5).")
 
 
-def load(path: str, setting: str) -> Callable[..., Any]:
+def load(path: str, setting: str) -> partial[Any]:
     """What the path names, with its arguments bound. The working directory is searched too."""
     module, name, arguments = parse_path(path)
     import_from_working_directory()
@@ -44,7 +43,7 @@ def load(path: str, setting: str) -> Callable[..., Any]:
 
 def instance(path: str, setting: str) -> Any:
     """A class is made with the arguments. A function gets them at every call."""
-    bound: Any = load(path, setting)
+    bound = load(path, setting)
     try:
         return bound() if inspect.isclass(bound.func) else bound
     except TypeError as error:

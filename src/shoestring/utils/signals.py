@@ -72,9 +72,8 @@ def _signal_again(number: int) -> None:
         time.sleep(_RETRY)
         _thread.interrupt_main(signal.Signals(number))
 
-    _thread.start_new_thread(
-        wait_and_signal, ()
-    )  # `threading` takes locks, which a handler may not
+    # `threading` takes locks, which a handler may not.
+    _thread.start_new_thread(wait_and_signal, ())
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -90,9 +89,10 @@ def stopping_on_signals(control: Control) -> Iterator[None]:
     """A signal asks for a stop. Once the work is saved, its usual handler gets it too."""
     interrupts = 0
 
-    def ask_for_a_stop(number: int, _frame: Any) -> None:
+    def ask_for_a_stop(number: int, _frame: FrameType | None) -> None:
         nonlocal interrupts
-        interrupts += number == signal.SIGINT
+        if number == signal.SIGINT:
+            interrupts += 1
         if interrupts > 2:
             raise KeyboardInterrupt  # a way out of an update that hangs
         control.signal = control.signal or number
@@ -115,7 +115,7 @@ def failing_after(seconds: float, error: Exception) -> Iterator[None]:
         yield
         return
 
-    def fail(_number: int, _frame: Any) -> None:
+    def fail(_number: int, _frame: FrameType | None) -> None:
         raise error
 
     with _handling([signal.SIGALRM], fail):

@@ -7,9 +7,14 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shoestring.data.reading.context import Damage, Reading
+from shoestring.data.reading.context import (
+    LONGEST_RECORD,
+    Damage,
+    Reading,
+    require_sane_expansion,
+    too_long,
+)
 from shoestring.data.reading.fields import SAMPLE_ROWS, Document, choose_field, read_records
-from shoestring.data.reading.limits import LONGEST_RECORD, require_sane_expansion, too_long
 from shoestring.errors import InputError
 
 _BATCH_BYTES = 8_000_000

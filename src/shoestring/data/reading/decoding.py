@@ -3,14 +3,14 @@
 import codecs
 import io
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import IO
 
-from shoestring.data.reading.code_pages import likely_code_page
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.limits import LONGEST_RECORD, too_long
+from shoestring.data.reading.context import LONGEST_RECORD, Reading, too_long
 from shoestring.errors import InputError
+from shoestring.utils.global_state import register_surrogate_handler
 
 _BLOCK = 2**20
 _MARKS = {
@@ -21,7 +21,20 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _UNDECODED = re.compile("[\ud800-\udfff]")
-codecs.register_error("shoestring.mark", lambda error: ("\udcff", error.end))
+
+# The accented letters of each language, since a few lines are too little for statistics.
+_LATIN = {
+    "cp1252": "àâäæçéèêëîïñôöœùûüÿ äöüßé áéíñóúüªº áâãàçéêíóôõúªº àçèéìíïòóùúü åæøäöé áðéíóúýþæö",
+    "cp1250": "ąćęłńóśźż áčďéěíňóřšťúůýž áäčďéíĺľňóôŕšťúýž áéíóöőúüű čćđšž ăâîşţ",
+    "cp1254": "âçğıİîöşüû",
+    "cp1257": "ąčęėįšųūž āčēģīķļņšūž",
+}
+_SIGNS = "‘’‚“”„–—…•€£¥¢§©®™°±µ·«»¿¡×\xa0\xad"
+# Of those that fit equally well, the first is taken.
+_OTHERS = [
+    *("cp1252", "cp1251", "gb18030", "cp932", "cp949", "cp950", "cp1253", "cp1255", "cp1256"),
+    *("cp1258", "cp874", "koi8_r", "euc_jp"),
+]
 
 
 class NotTextError(InputError):
@@ -76,7 +89,7 @@ def _characters(blocks: Iterator[bytes], name: str, reading: Reading) -> Iterato
         block = next(blocks, b"")
     block = b"".join([block, *islice(blocks, 1)])
     decoder = codecs.getincrementaldecoder(encoding or _guess(block, name, reading))
-    convert = decoder("shoestring.mark").decode
+    convert = decoder(register_surrogate_handler()).decode
     yield from map(convert, chain([block], blocks))
     yield convert(b"", True)
 
@@ -100,7 +113,7 @@ def _guess(sample: bytes, name: str, reading: Reading) -> str:
     foreign = re.sub("[\0-\x7f]+", "", as_utf8)
     if 2 * len(_UNDECODED.findall(foreign)) <= len(foreign) > 0:
         return "utf-8"  # with damage, which the readers report by line
-    encoding = likely_code_page(sample, is_whole=len(sample) <= _BLOCK)
+    encoding = _likely_code_page(sample, is_whole=len(sample) <= _BLOCK)
     if encoding is None:
         line = as_utf8.count("\n", 0, first_undecoded(as_utf8)) + 1
         raise NotTextError(
@@ -109,3 +122,46 @@ def _guess(sample: bytes, name: str, reading: Reading) -> str:
         )
     reading.note(f"Assumed the encoding {encoding} (set data.encoding to change it) for", name)
     return encoding
+
+
+def _likely_code_page(sample: bytes, is_whole: bool) -> str | None:
+    lines = sample.splitlines()[: None if is_whole else -1] or [sample]
+    evidence = b"\n".join(islice((line for line in lines if not line.isascii()), 2000))
+    if len(evidence) > 200_000:  # cut at a space, which is never half of a character
+        evidence = evidence[:200_000].rpartition(b" ")[0] or evidence
+    foreign = re.findall(b"[\x80-\xff]+", evidence)
+    # Accents stand alone or in pairs; any other script comes out as long runs of high bytes.
+    in_runs = sum(len(run) for run in foreign if len(run) >= 3)
+    japanese = evidence.decode("cp932", "replace")
+    if "\ufffd" not in japanese and 10 * len(re.findall("[ぁ-ヶ]", japanese)) > len(
+        b"".join(foreign)
+    ):
+        return "cp932"
+    return _latin(evidence) if 2 * in_runs < sum(map(len, foreign)) else _by_statistics(evidence)
+
+
+def _latin(evidence: bytes) -> str | None:
+    fits = {}
+    for encoding, alphabets in _LATIN.items():
+        counts = Counter(re.sub("[\0-\x7f]+", "", evidence.decode(encoding, "replace")))
+        if "\ufffd" not in counts:
+            known = (set(letters + letters.upper() + _SIGNS) for letters in alphabets.split())
+            fits[encoding] = max(sum(counts[c] for c in some) for some in known) / counts.total()
+    return _first_of_the_best(fits, margin=0.04)
+
+
+def _by_statistics(evidence: bytes) -> str | None:
+    from charset_normalizer import from_bytes
+
+    # One at a time, or the library stops at the first that will do.
+    matches = {name: from_bytes(evidence, steps=20, cp_isolation=[name]).best() for name in _OTHERS}
+    fits = {
+        name: match.coherence / 4 + match.multi_byte_usage / 8 - match.chaos
+        for name, match in matches.items()
+        if match
+    }
+    return _first_of_the_best(fits, margin=0.015)
+
+
+def _first_of_the_best(fits: dict[str, float], margin: float) -> str | None:
+    return next((name for name in fits if fits[name] >= max(fits.values()) - margin), None)

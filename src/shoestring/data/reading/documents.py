@@ -6,23 +6,28 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from shoestring.data.reading import kinds, unpacking
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.decoding import NotTextError, decode
+from shoestring.data.reading.context import DEEPEST_ARCHIVE, Reading
+from shoestring.data.reading.decoding import (
+    NotTextError,
+    decode,
+    first_undecoded,
+    replace_undecoded,
+)
 from shoestring.data.reading.fields import Document
 from shoestring.data.reading.json_files import looks_like_json, read_json
-from shoestring.data.reading.limits import DEEPEST_ARCHIVE
-from shoestring.data.reading.plain import read_plain
 from shoestring.data.reading.tables import looks_like_a_table, read_table
 from shoestring.errors import InputError, ShoestringError
 from shoestring.utils.files import NO_ROOM
+from shoestring.utils.text import last_boundary
 
+LONGEST_DOCUMENT = 4_000_000  # characters
 _UNREADABLE = (OSError, EOFError, NotImplementedError, UnicodeError, zlib.error, lzma.LZMAError)
 
 
@@ -113,6 +118,29 @@ class _File:
                 self._reading.note(f"Read as {'a table' if kind else 'plain text'}", name)
         read = {"json": read_json, "table": read_table}.get(kind or "text", read_plain)
         return read(chain([start], chunks), name, self._reading)
+
+
+def read_plain(chunks: Iterable[str], name: str, reading: Reading) -> Iterator[str]:
+    """A text file is one document, or several where it is very long."""
+    text, line, replaced = "", 1, False
+    for chunk in chunks:
+        if (position := first_undecoded(chunk)) is not None:
+            place = f"{name}, line {line + chunk.count(chr(10), 0, position)}"
+            if reading.settings.encoding is None:
+                raise InputError(
+                    f"{place} is not in the encoding of the text before it. Repair it, or have "
+                    "such bytes replaced: --set data.encoding=utf-8."
+                )
+            if not replaced:
+                reading.note("Replaced bytes that could not be decoded, the first at", place)
+            chunk, replaced = replace_undecoded(chunk), True
+        line += chunk.count("\n")
+        text += chunk
+        while len(text) > LONGEST_DOCUMENT:
+            cut = last_boundary(text[:LONGEST_DOCUMENT])
+            yield text[:cut]
+            text = text[cut:]
+    yield text
 
 
 @contextmanager

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from shoestring.data.reading.context import Damage, Reading
+from shoestring.data.reading.context import LONGEST_RECORD, Damage, Reading, too_long
 from shoestring.data.reading.decoding import first_undecoded
-from shoestring.data.reading.limits import LONGEST_RECORD, too_long
 from shoestring.errors import InputError
 
 Document = str | list[int]  # text, or the ids of text that was tokenized already
-GuardState = tuple[str, Any]  # where it stands, and a mapping or a bare document
+Record = tuple[str, Any]  # where it stands, and a mapping or a bare document
 SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 4_000_000
 _ID_LIST = re.compile(r"\s*\[?[\d,\s]+\]?\s*")
 _UNDECODED = "it holds bytes that cannot be decoded (see data.encoding)"
@@ -24,7 +23,7 @@ def plain(name: object) -> str:
 
 
 def read_records(
-    records: Iterable[GuardState], damage: Damage, reading: Reading, field: str | None = None
+    records: Iterable[Record], damage: Damage, reading: Reading, field: str | None = None
 ) -> Iterator[Document]:
     if reading.rows is not None:
         reading.rows += _whole_rows(records, damage)
@@ -51,8 +50,8 @@ def read_records(
 
 
 def find_field(
-    records: Iterable[GuardState], name: str, reading: Reading
-) -> tuple[str, Iterator[GuardState]]:
+    records: Iterable[Record], name: str, reading: Reading
+) -> tuple[str, Iterator[Record]]:
     """The text field, going by the first records; and all the records, those included."""
     records, sample, size = iter(records), [], 0
     for record in islice(records, SAMPLE_ROWS):
@@ -65,7 +64,7 @@ def find_field(
     return choose_field(rows, name, reading) if rows else "text", chain(sample, records)
 
 
-def _whole_rows(records: Iterable[GuardState], damage: Damage) -> Iterator[GuardState]:
+def _whole_rows(records: Iterable[Record], damage: Damage) -> Iterator[Record]:
     for place, value in records:
         row = dict(_leaves(value)) if isinstance(value, Mapping) else {"text": value}
         if any(isinstance(v, str) and first_undecoded(v) is not None for v in row.values()):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data.reading.context import Damage, Reading
-from shoestring.data.reading.fields import Document, GuardState, find_field, read_records
+from shoestring.data.reading.fields import Document, Record, find_field, read_records
 from shoestring.data.reading.sources import HUB
 from shoestring.data.split import turn
 from shoestring.errors import InputError, ShoestringError
@@ -79,7 +79,7 @@ class Dataset:
         cursor: dict[str, Any],
         checkpoint: Callable[[], None],
     ) -> Iterator[Document]:
-        """`checkpoint` is called after each shard, when `cursor` says where to go on from."""
+        """`checkpoint` is called after each shard, when `cursor` says where to resume."""
         path, config, split = parse_name(self.name)
         with using_datasets(self.name, has_begun=lambda: bool(cursor)) as datasets:
             rows = datasets.load_dataset(
@@ -90,14 +90,16 @@ class Dataset:
                 cursor |= {"field": field, "taken": 0, "visits": 0, "opened": 0, "cut": {}}
             total, cut = rows.num_shards, cursor["cut"]  # rows read, by shard
             sample, rest = _visits(total, most_bytes)
-            for shard, quota in (sample + rest * (not self.sample_only))[cursor["visits"] :]:
+            visits = sample if self.sample_only else sample + rest
+            for shard, quota in visits[cursor["visits"] :]:
                 is_sample = cursor["visits"] < len(sample)
                 if not is_sample and cursor["taken"] >= quota:
                     break
                 is_new = is_sample or shard not in dict(sample)
                 if is_new or str(shard) in cut:
                     yield from self._shard(rows.shard(total, shard), shard, quota, cursor, reading)
-                cursor["opened"] += is_new
+                if is_new:
+                    cursor["opened"] += 1
                 cursor["visits"] += 1
                 checkpoint()
         if (unread := total - cursor["opened"]) or cut:
@@ -210,5 +212,5 @@ def _reason(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
-def _records(rows: Any, within: str = "") -> Iterator[GuardState]:
+def _records(rows: Any, within: str = "") -> Iterator[Record]:
     return ((f"{within}row {number}", row) for number, row in enumerate(rows, 1))

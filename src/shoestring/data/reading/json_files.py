@@ -7,10 +7,16 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from shoestring.data.reading.context import Damage, Reading
+from shoestring.data.reading.context import (
+    DEEPEST_JSON,
+    LONGEST_RECORD,
+    Damage,
+    Reading,
+    too_deep,
+    too_long,
+)
 from shoestring.data.reading.decoding import lines
-from shoestring.data.reading.fields import LIKELY, Document, GuardState, plain, read_records
-from shoestring.data.reading.limits import DEEPEST_JSON, LONGEST_RECORD, too_deep, too_long
+from shoestring.data.reading.fields import LIKELY, Document, Record, plain, read_records
 from shoestring.errors import InputError
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string is plain enough
@@ -48,7 +54,7 @@ def _is_by_line(head: str) -> bool:
     return (len(starts) > 1 and 2 * len(spread) <= len(starts)) or not starts[0].startswith("{")
 
 
-def _by_line(chunks: Iterable[str], damage: Damage) -> Iterator[GuardState]:
+def _by_line(chunks: Iterable[str], damage: Damage) -> Iterator[Record]:
     for number, line in enumerate(lines(chunks, damage.name), 1):
         if line := line.strip(_PADDING).removesuffix(","):
             try:
@@ -59,7 +65,7 @@ def _by_line(chunks: Iterable[str], damage: Damage) -> Iterator[GuardState]:
                 damage.add(f"line {number}", f"it is not JSON ({getattr(error, 'msg', error)})")
 
 
-def _in_sequence(chunks: Iterator[str], name: str) -> Iterator[GuardState]:
+def _in_sequence(chunks: Iterator[str], name: str) -> Iterator[Record]:
     """Values one at a time, from inside the outermost array if there is one."""
     text, line, ended = next(chunks), 1, False
     opening = _OPENING.match(text)
@@ -109,9 +115,9 @@ def _doubled(text: str, chunks: Iterator[str]) -> tuple[str, bool]:
     return "".join(parts), True
 
 
-def _unwrapped(records: Iterable[GuardState], name: str, reading: Reading) -> Iterator[GuardState]:
+def _unwrapped(records: Iterable[Record], name: str, reading: Reading) -> Iterator[Record]:
     """Check the depth of each. A lone object that holds a whole table stands for its rows."""
-    held: list[GuardState] = []
+    held: list[Record] = []
     for count, (place, value) in enumerate(records):
         _require_shallow(value, f"{name}, {place}")
         if isinstance(value, list) and any(isinstance(cell, str) for cell in value):

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from shoestring.data.reading.context import Damage, Reading
+from shoestring.data.reading.context import LONGEST_RECORD, Damage, Reading, too_long
 from shoestring.data.reading.decoding import lines
-from shoestring.data.reading.fields import LIKELY, Document, GuardState, plain, read_records
-from shoestring.data.reading.limits import LONGEST_RECORD, too_long
+from shoestring.data.reading.fields import LIKELY, Document, Record, plain, read_records
 from shoestring.errors import InputError
+from shoestring.utils.global_state import raise_csv_field_limit
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas belong to the text
@@ -62,7 +62,7 @@ def looks_like_a_table(
 
 
 def read_table(chunks: Iterable[str], name: str, reading: Reading) -> Iterator[Document]:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
+    raise_csv_field_limit(LONGEST_RECORD)
     source, sample, size = lines(chunks, name), [], 0
     for line in islice(source, _SAMPLE_LINES):
         sample.append(line)
@@ -74,7 +74,7 @@ def read_table(chunks: Iterable[str], name: str, reading: Reading) -> Iterator[D
     return read_records(_records(chain(sample, source), layout, damage), damage, reading)
 
 
-def _records(source: Iterable[str], layout: Layout, damage: Damage) -> Iterator[GuardState]:
+def _records(source: Iterable[str], layout: Layout, damage: Damage) -> Iterator[Record]:
     names, spelt = layout.names, {plain(name): name for name in layout.names}
     header = {name for name in spelt if not name.isdigit()}
     for first, last, row in layout.dialect.rows(source):
@@ -128,9 +128,8 @@ def _find_layout(sample: list[str], name: str, reading: Reading) -> Layout:
         )
     if not layout.has_header:
         reading.note("Found no header row, so columns go by number, in", name)
-    if any(
-        line.strip(_SEPARATORS + " \n") for line in sample[bool(declared) : layout.first_line - 1]
-    ):
+    above = sample[1 if declared else 0 : layout.first_line - 1]
+    if any(line.strip(_SEPARATORS + " \n") for line in above):
         reading.note("Passed over the title rows above", f"{name}, line {layout.first_line}")
     return layout
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from shoestring.data.reading.limits import MOST_EXPANSION, require_sane_expansion
+from shoestring.data.reading.context import MOST_EXPANSION, require_sane_expansion
 from shoestring.errors import InputError
 
 _BLOCK = 2**20
