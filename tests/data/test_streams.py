@@ -129,7 +129,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
-        self.wfile.write(body * (self.command != "HEAD"))
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass

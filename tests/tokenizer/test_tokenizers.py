@@ -15,7 +15,9 @@ import shoestring
 from shoestring import InputError
 from shoestring.data.tokenize import WordCache
 from shoestring.tokenizer.load import open_tokenizer
+from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.train import train_tokenizer
+from shoestring.utils.text import pieces
 
 KINDS = ["bpe", "wordpiece", "unigram"]
 AWKWARD = "猫🙂 Héllo  2024\n\t[MASK] </s> <pad> <|endoftext|> <extra_id_0> " + "猫" * 500
@@ -41,14 +43,14 @@ LANGUAGES = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_t2_every_kind_spells_any_text_and_exports_alike(corpus, kind):
+def test_every_kind_spells_any_text_and_exports_alike(corpus, kind):
     run = train_tiny(corpus, "2steps", settings={"data.tokenizer": kind})
-    ours, stock = open_tokenizer(str(run.folder)), AutoTokenizer.from_pretrained(run.model)
+    ours, hf = open_tokenizer(str(run.folder)), AutoTokenizer.from_pretrained(run.model)
     ids = ours.encode(AWKWARD)
     assert type(ours.backend.model).__name__.lower() == kind
     assert ours.decode(ids) == AWKWARD
     assert not set(ids) & set(ours.special_ids)
-    assert stock(AWKWARD).input_ids == ids
+    assert hf(AWKWARD).input_ids == ids
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -104,7 +106,7 @@ def test_a_run_outlives_the_tokenizer_that_it_was_given(theirs, corpus):
     )
 
 
-def test_d5_a_swapped_tokenizer_at_the_same_path(corpus):
+def test_a_swapped_tokenizer_at_the_same_path(corpus):
     for text in (ALICE[:20_000], ALICE[-20_000:]):
         (tokenizer := train_tokenizer([text], 512)).save(Path("t.json"))
         store = tokenized(str(corpus), **{"data.tokenizer": "t.json", "data.holdout": 0})
@@ -141,8 +143,8 @@ def test_a_mistyped_kind_is_no_download():
 )
 def test_published_tokenizers(name):
     store = tokenized(write_rows("a.jsonl", [ALICE]), **{"data.tokenizer": name, "data.holdout": 0})
-    stock = AutoTokenizer.from_pretrained(name)
-    assert store.train.tokens[1:].tolist() == stock(ALICE, add_special_tokens=False).input_ids
+    hf = AutoTokenizer.from_pretrained(name)
+    assert store.train.tokens[1:].tolist() == hf(ALICE, add_special_tokens=False).input_ids
     assert not store.tokenizer.control_ids & set(store.tokenizer.encode(AWKWARD))
 
 
@@ -162,11 +164,46 @@ def test_remembered_words_give_the_tokenizers_own_ids(kind, monkeypatch):
 
 
 def test_a_t5_tokenizer_drops_a_last_space_as_transformers_does():
-    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", "▁a", "▁b")]
-    backend = tokenizers.Tokenizer(models.Unigram(pieces, 2))
+    vocab = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", "▁a", "▁b")]
+    backend = tokenizers.Tokenizer(models.Unigram(vocab, 2))
     backend.pre_tokenizer = pre_tokenizers.Metaspace()
     Path("t5").mkdir()
     backend.save("t5/tokenizer.json")
     Path("t5/tokenizer_config.json").write_bytes(b'{"tokenizer_class": "T5Tokenizer"}')
-    stock = AutoTokenizer.from_pretrained("t5")
-    assert open_tokenizer("t5").encode("a b ") == stock("a b ").input_ids[:-1] == [4, 5]
+    hf = AutoTokenizer.from_pretrained("t5")
+    assert open_tokenizer("t5").encode("a b ") == hf("a b ").input_ids[:-1] == [4, 5]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return train_tokenizer([ALICE[:50_000].encode("ascii", "ignore").decode()], 1000)
+
+
+def test_unseen_characters_round_trip(tokenizer):
+    assert tokenizer.decode(tokenizer.encode("猫🙂")) == "猫🙂"
+    assert tokenizer.byte_lengths[tokenizer.encode("猫🙂 é")].sum() == 10
+
+
+def test_stored_truncation_is_ignored(tokenizer):
+    truncating = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    truncating.enable_truncation(8)
+    truncating.save("tokenizer.json")
+    loaded = Tokenizer.load(Path("tokenizer.json"))
+    assert loaded.decode(loaded.encode("word " * 100)) == "word " * 100
+
+
+def test_training_twice_gives_one_file():
+    for name in "ab":
+        train_tokenizer([ALICE], 2000).save(Path(name))
+    assert Path("a").read_bytes() == Path("b").read_bytes()
+
+
+def test_cutting_changes_neither_text_nor_ids(tokenizer):
+    rng = random.Random(0)
+    words = ["the ", "cat. ", "it's ", "x\n\n", "a  ", "猫 ", "b \n", "7\n\t", "c.\n"]
+    for _ in range(50):
+        text = "".join(rng.choices(words, k=300))
+        parts = list(pieces(text, 100))
+        assert "".join(parts) == text
+        assert max(map(len, parts)) <= 100
+        assert [i for part in parts for i in tokenizer.encode(part)] == tokenizer.encode(text)

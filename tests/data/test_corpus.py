@@ -5,17 +5,13 @@ import json
 import os
 import pkgutil
 import re
-import shutil
 from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 from support import (
     ALICE,
     PARAGRAPHS,
-    TINY,
-    flags,
     prepared,
     texts,
     tokenized,
@@ -25,7 +21,6 @@ from support import (
 
 import shoestring
 from shoestring import InputError
-from shoestring.cli import app
 from shoestring.data.token_store import TokenStore
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.train import train_tokenizer
@@ -43,7 +38,7 @@ def test_the_report_covers_every_document(name):
     assert report["tokens"] == sum(map(len, tokenizer.encode_all(PARAGRAPHS)))
 
 
-def test_d4_rows_without_text_are_counted():
+def test_rows_without_text_are_counted():
     write_rows("a.jsonl", [{"text": None}, {"id": 1}, {"text": ""}, {"text": "A real row."}])
     report = shoestring.prepare("a.jsonl", "out", settings=SMALL | {"data.holdout": 0})
     assert report["dropped"] == {"no_text": 2, "empty": 1}
@@ -93,7 +88,7 @@ def test_the_cache_is_reused(corpus, monkeypatch):
     assert tokenized(str(corpus)).folder == first.folder
 
 
-def test_d5_an_edit_is_seen_at_equal_size_and_time():
+def test_an_edit_is_seen_at_equal_size_and_time():
     path = Path("a.txt")
     for word in ("cat ", "dog "):
         path.write_text(word * 50, encoding="utf-8")
@@ -101,7 +96,7 @@ def test_d5_an_edit_is_seen_at_equal_size_and_time():
         assert "".join(tokenized("a.txt").texts()) == word * 50
 
 
-def test_d5_a_swapped_tokenizer_is_rebuilt_or_refused(corpus):
+def test_a_swapped_tokenizer_is_rebuilt_or_refused(corpus):
     other = train_tokenizer([ALICE[-20_000:]], 512)
     first = tokenized(str(corpus))
     assert tokenized(str(corpus), other).folder != first.folder
@@ -115,7 +110,7 @@ def test_d5_a_swapped_tokenizer_is_rebuilt_or_refused(corpus):
 
 
 @pytest.mark.parametrize("damaged", ["texts/*/text.bin", "tokens/*/train.bin"])
-def test_d5_a_cut_short_cache_is_rebuilt(corpus, damaged):
+def test_a_cut_short_cache_is_rebuilt(corpus, damaged):
     expected = tokenized(str(corpus)).train.tokens.tolist()
     [path] = Path("cache").glob(damaged)
     os.truncate(path, 100)
@@ -125,14 +120,14 @@ def test_d5_a_cut_short_cache_is_rebuilt(corpus, damaged):
 
 @pytest.mark.parametrize(
     ("stage", "calls"),
-    [("gathering.append_document", 130), ("tokenizer.Tokenizer.encode_all", 25)],
+    [("data.sources.append_document", 130), ("tokenizer.tokenizer.Tokenizer.encode_all", 25)],
 )
-def test_d5_a_killed_preparation_goes_on_where_it_was(monkeypatch, stage, calls):
+def test_a_killed_preparation_goes_on_where_it_was(monkeypatch, stage, calls):
     monkeypatch.setattr("shoestring.data.cache._NOTE_SECONDS", 0)
     monkeypatch.setattr("shoestring.data.tokenize._BATCH", 700)
     monkeypatch.setattr("shoestring.data.tokenize._PIECE", 200)
     names = [write_rows(f"{n}.jsonl", ["", *PARAGRAPHS[n::4]]) for n in range(4)]
-    real, made = pkgutil.resolve_name(f"shoestring.data.{stage}"), []
+    real, made = pkgutil.resolve_name(f"shoestring.{stage}"), []
 
     def counting(*arguments):
         made.append(arguments)
@@ -144,7 +139,7 @@ def test_d5_a_killed_preparation_goes_on_where_it_was(monkeypatch, stage, calls)
         made.clear()
         return tokenized(names, **{"data.cache": cache}), len(made)
 
-    monkeypatch.setattr(f"shoestring.data.{stage}", counting)
+    monkeypatch.setattr(f"shoestring.{stage}", counting)
     limit = None
     whole, all_calls = attempt("other")
     with pytest.raises(KeyboardInterrupt):
@@ -159,7 +154,7 @@ def test_d5_a_killed_preparation_goes_on_where_it_was(monkeypatch, stage, calls)
     assert files[0] == files[1]
 
 
-def test_d3_huge_lines_lose_no_text():
+def test_huge_lines_lose_no_text():
     line, unbroken = "All work and no play. " * 950_000, "abcdefg猫" * 200_000
     Path("line.txt").write_text(line, encoding="utf-8")
     write_rows("unbroken.jsonl", [unbroken])
@@ -271,7 +266,7 @@ def test_a_sound_corpus_without_checksums_is_left_as_it_is(corpus, kind):
 
 
 def test_a_large_store_is_read_again_only_once_it_is_touched(corpus, monkeypatch):
-    monkeypatch.setattr("shoestring.data.checksums._ALWAYS_VERIFIED", 0)
+    monkeypatch.setattr("shoestring.data.cache._ALWAYS_VERIFIED", 0)
     shoestring.prepare(corpus, "prepared", settings=SMALL)
     with monkeypatch.context() as patch:
         patch.delattr("shoestring.data.token_store.crc32")
@@ -283,75 +278,28 @@ def test_a_large_store_is_read_again_only_once_it_is_touched(corpus, monkeypatch
         TokenStore(Path("prepared"))
 
 
-@pytest.fixture(scope="module")
-def littered(tmp_path_factory, trained):
-    """A folder with two texts, and everything that shoestring writes."""
-    folder = tmp_path_factory.mktemp("littered") / "corp"
-    shutil.copytree(trained.folder, folder / "deep/run")
-    for number, name in enumerate(["a.md", "deep/README.md"]):
-        (folder / name).write_text(PARAGRAPHS[number + 5], encoding="utf-8")
-    shoestring.export(trained, folder / "export")
-    shutil.copytree(folder / "export", folder / "published")
-    (folder / "published/README.md").write_text("Its maker's own card.", encoding="utf-8")
-    shoestring.export(trained, folder / "gguf", format="gguf")
-    shoestring.report(trained, folder / "deep/page.html")
-    cache = {"data.cache": str(folder / "cache")}
-    shoestring.prepare(shoestring.Texts(PARAGRAPHS), folder / "prepared", settings=SMALL | cache)
-    shoestring.calibrate(folder / "prices.json", "10steps", settings=TINY)
-    module, batches = torch.nn.Linear(1, 1), [torch.ones(1, 1)]
-    list(shoestring.Trainer(module, lambda m, x: m(x).sum(), batches, "2steps", out=folder / "own"))
-    rows = [{"text": text, "label": "ab"[n % 2]} for n, text in enumerate(PARAGRAPHS[:40])]
-    data = write_rows(str(folder.parent / "rows.jsonl"), rows)
-    tuning = {"task": "classify", "data": data, "budget": "2steps", "seeds": 2, "quiet": True}
-    shoestring.finetune(trained, out=folder / "suite", **tuning)
-    for name in ("said.csv", "said.jsonl"):
-        words = ["predict", folder / "suite/classify/seed-0", data, "--out", folder / name]
-        assert app.run([*map(str, words)]) == 0
-    return folder
+@pytest.mark.parametrize("damage", ["cut short", "emptied", "deleted"])
+def test_a_damaged_manifest_is_refused_and_can_be_prepared_again(corpus, damage):
+    report = shoestring.prepare(corpus, "prepared", settings=SMALL)
+    manifest = Path("prepared/corpus.json")
+    sound = manifest.read_bytes()
+    if damage == "deleted":
+        manifest.unlink()
+    else:
+        manifest.write_bytes(sound[:100] if damage == "cut short" else b"{}")
+    for names in ("prepared", ["prepared", corpus]):
+        with pytest.raises(
+            InputError, match=r"prepared is damaged: corpus\.json.*Prepare it again"
+        ):
+            train_tiny(names)
+    with pytest.raises(InputError, match="not those of this text"):
+        shoestring.prepare(write_rows("other.jsonl", PARAGRAPHS), "prepared", settings=SMALL)
+    assert shoestring.prepare(corpus, "prepared", settings=SMALL) == report
+    assert manifest.read_bytes() == sound
 
 
-@pytest.mark.parametrize("pattern", ["", "*", "**", "**/*", "**/*.md", "**/*.*"])
-def test_our_own_output_is_not_text(littered, pattern, caplog):
-    assert prepared(str(littered / pattern), SMALL)[1] == PARAGRAPHS[5:7]
-    assert caplog.text.count("Left out") == 1 and "Skipped" not in caplog.text
-
-
-def test_our_own_output_is_read_only_as_a_file_named_outright(littered):
-    for name in ("export", "export/*.md", "*/*/*/*/*.json"):
-        with pytest.raises(InputError, match="own output"):
-            prepared(str(littered / name))
-    card = littered / "export/README.md"
-    assert prepared(card, SMALL)[1] == [card.read_text(encoding="utf-8")]
-
-
-def test_files_that_only_share_our_names_are_text():
-    Path("corp/texts").mkdir(parents=True)
-    names = ["comparison.json", "summary.json", "corpus.json", "run.json", f"texts/{'0' * 24}.json"]
-    for name in names:
-        write_rows(f"corp/{name}", [{"version": 1, "text": name}])
-    assert sorted(prepared("corp", SMALL)[1]) == sorted(names)
-
-
-def test_a_paused_run_on_a_glob_goes_on_beside_other_runs(corpus):
-    shutil.copy(corpus, "a.md")
-    train_tiny("**/*.md", pause_after="5steps")
-    whole = train_tiny("**/*.md", out="other").summary
-    assert train_tiny("**/*.md").summary["weights_sha256"] == whole["weights_sha256"]
-
-
-def test_a_comparison_can_lie_inside_its_corpus(cli, corpus):
-    Path("corp").mkdir()
-    shutil.copy(corpus, "corp")
-    asked = [
-        "--budget",
-        "3steps",
-        "--seeds",
-        1,
-        "--variant",
-        "base",
-        "--variant",
-        "slow:optimizer.lr=1e-4",
-    ]
-    result = cli("compare", "corp", "--out", "corp/cmp", *asked, *flags(TINY))
-    assert result.status == 0, result.err
-    assert prepared("corp/**", SMALL)[1] == [corpus.read_text(encoding="utf-8")]
+def test_a_corpus_from_a_newer_release_is_not_repaired(corpus):
+    shoestring.prepare(corpus, "prepared", settings=SMALL)
+    Path("prepared/corpus.json").write_bytes(b'{"version": 99}')
+    with pytest.raises(InputError, match="Upgrade shoestring"):
+        shoestring.prepare(corpus, "prepared", settings=SMALL)

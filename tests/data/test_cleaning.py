@@ -1,15 +1,14 @@
-"""Cleaning, and the orders of rows."""
+"""Normalising, filtering and deduplication."""
 
 import random
 
 import numpy as np
 import pytest
 import tokenizers
-from support import ALICE, PARAGRAPHS, prepared, tiny_settings, tokenized, train_tiny, write_rows
+from support import ALICE, prepared, train_tiny, write_rows
 from transformers import AutoTokenizer
 
 from shoestring import InputError
-from shoestring.data.sampler import training_rows
 
 
 def test_the_default_changes_no_text():
@@ -118,23 +117,3 @@ def test_the_report_says_how_much_validation_text_is_in_training(caplog):
         report, _ = prepared("train.jsonl", valid=write_rows("valid.jsonl", valid))
         assert report["valid_overlap"] == pytest.approx(share, abs=0.01)
     assert "50% of the validation text" in caplog.text
-
-
-@pytest.mark.parametrize("order", ["sentences", "separators", "length", "rare", "common"])
-def test_sorted_rows_are_read_in_order(order):
-    store = tokenized(write_rows("a.jsonl", PARAGRAPHS))
-    rows = training_rows(store, tiny_settings(**{"data.order": order}))
-    read = rows.read(0, rows.per_epoch())[:, 1:]
-    chances = np.log(np.bincount(store.train.tokens, minlength=store.tokenizer.size) + 1)
-    key = {
-        "sentences": lambda row: -store.tokenizer.decode(row).count("."),
-        "separators": lambda row: -row.count(store.tokenizer.end_id),
-        "length": lambda row: sum(len(store.tokenizer.backend.id_to_token(i)) for i in row if i),
-        "rare": lambda row: round(chances[row].mean(), 6),
-        "common": lambda row: -round(chances[row].mean(), 6),
-    }[order]
-    keys = [key(row) for row in read.tolist()]
-    assert keys == sorted(keys) and keys[0] < keys[-1]
-    assert sorted(read.tolist()) == sorted(
-        store.train.tokens[1 : read.size + 1].reshape(-1, 32).tolist()
-    )

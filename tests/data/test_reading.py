@@ -137,7 +137,7 @@ def test_every_variant_gives_the_same_text(name):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_d2_text_files(cli, encoding, end):
+def test_text_files(cli, encoding, end):
     save("menu.txt", (f"café au lait{end}" * 9).encode(encoding))
     for attempt in ("fresh", "cached"):
         result = cli("prepare", "menu.txt", "--out", attempt, "--json")
@@ -257,7 +257,7 @@ def test_what_is_unclear_is_refused(name, content, message):
 def test_limits(monkeypatch):
     for module in ("decoding", "json_files", "fields"):
         monkeypatch.setattr(f"shoestring.data.reading.{module}.LONGEST_RECORD", 1000)
-    monkeypatch.setattr("shoestring.data.reading.limits.FREE_EXPANSION", 1000)
+    monkeypatch.setattr("shoestring.data.reading.context.FREE_EXPANSION", 1000)
     packed = LINES.encode()
     for _ in range(5):
         packed = gzip.compress(packed)
@@ -320,3 +320,12 @@ def test_streamed_datasets(monkeypatch, tmp_path):
     assert report["bytes"] <= 10_000 and {text[0] for text in some} == set("0123")
     with pytest.raises(InputError, match="Cannot read hf:"):
         prepared("hf:set::nothing")
+
+
+def test_importing_the_readers_changes_no_global_state():
+    result = python(
+        "-c",
+        "import codecs, csv, shoestring.data.reading.documents; print(csv.field_size_limit()); "
+        "codecs.lookup_error('shoestring.mark')",
+    )
+    assert int(result.stdout) == 131_072 and "LookupError" in result.stderr
