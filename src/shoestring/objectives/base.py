@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoestring.budget.flops import head_flops
 from shoestring.data.token_store import Stream
+from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
 from shoestring.models.embedding import assign_subwords
 from shoestring.models.train_module import TrainModule
@@ -112,7 +113,14 @@ class ObjectiveSpec:
 
 
 def objective_spec(settings: Settings) -> ObjectiveSpec:
-    return load_spec(OBJECTIVES[settings.model.family_spec.objective])
+    model = settings.model
+    spec = load_spec(OBJECTIVES[name := settings.objective.name or model.family_spec.objective])
+    if spec.family != model.family:
+        raise InputError(
+            f"Setting objective.name={name} is for the {spec.family} family, and this model is of "
+            f"the {model.family} family. Choose another recipe or objective."
+        )
+    return spec
 
 
 def text_tokens(settings: Settings, length: int | None = None) -> int:

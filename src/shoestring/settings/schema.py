@@ -21,7 +21,7 @@ from shoestring.settings.architecture import (
     FamilySpec,
     Init,
 )
-from shoestring.settings.registry import OPTIMIZERS, TASKS
+from shoestring.settings.registry import OBJECTIVES, OPTIMIZERS, TASKS
 from shoestring.settings.validators import (
     LARGEST,
     LARGEST_COUNT,
@@ -114,6 +114,8 @@ class ModelSettings(Section):
 
 
 class ObjectiveSettings(Section):
+    name: Annotated[str, AfterValidator(one_of(OBJECTIVES))] | None = None
+    """`causal_lm`, `masked_lm` or `span_corruption`; `null` for that of the model's family."""
     rate: Rate = 0.15
     """Share of tokens that encoders and encoder-decoders have to restore."""
     short_rate: Rate | None = None

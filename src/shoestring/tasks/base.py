@@ -100,6 +100,7 @@ class TaskSpec:
     metric: str  # that `compare` and a suite judge by; higher is better
     load: Callable[[Settings, Tokenizer], TaskData]
     load_held_out: Callable[[Settings, Tokenizer, Architecture], TaskData]  # for `evaluate`
+    examples: tuple[Cells, ...] = ()  # a few rows of its data, which the tests train on
     packages: tuple[str, ...] = ()
     budget: str = "5epochs"
     length: int = 512

@@ -63,7 +63,7 @@ class SequenceTask(FinetuneTask):
             torch.tensor([float(example.target or 0) for example in examples]),
         )
 
-    def _terms(self, losses: Tensor, guesses: Tensor, targets: Tensor) -> dict[str, Term]:
+    def terms(self, losses: Tensor, guesses: Tensor, targets: Tensor) -> dict[str, Term]:
         scoring = {} if self.training else {"guess": _each(guesses), "truth": _each(targets)}
         return {"loss": _each(losses)} | scoring
 
@@ -95,7 +95,7 @@ class Classification(SequenceTask):
         if self.sample_labels:
             targets = logits.softmax(dim=1).multinomial(1)[:, 0]
         losses, guesses = F.cross_entropy(logits, targets, reduction="none"), logits.argmax(dim=1)
-        return self._terms(losses, guesses, targets) | {"accuracy": _each(guesses == targets)}
+        return self.terms(losses, guesses, targets) | {"accuracy": _each(guesses == targets)}
 
     def summarise(self, scores: Scores) -> Scores:
         guesses, truths = (scores.per_example[name].numpy() for name in ("guess", "truth"))
@@ -128,7 +128,7 @@ class Regression(SequenceTask):
         guesses, targets = self.model.classify(*batch[:4])[:, 0], batch.targets
         if self.sample_labels:
             targets = guesses.detach() + torch.randn_like(guesses)
-        return self._terms((guesses - targets).square(), guesses, targets)
+        return self.terms((guesses - targets).square(), guesses, targets)
 
     def summarise(self, scores: Scores) -> Scores:
         guesses, truths = (scores.per_example[name].numpy() for name in ("guess", "truth"))
@@ -175,5 +175,18 @@ def number_metrics(truths: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
 
 
 PACKAGES = ("sklearn", "scipy")
-CLASSIFY = tabular_task(Classification, CLASS, "macro_f1", packages=PACKAGES)
-REGRESS = tabular_task(Regression, NUMBER, "spearman", packages=PACKAGES)
+_PRAISE, _BLAME = {"text": "A fine film."}, {"text": "Dull and long."}
+CLASSIFY = tabular_task(
+    Classification,
+    CLASS,
+    "macro_f1",
+    examples=(_PRAISE | {"label": "good"}, _BLAME | {"label": "bad"}),
+    packages=PACKAGES,
+)
+REGRESS = tabular_task(
+    Regression,
+    NUMBER,
+    "spearman",
+    examples=(_PRAISE | {"score": "4.5"}, _BLAME | {"score": "1"}),
+    packages=PACKAGES,
+)

@@ -96,6 +96,7 @@ def _listed(value: str | list[str]) -> list[str]:
 SNI = replace(
     SEQ2SEQ,
     load=load_sni,
+    examples=(),
     load_held_out=lambda s, tokenizer, _: load_sni(as_held_out(s), tokenizer, with_training=False),
     budget="2epochs",
     length=1024,

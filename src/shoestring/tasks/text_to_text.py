@@ -162,4 +162,11 @@ def _scorer() -> Any:
     return rouge_scorer.RougeScorer(["rougeL"], tokenizer=tokenizers.DefaultTokenizer(True))
 
 
-SEQ2SEQ = tabular_task(TextToText, ANSWER, "rouge_l", packages=("rouge_score",), batch_size=8)
+SEQ2SEQ = tabular_task(
+    TextToText,
+    ANSWER,
+    "rouge_l",
+    examples=({"input": "The cat", "target": "sat"}, {"input": "The dog", "target": "ran"}),
+    packages=("rouge_score",),
+    batch_size=8,
+)

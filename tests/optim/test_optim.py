@@ -8,11 +8,11 @@ from torch import nn
 
 import shoestring
 from shoestring.engine.step import clip_gradients
-from shoestring.optim.build import OPTIMIZERS, build_optimizers
+from shoestring.optim.build import build_optimizers
 from shoestring.optim.lookahead import Lookahead
 from shoestring.optim.muon import Muon, orthogonalise
 from shoestring.optim.sparse_adam import SparseAdam
-from shoestring.settings.optimizers import USUAL
+from shoestring.settings.registry import OPTIMIZERS, load_spec
 
 
 def optimizers_for(model, **changes):
@@ -24,7 +24,8 @@ def stepped(weight, gradient, prepare=lambda optimizer, weight: None, **changes)
     layer = nn.Linear(1, 1, bias=False)
     layer.weight = nn.Parameter(torch.tensor(weight))
     layer.weight.grad = torch.tensor(gradient)
-    usual = USUAL[changes["name"]]._asdict() | {"lr": 0.1, "relative": False}
+    spec = load_spec(OPTIMIZERS[changes["name"]])
+    usual = {"lr": 0.1, "beta1": spec.beta1, "beta2": spec.beta2, "epsilon": spec.epsilon}
     [optimizer] = optimizers_for(layer, **usual | changes)
     prepare(optimizer, layer.weight)
     optimizer.step()

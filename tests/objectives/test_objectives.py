@@ -10,14 +10,14 @@ from shoestring import InputError
 from shoestring.events import UpdatePlan
 from shoestring.models.init import init_model
 from shoestring.models.positions import bucket_of
-from shoestring.objectives.base import TASKS
+from shoestring.objectives.base import objective_spec
 from shoestring.objectives.masked_lm import MaskedLM, choose, framed_pairs, hide
 from shoestring.objectives.span_corruption import Spans, corrupt, fitted_spans
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.train import train_tokenizer
 
 TOKENIZER = train_tokenizer([ALICE], 2048)
-LEXICON = Vocabulary.of(TOKENIZER)
+VOCAB = Vocabulary.of(TOKENIZER)
 TEXT = np.array(TOKENIZER.encode(ALICE))
 
 
@@ -34,23 +34,23 @@ def test_t5_buckets():
 def test_a_quarter_of_128_tokens_splits_26_3_3():
     changes = {"model.design": "crammed-bert", "data.length": 128, "objective.rate": 0.25}
     settings = tiny_settings(**changes)
-    task = MaskedLM(init_model(settings.architecture(2048)), settings, LEXICON, np.ones(2048))
+    task = MaskedLM(init_model(settings.architecture(2048)), settings, VOCAB, np.ones(2048))
     [batch] = task.collate(rows(8, 127)[0], UpdatePlan(0, 0, 1, 8, 8, 128)).batches
     shown = batch.inputs.flatten()[batch.places].view(8, 32)
-    assert (shown == LEXICON.mask).sum(dim=1).tolist() == [26] * 8
+    assert (shown == VOCAB.mask).sum(dim=1).tolist() == [26] * 8
     assert (shown == batch.targets.view(8, 32)).sum(dim=1).tolist() == [3] * 8
 
 
 @pytest.mark.parametrize("masking", ["tokens", "words", "ngrams"])
 def test_special_tokens_are_never_chosen_or_drawn(masking):
     text, keys = rows(200, 40)
-    text = np.where(np.arange(40) % 5 == 0, LEXICON.end, text)
-    chosen = choose(text, keys, np.full(200, 12), masking, LEXICON)
+    text = np.where(np.arange(40) % 5 == 0, VOCAB.end, text)
+    chosen = choose(text, keys, np.full(200, 12), masking, VOCAB)
     assert not chosen[:, ::5].any()
     assert chosen.sum(axis=1).max() == 12 and chosen.sum(axis=1).mean() > 11.5
-    hidden = hide(text, chosen, keys, LEXICON)
+    hidden = hide(text, chosen, keys, VOCAB)
     assert (hidden[~chosen] == text[~chosen]).all()
-    assert set(hidden[chosen]) & set(TOKENIZER.special_ids) == {LEXICON.mask}
+    assert set(hidden[chosen]) & set(TOKENIZER.special_ids) == {VOCAB.mask}
 
 
 def test_whole_words_are_masked_together():
@@ -58,13 +58,13 @@ def test_whole_words_are_masked_together():
     pieces = [TOKENIZER.encode(word) for word in words * 5]
     owners = np.repeat(np.arange(len(pieces)), [*map(len, pieces)])
     text = np.tile(np.concatenate(pieces), (50, 1))
-    for chosen in choose(text, np.arange(50), np.full(50, 15), "words", LEXICON):
+    for chosen in choose(text, np.arange(50), np.full(50, 15), "words", VOCAB):
         assert set(owners[chosen]).isdisjoint(owners[~chosen])
 
 
 def test_runs_of_n_words_come_with_a_chance_of_one_over_n():
     text = np.full((300, 4000), TOKENIZER.encode(" the")[0])
-    chosen = choose(text, np.arange(300), np.full(300, 60), "ngrams", LEXICON)
+    chosen = choose(text, np.arange(300), np.full(300, 60), "ngrams", VOCAB)
     edges = np.flatnonzero(np.diff(np.pad(chosen, [(0, 0), (1, 1)]).ravel()))
     lengths = Counter(edges[1::2] - edges[::2])
     shares = [lengths[n] / lengths.total() for n in (1, 2, 3)]
@@ -73,14 +73,14 @@ def test_runs_of_n_words_come_with_a_chance_of_one_over_n():
 
 def test_pairs_are_consecutive_whole_sentences_swapped_half_of_the_time():
     text, keys = rows(250, 144)
-    pairs = framed_pairs(text, keys, 128, LEXICON)
+    pairs = framed_pairs(text, keys, 128, VOCAB)
     for ids, [size], [cut], swapped in zip(*pairs, strict=True):
-        assert (ids[0], ids[cut - 1], ids[size - 1]) == (LEXICON.start, *[LEXICON.separator] * 2)
-        assert set(ids[size:]) <= {LEXICON.pad}
+        assert (ids[0], ids[cut - 1], ids[size - 1]) == (VOCAB.start, *[VOCAB.separator] * 2)
+        assert set(ids[size:]) <= {VOCAB.pad}
         if swapped >= 0:
             parts = [TOKENIZER.decode(part.tolist()) for part in (ids[:cut], ids[cut:])]
             assert "".join(parts[:: -1 if swapped else 1]) in ALICE
-            assert all(LEXICON.ends_sentence[ids[[cut - 2, size - 2]]])
+            assert all(VOCAB.ends_sentence[ids[[cut - 2, size - 2]]])
     labels = Counter(pairs.swapped)
     assert labels[0] + labels[1] > 200 and abs(labels[0] - labels[1]) < 45
 
@@ -92,7 +92,7 @@ def test_span_sizes():
 
 
 @pytest.mark.parametrize("length", [3, 8, 33, 2048])
-def test_d8_input_and_target_rebuild_the_row(length):
+def test_input_and_target_rebuild_the_row(length):
     names = {f"<extra_id_{n}>": 9000 - n for n in range(200)}
     vocab = Vocabulary(names | {"</s>": 9001}, 9001, 9002, list)
     spans = fitted_spans(length, 0.15, 3.0)
@@ -107,14 +107,14 @@ def test_d8_input_and_target_rebuild_the_row(length):
         assert rebuilt == row.tolist()
 
 
-def test_d8_too_few_sentinels_is_refused(corpus):
+def test_too_few_sentinels_is_refused(corpus):
     with pytest.raises(InputError, match=r"512 tokens needs 28 sentinels.* has 8.*data\.length"):
         train_tiny(corpus, recipe="t5", settings={"data.length": 512})
     assert Spans.of(1, 0.15, 3.0) == (1, 1, 1)
 
 
 @pytest.mark.parametrize("recipe", ["encoder", "bert", "albert", "seq2seq"])
-def test_n2_rows_with_nothing_to_predict_stay_finite(recipe):
+def test_rows_with_nothing_to_predict_stay_finite(recipe):
     write_rows("a.jsonl", ["a"] * 60)
     length = 5 if "bert" in recipe else 3
     settings = {"data.length": length, "batch.size": 1, "recovery.policy": "stop"}
@@ -123,17 +123,20 @@ def test_n2_rows_with_nothing_to_predict_stay_finite(recipe):
 
 
 @pytest.mark.parametrize("design", ["qwen3", "t5"])
-def test_n3_a_real_end_token_is_a_target(design):
+def test_a_real_end_token_is_a_target(design):
     settings = tiny_settings(**{"model.design": design})
     model = init_model(settings.architecture(2048))
-    task, text = TASKS[model.config.family](model, settings, LEXICON, np.ones(2048)), rows(1, 33)[0]
-    text[0, -2:] = LEXICON.end
+    task, text = (
+        objective_spec(settings).module(model, settings, VOCAB, np.ones(2048)),
+        rows(1, 33)[0],
+    )
+    text[0, -2:] = VOCAB.end
     work = task.collate(text, UpdatePlan(0, 0, 1, 1, 1, 32))
-    assert work.batches[0].targets[0, -1] == LEXICON.end != LEXICON.pad
+    assert work.batches[0].targets[0, -1] == VOCAB.end != VOCAB.pad
     assert task(work.batches[0])["loss"].items == work.batches[0].targets.numel()
 
 
-def test_n6_validation_masks_are_the_same_for_any_recipe_seed_and_length(corpus, monkeypatch):
+def test_validation_masks_are_the_same_for_any_recipe_seed_and_length(corpus, monkeypatch):
     seen, forward = [], MaskedLM.forward
 
     def watching(self, batch, *more):

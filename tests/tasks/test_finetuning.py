@@ -19,10 +19,11 @@ from shoestring import InputError
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
 from shoestring.tasks.classification import class_metrics
+from shoestring.tasks.columns import ANSWER, CLASS, NUMBER
 from shoestring.tasks.examples import Encoded, LengthGroupedSampler
 from shoestring.tasks.glue import GLUE
 from shoestring.tasks.sni import prompt
-from shoestring.tasks.tabular import load_own
+from shoestring.tasks.tabular import load_table
 from shoestring.tasks.text_to_text import rouge_l
 from shoestring.tokenizer.train import train_tokenizer
 
@@ -84,7 +85,7 @@ def test_worked_examples_of_the_metrics():
         "t5",
     ],
 )
-def test_n3_a_classifier_learns_and_agrees_with_the_stock_pipeline(design):
+def test_a_classifier_learns_and_agrees_with_the_stock_pipeline(design):
     pairs = [row | {"pair": row["text"].split()[0]} for row in rows()]
     run = tune(base(design), "classify", write_table("a.csv", pairs), "100steps")
     assert run.summary["valid"]["macro_f1"] > 0.9
@@ -144,7 +145,10 @@ def test_batches_hold_like_lengths_and_an_epoch_holds_each_example_once():
 
 
 def own(path, kind="classify", **settings):
-    return load_own(tiny_settings(corpus=[path], **settings), kind)
+    return load_table(
+        tiny_settings(corpus=[path], **settings),
+        {"classify": CLASS, "regress": NUMBER, "seq2seq": ANSWER}[kind],
+    )
 
 
 def test_a_group_stays_on_one_side():
@@ -351,3 +355,9 @@ def test_the_loss_of_each_token(design):
     assert scores["tokens"][-1]["loss"] == pytest.approx(
         -logits.log_softmax(0)[ids[-1]].item(), abs=1e-4
     )
+
+
+def test_predict_says_when_it_cuts_a_text(caplog):
+    run = tune(base(), "classify", write_rows("own.jsonl", rows()))
+    shoestring.predict(run, write_rows("long.jsonl", [ALICE[:2000], "short"]))
+    assert "Cut short to data.length=32: 1 unlabelled" in caplog.text

@@ -1,0 +1,44 @@
+"""What every task in the registry has to do, on the examples that its spec gives."""
+
+import pytest
+from support import train_tiny, write_rows
+
+import shoestring
+from shoestring.settings.registry import TASKS
+from shoestring.tasks.base import task_spec
+
+NAMES = [name for name in TASKS if task_spec(name).examples]
+
+
+@pytest.fixture(scope="module")
+def bases(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bases")
+    return {r: train_tiny(corpus, "2steps", folder / r, recipe=r) for r in ("encoder", "gpt")}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_learns_resumes_bit_for_bit_and_scores_as_in_training(bases, name):
+    spec = task_spec(name)
+    rows = spec.examples * 12
+    data = write_rows("data.jsonl", rows)
+
+    def tune(out, **more):
+        for base in bases.values():
+            try:
+                spec.module.require_model(base.settings.architecture(), "", name)
+            except shoestring.InputError:
+                continue
+            settings = {"optimizer.lr": 3e-3, "task.max_answer": 8}
+            arguments = {"out": out, "valid": "same.jsonl", "settings": settings, "quiet": True}
+            return shoestring.finetune(base, name, data, "40steps", **arguments, **more)
+        pytest.fail("It takes neither an encoder nor a decoder.")
+
+    write_rows("same.jsonl", rows)
+    whole = tune("whole")
+    tune("parts", pause_after="17steps")
+    assert tune("parts").summary["weights_sha256"] == whole.summary["weights_sha256"]
+    scores = shoestring.evaluate(whole, data, settings={"task.max_answer": 8})
+    assert scores[spec.metric] == pytest.approx(whole.summary["valid"][spec.metric])
+    assert scores["loss"] == pytest.approx(whole.summary["valid"]["loss"], rel=1e-3, abs=1e-5)
+    assert scores[spec.metric] > 0.9
+    assert all("prediction" in row for row in shoestring.predict(whole, data))
