@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from measuring import HERE, SHOESTRING, measure
+from measuring import BASELINES, SHOESTRING, measure, set_flags
 
 PARTS = ["gpt", "gpt-max", "encoder", "seq2seq", "identical"]
 IDENTICAL = {"width": 256, "layers": 4, "batch": 16, "vocab": 4096, "length": 256}
@@ -28,7 +28,8 @@ AS_THE_TRAINER = {
 }
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}  # to score sooner
 PEAK = """
-from shoestring.engine.hardware import Hardware, Settings
+from shoestring.distributed.device import Hardware
+from shoestring.settings.schema import Settings
 print(max(Hardware.choose(Settings(precision="%s")).peak_flops() for _ in range(5)))
 """
 
@@ -50,21 +51,21 @@ def run(words: list, folder: Path, seconds: int) -> Result:
 def ours(corpus: Path, recipe: str, seconds: int, settings: Iterable[str] = ()) -> Result:
     out = Path(tempfile.mkdtemp(dir=scratch))
     words = [*SHOESTRING, "train", corpus, "--recipe", recipe, "--budget", f"{seconds}s"]
-    words += [word for setting in (*settings, "eval.enabled=false") for word in ("--set", setting)]
+    words += set_flags([*settings, "eval.enabled=false"])
     return run([*words, "--seed", args.seed, "--out", out, "--json"], out / "model", seconds)
 
 
 def theirs(script: str, inputs: list, seconds: int, flags: Iterable[str] = ()) -> Result:
     out = Path(tempfile.mkdtemp(dir=scratch))
-    words = [HERE / script, *inputs, out, "--seconds", seconds, "--seed", args.seed]
+    words = [BASELINES / script, *inputs, out, "--seconds", seconds, "--seed", args.seed]
     return run([*words, *args.trainer.split(), *flags], out, seconds)
 
 
 def scored(name: str, result: Result, is_decoder: bool) -> float:
-    """Stock transformers scores decoders, in bits per byte. The others get the same masks."""
+    """transformers scores decoders, in bits per byte. The others get the same masks."""
     valid = args.corpus / "valid.jsonl.gz"
     if is_decoder:
-        words = [HERE / "score_export.py", result.folder, valid, "--custom-code"]
+        words = [BASELINES / "score_export.py", result.folder, valid, "--custom-code"]
         score = float(measure(words, **KEEP_MEMORY).output)
     else:
         words = [*SHOESTRING, "evaluate", result.folder, valid, "--json"]
@@ -97,8 +98,9 @@ def lead(score: float, seconds: int, peers: list[float]) -> str:
 
 
 def quality(recipe: str) -> None:
-    corpus, peer = args.corpus / "train-*", ("trainer_baseline.py", args.corpus)
-    if not (is_decoder := recipe.startswith("gpt")):
+    corpus, peer = args.corpus / "train-*", ("trainer_decoder.py", args.corpus)
+    is_decoder = recipe.startswith("gpt")
+    if not is_decoder:
         prepared = Path(scratch, recipe)
         size = f"data.vocab_size={args.vocab}"
         measure(
@@ -117,7 +119,7 @@ def identical() -> None:
     settings = [f"{s}.{k}={v}" for s, keys in AS_THE_TRAINER.items() for k, v in keys.items()]
     settings, seconds = [*settings, "model.spelling=false"], min(args.seconds)
     flags = [f"--{name}={value}" for name, value in IDENTICAL.items()]
-    peer = theirs("trainer_baseline.py", [args.corpus], seconds, flags)
+    peer = theirs("trainer_decoder.py", [args.corpus], seconds, flags)
     other = peer.report["tokens"] / seconds
     print(f"Trainer          {other:9,.0f} tokens/s  {peer.peak_bytes / 1e9:.2f} GB on the host")
     for precision in ("auto", "fp32"):

@@ -1,7 +1,7 @@
-"""Every recipe on the sample, then the families on one tokenizer. families.py BOOKS [RECIPE...]"""
+"""Every recipe on the sample, then the encoders and encoder-decoders on one tokenizer."""
 
+import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -28,7 +28,11 @@ def train(corpus: object, recipe: str, budget: str, baseline: float) -> None:
 
 
 if __name__ == "__main__":
-    books, chosen = Path(sys.argv[1]), sys.argv[2:] or list(shoestring.recipes())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("books", type=Path, help="holds train-*.jsonl.gz and valid.jsonl.gz")
+    parser.add_argument("recipes", nargs="*", default=list(shoestring.recipes()))
+    args = parser.parse_args()
+    books, chosen = args.books, args.recipes
     print(f"The sample, against a uniform guess of {np.log(VOCABULARY):.3f}")
     for recipe in chosen:
         train("sample", recipe, "20s", np.log(VOCABULARY))

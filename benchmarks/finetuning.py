@@ -1,16 +1,14 @@
-"""What fine-tuning reaches. python benchmarks/finetuning.py bert|small|glue|sni TASKS [BOOKS]
+"""What fine-tuning reaches, next to transformers on the same job."""
 
-TASKS holds GLUE's folders, such as SST-2, and `sni`.
-"""
-
+import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
-from measuring import HERE, SHOESTRING, measure
+from measuring import BASELINES, SHOESTRING, measure, set_flags
 
 BERT, FLAN = "google-bert/bert-base-uncased", "google/flan-t5-small"
+PEER = BASELINES / "hf_finetuning.py"
 
 
 def run(*words: object) -> dict:
@@ -28,7 +26,7 @@ def bert(tasks: Path) -> None:
     print(f"shoestring: {ours['valid']['accuracy']:.1%} after {ours['steps']} updates", flush=True)
     print(
         "Trainer:",
-        measure([HERE / "stock_peers.py", "sst2", BERT, tasks, 300]).output.splitlines()[-1],
+        measure([PEER, "sst2", BERT, tasks, 300]).output.splitlines()[-1],
     )
 
 
@@ -42,7 +40,7 @@ def glue(tasks: Path, books: Path) -> None:
     with tempfile.TemporaryDirectory() as trained, tempfile.TemporaryDirectory() as blank:
         run("train", books / "train-*", "--recipe", "encoder", "--budget", "10m", "--out", trained)
         untrained = ["optimizer.lr=0", "model.init=normal", "max_steps=1", "compile=false"]
-        flags = [word for setting in untrained for word in ("--set", setting)]
+        flags = set_flags(untrained)
         run("train", "--config", Path(trained, "config.yaml"), *flags, "--out", blank)
         for name, model in (("Pretrained", trained), ("Random", blank)):
             summary = tune(model, "glue", tasks, "20s")
@@ -57,8 +55,18 @@ def glue(tasks: Path, books: Path) -> None:
 
 def sni(tasks: Path) -> None:
     print(f"shoestring: {run('evaluate', FLAN, tasks / 'sni', '--task', 'sni')['rouge_l']:.3f}")
-    print("Stock:", measure([HERE / "stock_peers.py", "sni", FLAN, tasks]).output.strip())
+    print("transformers:", measure([PEER, "sni", FLAN, tasks]).output.strip())
 
 
 if __name__ == "__main__":
-    {"bert": bert, "small": small, "glue": glue, "sni": sni}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["bert", "small", "glue", "sni"])
+    parser.add_argument("tasks", type=Path, help="holds GLUE's folders, such as SST-2, and sni")
+    parser.add_argument("books", type=Path, nargs="?", help="what the part glue pretrains on")
+    args = parser.parse_args()
+    if args.part != "glue":
+        {"bert": bert, "small": small, "sni": sni}[args.part](args.tasks)
+    elif args.books:
+        glue(args.tasks, args.books)
+    else:
+        parser.error("the part glue needs books")

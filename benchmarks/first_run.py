@@ -1,5 +1,6 @@
 """What a newcomer waits for: --help, and a first run with every cache cold."""
 
+import argparse
 import json
 import statistics
 import tempfile
@@ -7,6 +8,7 @@ import tempfile
 from measuring import SHOESTRING, measure
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     waits = [measure([*SHOESTRING, "--help"]).seconds for _ in range(5)]
     print(f"--help: {statistics.median(waits):.2f}s, median of 5")
     with tempfile.TemporaryDirectory() as out:

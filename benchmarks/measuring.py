@@ -5,11 +5,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-HERE = Path(__file__).parent
+BASELINES = Path(__file__).parent / "baselines"
 SHOESTRING = ["-m", "shoestring"]
 _CACHES = ("XDG_CACHE_HOME", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
 
@@ -18,6 +18,10 @@ class Measured(NamedTuple):
     output: str
     seconds: float
     peak_bytes: int  # resident, in the largest process
+
+
+def set_flags(settings: Iterable[str]) -> list[str]:
+    return [word for setting in settings for word in ("--set", setting)]
 
 
 def measure(words: Sequence[object], cold: bool = False, **variables: str) -> Measured:

@@ -1,17 +1,17 @@
-"""A small "No Train No Gain" (Kaddour et al., 2023). no_train_no_gain.py BOOKS OUT [I/N]
+"""A small "No Train No Gain" (Kaddour et al., 2023).
 
 It counts reference time, so its parts can share a machine. Run it once on an idle one until it has
 written the two price files.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 import shoestring
 
-SHAPE = {"model.width": 64, "model.layers": 4, "data.vocab_size": 4096, "data.length": 64}
+SIZE = {"model.width": 64, "model.layers": 4, "data.vocab_size": 4096, "data.length": 64}
 STUDIES = {
     "t5": {
         "baseline": {},
@@ -43,11 +43,16 @@ def draw(summaries: dict[str, dict], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    books, out = map(Path, sys.argv[1:3])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("books", type=Path, help="holds train-*.jsonl.gz and valid.jsonl.gz")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("part", nargs="?", help="I/N, to do every Nth run")
+    args = parser.parse_args()
+    books, out = args.books, args.out
     out.mkdir(exist_ok=True)
     for recipe in STUDIES:
         if not (out / f"{recipe}.json").exists():
-            shoestring.calibrate(out / f"{recipe}.json", "60s", recipe=recipe, settings=SHAPE)
+            shoestring.calibrate(out / f"{recipe}.json", "60s", recipe=recipe, settings=SIZE)
     summaries = {
         recipe: shoestring.compare(
             books / "train-*",
@@ -57,7 +62,7 @@ if __name__ == "__main__":
             valid=books / "valid.jsonl.gz",
             prices=out / f"{recipe}.json",
             settings={"eval.every": None},
-            part=sys.argv[3] if sys.argv[3:] else None,
+            part=args.part,
         )
         for recipe, variants in STUDIES.items()
     }

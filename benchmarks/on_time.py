@@ -1,15 +1,18 @@
-"""Does a deadline hold, and what do checkpoints cost? python benchmarks/on_time.py CORPUS..."""
+"""Does a deadline hold, and what do checkpoints cost?"""
 
+import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
 from measuring import SHOESTRING, measure
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", nargs="+")
+    corpus = parser.parse_args().corpus
     with tempfile.TemporaryDirectory() as out:
-        words = ["train", *sys.argv[1:], "--budget", "1h", "--deadline", "60s", "--out", out]
+        words = ["train", *corpus, "--budget", "1h", "--deadline", "60s", "--out", out]
         run = measure([*SHOESTRING, *words, "--json"], cold=True)
         lines = map(json.loads, Path(out, "metrics.jsonl").read_bytes().splitlines())
         rates = [line["plan"]["rate"] for line in lines if line["event"] == "update"]

@@ -1,12 +1,12 @@
-"""How preparation scales, and how it compares. python benchmarks/preparation.py BOOKS"""
+"""How `prepare` scales with the corpus, and how it compares with `datasets.map`. Needs Linux."""
 
+import argparse
 import gzip
 import json
-import sys
 import tempfile
 from pathlib import Path
 
-from measuring import SHOESTRING, measure
+from measuring import SHOESTRING, measure, set_flags
 
 COPIES = 10
 DATASETS_MAP = """
@@ -18,7 +18,7 @@ rows.map(encode, batched=True, remove_columns="text", num_proc=int(sys.argv[3]) 
 """
 TRAINING = """
 import json, re, sys, time, shoestring
-from shoestring.engine.prefetch import Prefetched
+from shoestring.data.sampler import Prefetched
 waits, private, read = [], [0], Prefetched.read
 def timed(*arguments):
     start = time.perf_counter()
@@ -50,17 +50,21 @@ def write_copies(books: Path, folder: Path) -> None:
 
 
 def prepare(label: str, corpus: Path, out: Path, *settings: str) -> None:
-    flags = [word for setting in settings for word in ("--set", setting)]
+    flags = set_flags(settings)
     run = measure([*SHOESTRING, "prepare", corpus, "--out", out, *flags, "--json"], cold=True)
     kept = json.loads(run.output)["bytes"] / 1e6
     print(f"{label}: {run.seconds:.1f} s, {run.peak_bytes / 1e6:.0f} MB, kept {kept:.1f} MB")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("books", type=Path, help="holds train-*.jsonl.gz")
+    books = parser.parse_args().books
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        (text := scratch / "text").mkdir()
-        write_copies(Path(sys.argv[1]), text)
+        text = scratch / "text"
+        text.mkdir()
+        write_copies(books, text)
         cleaning = ["data.vocab_size=32768", "clean.duplicates=true", "clean.repeats=75"]
         prepare("One copy, cleaned", text / "01.jsonl", scratch / "small", *cleaning)
         prepare("Ten copies, cleaned", text, scratch / "large", *cleaning)

@@ -3,6 +3,7 @@
 Files get 2 GB and numbers 8 GB. Name `files` or `numbers` to try only those.
 """
 
+import argparse
 import gzip
 import resource
 import subprocess
@@ -61,12 +62,14 @@ def time_refusal(words: list[str], folder: str, cap: int) -> None:
 
 
 if __name__ == "__main__":
-    kinds = sys.argv[1:] or ["files", "numbers"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", choices=["files", "numbers"])
+    only = parser.parse_args().only
     with tempfile.TemporaryDirectory() as name:
-        if "files" in kinds:
+        if only != "numbers":
             write_files(Path(name))
             for file in sorted(Path(name).iterdir()):
                 time_refusal(["prepare", file.name], name, 2 * 10**9)
-        if "numbers" in kinds:
+        if only != "files":
             for flags in NUMBERS:
                 time_refusal(["train", "sample", *flags.split()], name, 8 * 10**9)

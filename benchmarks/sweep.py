@@ -1,6 +1,6 @@
 """Train one variant per line of a file, and print each one's held-out bits per byte or loss.
 
-    python benchmarks/sweep.py benchmarks/sweeps/shape.txt CORPUS...
+    python benchmarks/sweep.py benchmarks/sweeps/size.txt CORPUS...
 
 A line is settings separated by spaces; one that starts with `all:` applies to every variant.
 Budgets in tokens or FLOPs keep the machine's noise out of the scores. Text is held out from

@@ -10,8 +10,8 @@ from support import ROOT
 import shoestring
 from shoestring.cli.app import app
 from shoestring.planning.sizing import Resources, size_run
+from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request
-from shoestring.settings.schema import TASKS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -21,10 +21,33 @@ def test_the_settings_page_is_current():
     assert script["page"]() == script["PAGE"].read_text(encoding="utf-8")
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_scripts_that_a_page_runs_exist(page):
+    scripts = re.findall(r"(?:python|slow) (\w+/\S+\.py)", page.read_text(encoding="utf-8"))
+    assert [script for script in scripts if not (ROOT / script).exists()] == []
+
+
+def test_the_architecture_page_names_real_files_and_classes():
+    package, page = ROOT / "src/shoestring", prose("architecture.md")
+    files = re.findall(r"`([\w/]+\.py)`", page)
+    assert [file for file in files if not (package / file).exists()] == []
+    source = "".join(file.read_text(encoding="utf-8") for file in package.rglob("*.py"))
+    defined = re.findall(r"(?:class|def) (\w+)", source)
+    assert set(re.findall(r"`([A-Z]\w+|[a-z]+_\w+)`", page)) - set(defined) == set()
 
 
 def test_the_tutorial_runs(cli, capsys):

@@ -96,9 +96,9 @@ if __name__ == "__main__":
     parser.add_argument("family", choices=SUITED)
     args = with_choices(parser, lambda args: {"length": 128} | SUITED[args.family])
     store = TokenStore(args.corpus)
-    shape = build({"model.design": args.design, "data.length": args.length}).architecture()
+    config = build({"model.design": args.design, "data.length": args.length}).architecture()
     Path(args.out).mkdir(exist_ok=True)
-    ids = write_tokenizer(Path(args.out), store.tokenizer, shape)
+    ids = write_tokenizer(Path(args.out), store.tokenizer, config)
     hf.set_seed(args.seed)
     assemble = encoder if args.family == "encoder" else seq2seq
     train(*assemble(args, ids, store.train.tokens, Vocabulary.of(store.tokenizer)), args)

@@ -1,9 +1,9 @@
-"""The same jobs as finetuning.py, with stock transformers and nothing of shoestring."""
+"""The same jobs as finetuning.py, with transformers and nothing of shoestring."""
 
+import argparse
 import csv
 import json
 import string
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -33,7 +33,7 @@ class OnTime(hf.TrainerCallback):
         control.should_training_stop = self.progress() >= 1
 
 
-def sst2(name: str, tasks: str, seconds: str) -> None:
+def sst2(name: str, tasks: str, seconds: float) -> None:
     """The Trainer gets our batch and rate, grouping by length, and bf16 where it is native."""
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     model = hf.AutoModelForSequenceClassification.from_pretrained(name)
@@ -45,10 +45,8 @@ def sst2(name: str, tasks: str, seconds: str) -> None:
         )
         return rows.map(lambda batch: tokenizer(batch["sentence"], truncation=True), batched=True)
 
-    clock, optimizer = (
-        OnTime(float(seconds)),
-        torch.optim.AdamW(model.parameters(), 5e-5, fused=True),
-    )
+    clock = OnTime(seconds)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
     abilities = torch.cpu.get_capabilities()
     with tempfile.TemporaryDirectory() as out:
         arguments = hf.TrainingArguments(
@@ -83,7 +81,8 @@ def sni(name: str, tasks: str) -> None:
     scorer, scores = rouge_scorer.RougeScorer(["rougeL"], use_stemmer=True), []
 
     def end(text: str) -> str:
-        return text.strip() + "." * (text.strip()[-1] not in string.punctuation)
+        text = text.strip()
+        return text if text[-1] in string.punctuation else f"{text}."
 
     for file in sorted(Path(tasks, "sni/test").glob("*.json")):
         task = json.loads(file.read_bytes())
@@ -109,4 +108,13 @@ def sni(name: str, tasks: str) -> None:
 
 
 if __name__ == "__main__":
-    {"sst2": sst2, "sni": sni}[sys.argv[1]](*sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["sst2", "sni"])
+    parser.add_argument("model")
+    parser.add_argument("tasks", help="the folder that holds SST-2 and sni")
+    parser.add_argument("seconds", type=float, nargs="?", default=300.0, help="for sst2")
+    args = parser.parse_args()
+    if args.task == "sst2":
+        sst2(args.model, args.tasks, args.seconds)
+    else:
+        sni(args.model, args.tasks)
