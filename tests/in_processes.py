@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-import torch._dynamo  # DDP would, and on a busy machine that outlasts a short parallel.timeout
+import torch._dynamo  # noqa: F401  DDP imports it, which can outlast a short parallel.timeout
 from safetensors.torch import save_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
