@@ -56,7 +56,7 @@ def updates(out, settings, steps=1):
         for weight in model.parameters():
             weight += 0.1 * torch.randn_like(weight)
     module = objective_spec(settings).module(
-        model, settings, Vocabulary.stand_in(512), np.ones(512)
+        model, settings, Vocabulary.placeholder(512), np.ones(512)
     )
     train_step, optimizers = (
         build_train_step(settings, module, Hardware.choose(settings, group)),

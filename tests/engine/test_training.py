@@ -48,7 +48,7 @@ def test_tokens_count_every_micro_batch(corpus):
 
 def update_parts(**changes):
     settings = tiny_settings(**changes)
-    model, vocab = init_model(settings.architecture()), Vocabulary.stand_in(512)
+    model, vocab = init_model(settings.architecture()), Vocabulary.placeholder(512)
     module = CausalLM(model, settings, vocab, np.ones(512))
     step = build_train_step(settings, module, Hardware.choose(settings))
     rows = np.random.default_rng(0).integers(512, size=(8, 33))

@@ -15,7 +15,7 @@ from shoestring.distributed.env import is_worker
 from shoestring.errors import ShoestringError, is_out_of_memory
 from shoestring.utils.console import printable, say
 from shoestring.utils.files import to_json
-from shoestring.utils.signals import Control, Leaving, Signalled, stop_signals
+from shoestring.utils.signals import Control, ExitOnSignal, Signalled, stop_signals
 
 _WAIT_FOR_MAIN = 5  # seconds
 
@@ -78,7 +78,7 @@ def run_as_process(early_signals: list[int]) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every console can show every character
     words, control, numbers = sys.argv[1:], Control(), stop_signals()
-    leaving = Leaving(control)
+    leaving = ExitOnSignal(control)
     sys.unraisablehook = leaving.note_unraisable
     try:
         try:

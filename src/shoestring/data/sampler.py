@@ -162,7 +162,7 @@ def mixed_counts(store: TokenStore, weights: Sequence[float]) -> np.ndarray:
     return (_shares(weights) / store.counts.sum(axis=1) * store.counts.sum()) @ store.counts
 
 
-def crowding(store: TokenStore, weights: Sequence[float]) -> float:
+def repetition_factor(store: TokenStore, weights: Sequence[float]) -> float:
     """How many times as often the mixture repeats its text as the sources joined together would."""
     sizes = store.counts.sum(axis=1)
     return float((_shares(weights) ** 2 / sizes).sum() * sizes.sum()) if len(sizes) > 1 else 1.0

@@ -73,7 +73,7 @@ def _losses(model: Transformer, vocab: Vocabulary, document: list[int]) -> Itera
         else:
             places = torch.arange(len(window) - 1).split(_ROWS)
             hidden = torch.cat([_at_gaps(model, window[1:], some, vocab) for some in places])
-        copies = model.copies(hidden[None], window[None, :-1])
+        copies = model.pointer_weights(hidden[None], window[None, :-1])
         losses, _ = token_scores(
             model.head_input(hidden), model.head_weight, window[1:], model.head_bias, copies
         )

@@ -33,7 +33,7 @@ def generate_text(
     typed = with_typed_gaps(tokenizer).encode(_numbered_gaps(prompt)).ids
     row = torch.tensor([[*typed, vocab.end]], device=model.device)
     bounds = (vocab.pad, vocab.end)
-    [answer] = answers(model, row, None, bounds, max_tokens, sampling.drawer(banned))
+    [answer] = answers(model, row, None, bounds, max_tokens, sampling.sampler(banned))
     return tokenizer.backend.decode(
         answer, skip_special_tokens="<extra_id_" not in _numbered_gaps(prompt)
     )
@@ -64,7 +64,7 @@ def _filled(model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: Sam
             f"The prompt has {len(row)} tokens, and the model takes {model.config.length}. "
             "Shorten it."
         )
-    tokens = fillings(model, row, vocab.mask, sampling.drawer(suppressed_ids(model, tokenizer)))
+    tokens = fillings(model, row, vocab.mask, sampling.sampler(suppressed_ids(model, tokenizer)))
 
     def fill(gap: re.Match[str]) -> str:
         piece = vocab.token_strings[next(tokens)]

@@ -41,7 +41,7 @@ class SamplingConfig:
         chances = chances * (likelier < self.top_p)
         return torch.zeros_like(logits).scatter(0, ids[: len(chances)], chances / chances.sum())
 
-    def drawer(self, banned: Sequence[int]) -> Callable[[Tensor], int]:
+    def sampler(self, banned: Sequence[int]) -> Callable[[Tensor], int]:
         generator = torch.Generator().manual_seed(self.seed)
 
         def draw(logits: Tensor) -> int:
@@ -58,7 +58,7 @@ def continuation(
     model: Transformer, prompt: Sequence[int], sampling: SamplingConfig, banned: Sequence[int] = ()
 ) -> Iterator[int]:
     """A decoder's tokens, without end. When the context is full, go on from its later half."""
-    context, draw = min(model.config.length, len(prompt) + _MOST_CACHED), sampling.drawer(banned)
+    context, draw = min(model.config.length, len(prompt) + _MOST_CACHED), sampling.sampler(banned)
     window, score = list(prompt[-context:]), model.scorer()
     while True:
         caches = [KeyValueCache(context) for _ in range(model.config.layers)]
@@ -78,7 +78,7 @@ def _next_logits(
     # Bigrams and the pointer need the earlier ids, so such a model reads the whole window again.
     needs_ids = model.config.pair_rows or model.config.pointer_width
     hidden = model.hidden(ids, caches=() if needs_ids else caches)
-    logits, copies = score(hidden[0, -1:]), model.copies(hidden, ids)
+    logits, copies = score(hidden[0, -1:]), model.pointer_weights(hidden, ids)
     return (copies.at(slice(-1, None)).mixed_into(logits) if copies else logits)[0]
 
 

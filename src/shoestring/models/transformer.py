@@ -123,7 +123,7 @@ class Transformer(nn.Module):
         head = self.head_weight
         return lambda hidden: F.linear(self.head_input(hidden), head, self.head_bias)
 
-    def copies(self, hidden: Tensor, ids: Tensor) -> PointerWeights | None:
+    def pointer_weights(self, hidden: Tensor, ids: Tensor) -> PointerWeights | None:
         """What each position of these whole rows would copy, if the model can."""
         return None if self.pointer is None else self.pointer(hidden, ids)
 
@@ -163,5 +163,5 @@ class Transformer(nn.Module):
         hidden = self.hidden(ids, attention_mask, segments)
         if decoder_ids is not None:
             return self.scorer()(self.decoded(decoder_ids, hidden, attention_mask))
-        logits, copies = self.scorer()(hidden), self.copies(hidden, ids)
+        logits, copies = self.scorer()(hidden), self.pointer_weights(hidden, ids)
         return copies.mixed_into(logits.flatten(0, 1)).view_as(logits) if copies else logits

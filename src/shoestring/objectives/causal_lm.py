@@ -58,7 +58,7 @@ class CausalLM(Objective):
     def forward(self, batch: CausalBatch) -> dict[str, Term]:
         model, targets = self.model, batch.targets.flatten()
         hidden = model.hidden(batch.inputs)
-        hidden, copies = hidden.flatten(0, 1), model.copies(hidden, batch.inputs)
+        hidden, copies = hidden.flatten(0, 1), model.pointer_weights(hidden, batch.inputs)
         if batch.target_bytes is None:
             return token_terms(self, hidden, targets, batch.candidates, copies)
         has_target = targets != NO_TARGET

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shoestring.data.corpus import Corpus, open_corpus
-from shoestring.data.sampler import crowding
+from shoestring.data.sampler import repetition_factor
 from shoestring.data.token_store import TokenStore
 from shoestring.errors import InputError
 from shoestring.planning.sizing import Resources, size_run, tokens_bought
@@ -62,7 +62,9 @@ def fit_corpus(
             f"score. {cure}."
         )
     tokens = max(1, len(store.train.tokens) - 1)
-    resources = replace(resources, corpus_tokens=tokens, crowding=crowding(store, corpus.weights))
+    resources = replace(
+        resources, corpus_tokens=tokens, repetition_factor=repetition_factor(store, corpus.weights)
+    )
     return Fitted(request.fixing({"data.vocab_size": vocab_size}), resources, store, identity)
 
 

@@ -8,7 +8,7 @@ from shoestring.settings.architecture import DESIGNS
 from shoestring.settings.keys import Flat
 from shoestring.settings.schema import Settings
 from shoestring.settings.validators import FACTORS
-from shoestring.utils.units import between, rounded
+from shoestring.utils.units import clamp, rounded
 
 _UNIT_TABLES = ("speedrun", "fan_in", "t5")  # first weights whose table has a deviation of 1
 _CONTINUED = 0.1  # of a fresh model's rate
@@ -84,7 +84,7 @@ def _schedule(chosen: Flat, steps: float, asked: Settings) -> Flat:
     if is_tuned and optimizer_spec(asked.optimizer).spectral and name != "inverse_root":
         warmup = 0.0 if chosen["model.width"] < 512 else 0.01
     else:
-        warmup = rounded(between(0.01, 200 / steps, 0.1))
+        warmup = rounded(clamp(0.01, 200 / steps, 0.1))
     if name.split("*")[0] not in (*FACTORS, "t5_legacy"):
         return {"schedule.warmup": warmup} | ({"schedule.cooldown": 0.1} if "root" in name else {})
     total = chosen.get("schedule.steps") or max(1, round(steps))

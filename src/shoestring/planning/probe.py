@@ -104,7 +104,7 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
 def throwaway(settings: Settings, hardware: Hardware) -> TrainStep:
     model, vocab = (
         init_model(settings.architecture()),
-        Vocabulary.stand_in(settings.data.vocab_size),
+        Vocabulary.placeholder(settings.data.vocab_size),
     )
     module = objective_spec(settings).module(model, settings, vocab, _zipf(settings) * 1e9)
     return build_train_step(settings, module, hardware)

@@ -20,7 +20,7 @@ from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import recording
 from shoestring.settings.validators import LARGEST, SMALLEST
-from shoestring.utils.units import between, power_of_two
+from shoestring.utils.units import clamp, power_of_two
 
 # (width, layers), each with roughly 1.5 to 2 times the weights of the one before.
 SHAPES = [
@@ -38,7 +38,7 @@ class Resources:
     corpus_tokens: float
     accelerators: int = 0
     flops_per_second: float = math.nan  # measured for wall budgets alone
-    crowding: float = 1.0  # a weighted mixture repeats some of its text sooner
+    repetition_factor: float = 1.0  # a weighted mixture repeats some of its text sooner
 
 
 def size_run(request: Request, resources: Resources) -> Settings:
@@ -78,7 +78,7 @@ def settings_for(tokens: float, request: Request, resources: Resources) -> Setti
     """Each group of rules sees the choices before it, and gives way to whatever is fixed."""
     asked = request.settings
     needs = objective_spec(asked).sizing
-    epochs = tokens / resources.corpus_tokens * resources.crowding * needs.target_share
+    epochs = tokens / resources.corpus_tokens * resources.repetition_factor * needs.target_share
     useful = tokens * min(1, USEFUL_EPOCHS / epochs)
     chosen = _data(useful, resources, needs, request.fixed, asked) | request.fixed
     chosen = _model(useful, chosen, needs, asked) | chosen
@@ -96,7 +96,7 @@ def settings_for(tokens: float, request: Request, resources: Resources) -> Setti
 def tokens_wanted(width: int, layers: int) -> float:
     """The tokens that a decoder of this shape is the best size for."""
     weights = layers * width * (4 * width + 3 * _feed_forward(width, DESIGNS["qwen3"]))
-    return weights * between(20, 30 * (1e5 / weights) ** 0.15, 30)
+    return weights * clamp(20, 30 * (1e5 / weights) ** 0.15, 30)
 
 
 def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked: Settings) -> Flat:
@@ -105,8 +105,8 @@ def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked
     if asked.optimizer.tables == "rows" and not resources.accelerators:  # an idle row costs nothing
         vocab_size, uses = 65_536, 16
     if fixed.get("softmax.sampled_until") == 0:  # every target then pays for the whole head
-        vocab_size = between(4096, 4096 * (tokens / 4e6) ** 0.4, 32_768)
-    length = between(needs.length, needs.length * (tokens / 3e7) ** 0.4, needs.longest)
+        vocab_size = clamp(4096, 4096 * (tokens / 4e6) ** 0.4, 32_768)
+    length = clamp(needs.length, needs.length * (tokens / 3e7) ** 0.4, needs.longest)
     longest = fixed.get("model.positions") if fixed.get("from_model") else None
     return {
         "data.vocab_size": power_of_two(
@@ -136,14 +136,14 @@ def _model(tokens: float, fixed: Flat, needs: Sizing, asked: Settings) -> Flat:
         head_width = 32 if width >= 64 else 16  # a gap has two sides to look at
     unit = 2 if width % 16 else 16  # as the attention kernel needs
     divisors = (heads for heads in range(1, width // unit + 1) if width % (unit * heads) == 0)
-    table = design.table_limit and between(min(width, 64), width // 2, design.table_limit)
+    table = design.table_limit and clamp(min(width, 64), width // 2, design.table_limit)
     return {
         "model.width": width,
         "model.layers": layers,
         "model.heads": min(divisors, key=lambda heads: abs(math.log(width / heads / head_width))),
         "model.feed_forward": _feed_forward(width, design),
         "model.embedding_width": table,
-        "model.pair_rows": power_of_two(between(1024, tokens / 4, 2**26 / width)),
+        "model.pair_rows": power_of_two(clamp(1024, tokens / 4, 2**26 / width)),
         # A step that is a share of the weight would take long to leave zero.
         "model.init": "fan_in"
         if optimizer_spec(asked.optimizer).relative(asked.optimizer)

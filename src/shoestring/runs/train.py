@@ -98,7 +98,7 @@ def _run(request: Request, command: Command) -> Run:
                 deadline.attach(loop)
             observers = _observers(folder, loop, command, deadline, stack) if group.is_main else []
             events = _with_diagnostics(context, loop)
-        if len(folder.read_record()["starts"]) == 1 and not original:
+        if group.is_main and len(folder.read_record()["starts"]) == 1 and not original:
             request.warn_of_unread(reads, "this run")
         with stopping_on_signals(command.control):
             outcome = _Outcome(resumed_from, setup_seconds=time.time() - command.began)

@@ -80,7 +80,7 @@ class ModelSettings(Section):
     embedding_width: Annotated[int, within(1, _WIDEST)] | None = None
     """Channels of the token table, in the `albert` and `minigpt` recipes."""
     spelling: bool = False
-    """Tokens that are spelt alike share part of their vectors. Not where the head is tied."""
+    """Subword embeddings: tokens spelt alike share part of a vector. Not where the head is tied."""
     pair_rows: Annotated[int, within(1, 2**32)] = 65_536
     """Rows of the table of token pairs, in the `gpt-max` recipe."""
     positions: Annotated[int, within(1, 2**32)] | None = None
@@ -355,7 +355,7 @@ class CheckpointSettings(Section):
 
 class RecoverySettings(Section):
     policy: Literal["skip_then_rollback", "skip", "rollback", "stop"] = "skip_then_rollback"
-    """What to do about bad numbers: `skip`, `rollback`, `stop` or `skip_then_rollback`."""
+    """What to do about NaNs and spikes: `skip`, `rollback`, `stop` or `skip_then_rollback`."""
     max_skips: CountOrZero = 3
     """Most updates skipped in a row."""
     max_rollbacks: CountOrZero = 5
@@ -416,7 +416,7 @@ class Settings(Section):
     valid: Paths = ()
     """Files, folders or globs to validate on."""
     from_model: str | None = None
-    """A model to go on pretraining, with its tokenizer: what `--from` names."""
+    """A model for continued pretraining, with its tokenizer: what `--from` names."""
     budget: Budget | None = None
     """Compute to spend."""
     prices: str | None = None

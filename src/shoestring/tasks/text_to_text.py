@@ -104,7 +104,7 @@ class TextToText(FinetuneTask):
             hidden = model.decoded(batch.decoder_inputs, source, batch.attention_mask)
         states, copies = (
             hidden.flatten(0, 1)[batch.places],
-            model.copies(hidden, batch.decoder_inputs),
+            model.pointer_weights(hidden, batch.decoder_inputs),
         )
         copies = copies and copies.at(batch.places)
         terms = token_terms(self, states, batch.targets, (), copies)
@@ -133,7 +133,7 @@ class TextToText(FinetuneTask):
         else:
             bounds = (vocab.pad, vocab.end)
             rows = answers(
-                model, batch.prompts, batch.attention_mask, bounds, most, _GREEDY.drawer([])
+                model, batch.prompts, batch.attention_mask, bounds, most, _GREEDY.sampler([])
             )
         return [self.tokenizer.decode(row).strip() for row in rows]
 

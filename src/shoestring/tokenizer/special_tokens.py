@@ -48,7 +48,7 @@ class Vocabulary:
         return cls(specials, tokenizer.end_id, tokenizer.size, partial(_token_strings, tokenizer))
 
     @classmethod
-    def stand_in(cls, size: int) -> "Vocabulary":
+    def placeholder(cls, size: int) -> "Vocabulary":
         """For timing a model before there is a tokenizer."""
         specials = {END_OF_TEXT: 0, "[MASK]": 1} | {f"<extra_id_{n}>": 2 for n in range(4096)}
         return cls(specials, 0, size, lambda: [" a" if n % 16 else "." for n in range(size)])

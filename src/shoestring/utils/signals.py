@@ -36,7 +36,7 @@ class Signalled(BaseException):
     """A signal came while there was nothing to save."""
 
 
-class Leaving:
+class ExitOnSignal:
     """The command line's handler, outside the loop: it raises `Signalled` where that is safe."""
 
     def __init__(self, control: Control) -> None:

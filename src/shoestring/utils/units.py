@@ -105,7 +105,7 @@ def format_count(count: float) -> str:
     return f"{count:.3g}"
 
 
-def between(low: float, value: float, high: float) -> float:
+def clamp(low: float, value: float, high: float) -> float:
     return min(max(low, value), high)
 
 
