@@ -131,6 +131,27 @@ class Transformer(nn.Module):
         assert self.pooler is not None
         return self.pooler(hidden[:, 0]).tanh()
 
+    def features(
+        self,
+        ids: Tensor,
+        attention_mask: Tensor,
+        segments: Tensor | None,
+        decoder_ids: Tensor | None,
+    ) -> Tensor:
+        """[rows, width]: what the classifier of whole rows reads."""
+        hidden = self.hidden(ids, attention_mask, segments)
+        if decoder_ids is not None:
+            hidden = self.decoded(decoder_ids, hidden, attention_mask)
+        return self.summarise(hidden, attention_mask)
+
+    def summarise(self, hidden: Tensor, attention_mask: Tensor) -> Tensor:
+        summary = pool(hidden, attention_mask, self.config.pooling)
+        return self.transform(summary) if self.pooler is None else self.pooler(summary).tanh()
+
+    def logits(self, features: Tensor) -> Tensor:
+        assert self.classifier is not None
+        return self.classifier(F.dropout(features, self.config.dropout, self.training)).float()
+
     def classify(
         self,
         ids: Tensor,
@@ -139,18 +160,7 @@ class Transformer(nn.Module):
         decoder_ids: Tensor | None,
     ) -> Tensor:
         """[rows, labels] logits, as ForSequenceClassification computes them."""
-        assert self.classifier is not None
-        hidden = self.hidden(ids, attention_mask, segments)
-        if decoder_ids is not None:
-            hidden = self.decoded(decoder_ids, hidden, attention_mask)
-        sizes = attention_mask.sum(dim=1)
-        if self.config.pooling == "mean":
-            summary = (hidden * attention_mask[..., None]).sum(dim=1) / sizes[:, None]
-        else:
-            rows = torch.arange(len(ids), device=ids.device)
-            summary = hidden[:, 0] if self.config.pooling == "first" else hidden[rows, sizes - 1]
-        summary = self.transform(summary) if self.pooler is None else self.pooler(summary).tanh()
-        return self.classifier(F.dropout(summary, self.config.dropout, self.training)).float()
+        return self.logits(self.features(ids, attention_mask, segments, decoder_ids))
 
     def forward(
         self,
@@ -165,3 +175,12 @@ class Transformer(nn.Module):
             return self.scorer()(self.decoded(decoder_ids, hidden, attention_mask))
         logits, copies = self.scorer()(hidden), self.pointer_weights(hidden, ids)
         return copies.mixed_into(logits.flatten(0, 1)).view_as(logits) if copies else logits
+
+
+def pool(hidden: Tensor, attention_mask: Tensor, pooling: str = "mean") -> Tensor:
+    """One vector for each row: the `mean` of its tokens', the `first` or the `last`."""
+    sizes = attention_mask.sum(dim=1)
+    if pooling == "mean":
+        return (hidden * attention_mask[..., None]).sum(dim=1) / sizes[:, None]
+    rows = torch.arange(len(hidden), device=hidden.device)
+    return hidden[:, 0] if pooling == "first" else hidden[rows, sizes - 1]

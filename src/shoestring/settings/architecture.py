@@ -75,6 +75,7 @@ class Architecture:
     first_norm: bool = True  # before the first block's attention
     shared_blocks: bool = False
     key_heads: int | None = None  # if queries share keys and values
+    window: int | None = None  # the farthest that a token attends, in an encoder
     qk_norm: bool = False
     qkv_bias: bool = False
     out_bias: bool = False

@@ -1,7 +1,7 @@
 """What the fine-tuning tasks share, and what each says of itself."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoestring.budget.flops import row_flops
-from shoestring.events import UpdatePlan
+from shoestring.events import ScoresJSON, UpdatePlan
 from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
 from shoestring.protocols import MicroBatches
@@ -108,6 +108,8 @@ class TaskSpec:
     batch_size: int = 16
     lr_factor: float = 1.0
     bare_quotes: bool = False  # in its files, quotation marks are text
+    # Simple alternatives by name, each scored on the held-out examples. See `baselines`.
+    baselines: Mapping[str, Callable[[TaskData], ScoresJSON]] = field(default_factory=dict)
     write_predictions: Callable[[Path, list[Cells]], None] = write_csv  # of a test split
     subtasks: Callable[[str], list[str]] | None = None  # of a suite, from its --data
 
