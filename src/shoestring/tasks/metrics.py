@@ -1,0 +1,84 @@
+"""The figures that tasks and their baselines share, and their standard errors."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from shoestring.events import Scores
+
+_RESAMPLES = 200  # which leaves a standard error uncertain by 5% of itself
+
+
+def class_figures(truths: np.ndarray, guesses: np.ndarray, f1_of_second: bool) -> dict[str, float]:
+    """As scikit-learn has them, whose checks of its input would take most of a bootstrap's time."""
+    truths, guesses = truths.astype(int), guesses.astype(int)
+    classes = max(2, truths.max() + 1, guesses.max() + 1)
+    true, guessed, right = (
+        np.bincount(labels, minlength=classes) / len(truths)
+        for labels in (truths, guesses, truths[truths == guesses])
+    )
+    occurs = true + guessed > 0
+    f1 = 2 * right / np.where(occurs, true + guessed, 1)
+    spread = math.sqrt((1 - true @ true) * (1 - guessed @ guessed))
+    return {
+        "f1": float(f1[1] if f1_of_second else f1[occurs].mean()),
+        "macro_f1": float(f1[occurs].mean()),
+        "matthews": float((right.sum() - true @ guessed) / spread) if spread else 0.0,
+    }
+
+
+def class_metrics(
+    truths: np.ndarray, guesses: np.ndarray, classes: int, f1_of_second: bool
+) -> tuple[dict[str, float], list[list[int]]]:
+    """With the confusion counts: a row for each true label, and a column for each guess."""
+    cells = truths.astype(int) * classes + guesses.astype(int)
+    counts = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+    return class_figures(truths, guesses, f1_of_second), counts.tolist()
+
+
+def number_metrics(truths: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
+    """A correlation that is undefined counts as 0."""
+    from scipy.stats import rankdata
+
+    if np.ptp(truths) == 0 or np.ptp(guesses) == 0:
+        return {"pearson": 0.0, "spearman": 0.0}
+    with np.errstate(all="ignore"):
+        return {
+            "pearson": float(np.corrcoef(truths, guesses)[0, 1]),
+            "spearman": float(np.corrcoef(rankdata(truths), rankdata(guesses))[0, 1]),
+        }
+
+
+def standard_errors(
+    figures: Callable[[np.ndarray], Mapping[str, float]], rows: int
+) -> dict[str, float]:
+    """By the bootstrap. `figures` scores the rows at the places that it is given."""
+    generator = np.random.default_rng(0)
+    samples = [figures(generator.integers(rows, size=rows)) for _ in range(_RESAMPLES)]
+    names = [name for name in samples[0] if all(name in sample for sample in samples)]
+    return {name: float(np.std([sample[name] for sample in samples], ddof=1)) for name in names}
+
+
+def with_standard_error(summarise: Callable[[Scores], Scores], metric: str, raw: Scores) -> Scores:
+    """What a task's `summarise` makes of the raw scores, with the standard error of `metric`.
+
+    That needs terms with a value for each row. A task that has none may give its own.
+    """
+    scores, rows, terms = summarise(raw), raw.examples, raw.per_example
+    by_row = bool(terms) and all(len(values) == rows for values in terms.values())
+    if "standard_error" in scores.metrics or metric not in scores.metrics or not by_row:
+        return scores
+
+    def resampled(places: np.ndarray) -> dict[str, float]:
+        drawn = {name: values[torch.from_numpy(places)] for name, values in terms.items()}
+        means = {name: float(values.double().mean()) for name, values in drawn.items()}
+        return summarise(Scores(rows, raw.metrics | means, drawn)).metrics
+
+    if metric in terms and terms[metric].ndim == 1:
+        error = float(terms[metric].double().std(correction=0)) / math.sqrt(rows)
+    else:
+        error = standard_errors(resampled, rows)[metric]
+    return replace(scores, metrics=scores.metrics | {"standard_error": error})
