@@ -58,6 +58,8 @@ def model_card(config: Architecture, tokenizer: Tokenizer, history: str) -> str:
 
 def _pipeline(config: Architecture) -> str | None:
     """Transformers has none for an encoder-decoder's text."""
+    if config.tags_tokens:
+        return "token-classification"
     if config.labels:
         return "text-classification"
     if config.decoder_layers:
@@ -81,6 +83,10 @@ def _usage(config: Architecture, tokenizer: Tokenizer) -> str:
         prompt = prompt.replace("[MASK]", "<mask>")
     trust = ", trust_remote_code=True" if FORMATS[config.design].modelling_file else ""
     limit = ", max_new_tokens=40" if pipeline == "text-generation" else ""
+    if config.tags_tokens:
+        limit = ', aggregation_strategy="first"'
+    elif config.is_multilabel:
+        limit = ", top_k=None"
     return (
         "from transformers import pipeline\n\n"
         f'model = pipeline("{pipeline}", NAME{trust})\nprint(model({prompt!r}{limit}))'

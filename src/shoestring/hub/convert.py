@@ -9,10 +9,11 @@ from shoestring.hub.formats.base import Format, HFConfig, Weights, older_keys
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.models.init import meta_model, model_from_weights
 from shoestring.models.transformer import Transformer
-from shoestring.settings.architecture import Architecture
+from shoestring.settings.architecture import DESIGNS, Architecture, TaskCard
 
 _TABLE, _HEAD = "embedding.tokens.weight", "head.weight"
 _TASK = "shoestring_task"
+_MULTILABEL = "multi_label_classification"
 _ORDER_PARTS = ("pooler.", "order.")
 # Older files store these. Transformers works them out afresh, or never uses them.
 _UNUSED = re.compile(
@@ -51,12 +52,28 @@ def _task_config(config: Architecture) -> HFConfig:
     if config.labels:
         hf_config["id2label"] = dict(enumerate(config.labels))
         hf_config["label2id"] = {label: number for number, label in enumerate(config.labels)}
-        hf_config["problem_type"] = _problem_type(config.labels)
+    if config.labels and not config.tags_tokens:
+        hf_config["problem_type"] = _problem_type(config)
     return hf_config
 
 
-def _problem_type(labels: tuple[str, ...]) -> str:
-    return "single_label_classification" if len(labels) > 1 else "regression"
+def _problem_type(config: Architecture) -> str:
+    if config.is_multilabel:
+        return _MULTILABEL
+    return "single_label_classification" if len(config.labels) > 1 else "regression"
+
+
+def _task_card(hf_config: HFConfig) -> TaskCard | None:
+    """The class and the problem type outrank our own note, which other trainers pass on."""
+    card, classes = hf_config.get(_TASK), str(hf_config.get("architectures"))
+    noted = (card or {}).get("name")
+    if "ForTokenClassification" in classes:
+        name = "tag"
+    elif "ForSequenceClassification" in classes and hf_config.get("problem_type") == _MULTILABEL:
+        name = "multilabel"
+    else:
+        return None if noted in ("tag", "multilabel") else card
+    return card if noted == name else TaskCard(name=name)
 
 
 def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[str]]:
@@ -65,6 +82,9 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
     hf_config = format.defaults | hf_config
     dropout = next((hf_config[key] for key in format.dropouts if key in hf_config), 0.0)
     config = Architecture(**format.to_switches(hf_config), dropout=dropout)
+    config = replace(config, task=_task_card(hf_config))
+    if config.tags_tokens and not DESIGNS[config.design].tags_tokens:
+        raise ValueError(f"token classification with {config.design} is not supported")
     format.require_supported(hf_config, config)
     tensors = {_canonical(name, format): tensor for name, tensor in tensors.items()}
     for twin in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
@@ -87,18 +107,23 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
     is_tied = is_tied and (head is None or torch.equal(head, gather(_TABLE)))
     has_transform = config.head_transform and find("transform.dense.weight") is not None
     is_classifier = "ForSequenceClassification" in str(hf_config.get("architectures"))
-    labels = _labels(hf_config, len(gather("classifier.weight"))) if is_classifier else ()
+    has_labels = is_classifier or config.tags_tokens
+    labels = _labels(hf_config, len(gather("classifier.weight"))) if has_labels else ()
     has_head = (is_tied or head is not None) and has_transform == config.head_transform
     config = replace(
         config,
         labels=labels,
-        task=hf_config.get(_TASK),
         tied=is_tied,
         token_head=has_head and not labels,
         head_transform=has_transform,
-        pooler=find("pooler.weight") is not None,
+        pooler=find("pooler.weight") is not None and not config.tags_tokens,
         order_head=find("order.weight") is not None and find("pooler.weight") is not None,
     )
+    if is_classifier and (problem := hf_config.get("problem_type")) not in (
+        None,
+        _problem_type(config),
+    ):
+        raise ValueError(f"problem_type={problem} with {len(labels)} labels is not supported")
     state = {ours: gather(ours) for ours in meta_model(config).state_dict()}
     used = {_canonical(name, format) for ours in state for name in format.their_names(ours, names)}
     shared = [state[ours] for ours in (_TABLE, "head_bias") if ours in state]
@@ -112,11 +137,8 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
 
 
 def _labels(hf_config: HFConfig, count: int) -> tuple[str, ...]:
-    named, problem = hf_config.get("id2label", {}), hf_config.get("problem_type")
-    labels = tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
-    if problem not in (None, _problem_type(labels)):
-        raise ValueError(f"problem_type={problem} with {count} labels is not supported")
-    return labels
+    named = hf_config.get("id2label", {})
+    return tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
 
 
 def _canonical(name: str, format: Format) -> str:

@@ -1,5 +1,7 @@
 """Using a fine-tuned model: labelling new rows, or scoring labelled ones."""
 
+import logging
+
 from shoestring.distributed.device import Hardware
 from shoestring.engine.evaluate import evaluate
 from shoestring.errors import InputError
@@ -13,8 +15,12 @@ from shoestring.tasks.base import task_of, task_spec
 from shoestring.tasks.columns import to_examples
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.tasks.examples import Cells, TaskData
+from shoestring.tasks.sentences import read_untagged
 from shoestring.tasks.tabular import read_as_trained
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.units import counted
+
+log = logging.getLogger(__name__)
 
 
 def predict_rows(
@@ -25,8 +31,16 @@ def predict_rows(
     if not config.labels and not config.task:
         raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `generate`.")
     settings = _settings(request, config, name, task_of(config))
-    rows, fields = read_as_trained(settings, config, None)
-    examples, hardware = to_examples(rows, fields, None), Hardware.choose(settings)
+    if config.tags_tokens:
+        rows, fields, examples = read_untagged(settings, config)
+    else:
+        rows, fields = read_as_trained(settings, config, None)
+        examples = to_examples(rows, fields, None)
+    if empty := [place for (place, _), found in zip(rows, examples, strict=True) if not found]:
+        log.warning(
+            f"No prediction for {counted(len(empty), 'row')} without text, the first at {empty[0]}."
+        )
+    hardware = Hardware.choose(settings)
     data_module = FinetuneDataModule(TaskData(fields, [], {}), tokenizer, config, settings)
     module = data_module.module(model, settings).to(hardware.device)
     found = iter(data_module.predict(module, [*filter(None, examples)], hardware))

@@ -47,7 +47,8 @@ class Transformer(nn.Module):
         self.order = Projection(width, 2, bias=True) if config.order_head else None
         self.classifier = None
         if config.labels:
-            self.classifier = Projection(width, len(config.labels), bias=not config.causal)
+            has_bias = config.tags_tokens or not config.causal
+            self.classifier = Projection(width, len(config.labels), bias=has_bias)
 
     @property
     def head_weight(self) -> Tensor:

@@ -106,6 +106,15 @@ class Architecture:
         return self.family_spec.causal
 
     @property
+    def tags_tokens(self) -> bool:
+        """Whether its classifier reads each token, not the whole row."""
+        return (self.task or {}).get("name") == "tag"
+
+    @property
+    def is_multilabel(self) -> bool:
+        return (self.task or {}).get("name") == "multilabel"
+
+    @property
     def table_width(self) -> int:
         return self.embedding_width or self.width
 
@@ -144,8 +153,10 @@ class Design:
     free_head_width: bool = False
     table_limit: int | None = None  # the widest that a factorized embedding is made
     bigrams: bool = False
+    sliding_window: bool = False
     sentence_order: bool = False
     transform_classifier: bool = False  # its classifier follows the head's transform, not a pooler
+    tags_tokens: bool = True  # a ForTokenClassification class holds all its layers
 
     @property
     def family(self) -> Family:
@@ -160,7 +171,12 @@ _BARE_ENCODER = _LAYER_NORM | _ENCODER
 # Named after the model type of their export.
 DESIGNS = {
     "qwen3": Design({"qk_norm": True}, free_head_width=True),
-    "gpt-max": Design({"qk_norm": True, "pointer_width": 32}, free_head_width=True, bigrams=True),
+    "gpt-max": Design(
+        {"qk_norm": True, "pointer_width": 32},
+        free_head_width=True,
+        bigrams=True,
+        tags_tokens=False,
+    ),
     "qwen2": Design({"qkv_bias": True}),
     "llama": Design({}, free_head_width=True),
     "mistral": Design({}, free_head_width=True),
@@ -183,14 +199,17 @@ DESIGNS = {
         _BARE_ENCODER
         | {"norm_bias": False, "first_norm": False, "head_transform": True, "pooling": "mean"},
         transform_classifier=True,
+        sliding_window=True,
     ),
     "crammed-bert": Design(
         _BARE_ENCODER
         | {"norm_eps": 1e-12, "positions": "sinusoid", "tied": True, "pooling": "first"},
         (2, 2),
+        tags_tokens=False,
     ),
     "t5": Design(
         {"family": "seq2seq", "positions": "relative", "activation": "gelu_new"},
         free_head_width=True,
+        tags_tokens=False,
     ),
 }

@@ -1,9 +1,12 @@
 """Which columns hold the text and the target, and what their cells mean."""
 
+import ast
+import json
 import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shoestring.data.reading.fields import LIKELY, is_prose, plain
@@ -137,6 +140,17 @@ def _texts(
 
 def text_of(cell: Any) -> str:
     return "" if cell is None or cell != cell else str(cell).strip()
+
+
+def list_of(cell: Any) -> list[Any] | None:
+    """The cell as a list, if it is one or spells one as JSON or Python does."""
+    if isinstance(cell, str) and re.fullmatch(r"(?s)\s*\[.*\]\s*", cell):
+        for parse in (json.loads, ast.literal_eval):
+            # Python would join the strings of NumPy's ['a' 'b'].
+            if parse is json.loads or not re.search(r"\w['\"]\s+['\"]\w", cell):
+                with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                    return list_of(parse(cell.strip()))
+    return cell if isinstance(cell, list) else None
 
 
 def label_of(cell: Any) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ def tabular_task(module: type[FinetuneTask], target: Target, metric: str, **more
 
     def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
         rows, fields = read_as_trained(settings, config, target)
+        if target.is_class and config.labels:
+            require_known(_label_places(rows, fields, target), config.labels)
         return TaskData(fields, [], {"dev": labelled(rows, fields, target)})
 
     return TaskSpec(module, metric, lambda s, _: load_table(s, target), load_held_out, **more)
@@ -52,18 +54,65 @@ def load_table(settings: Settings, target: Target) -> TaskData:
 
     train, valid, test = map(read, _files(settings))
     fields = find_fields(train, settings, target)
-    if not valid:
-        train, valid = _split(train, fields, settings)
-    elif settings.task.group_field:
-        _warn_of_shared_groups(train, valid, settings.task.group_field)
+    train, valid = held_apart(train, valid, fields, settings)
     data = TaskData(
         fields, labelled(train, fields, target), {"dev": labelled(valid, fields, target)}
     )
     if test:
         data.tests["test"] = [found or Example("") for found in to_examples(test, fields, None)]
     if target.is_class:
-        _settle_labels(data)
+        _settle_labels(data, _label_places(valid, fields, target))
     return data
+
+
+def held_apart(
+    train: list[Row], valid: list[Row], fields: Fields, settings: Settings
+) -> tuple[list[Row], list[Row]]:
+    """Training and held-out rows. Without `valid`, they are drawn from `train`."""
+    if not valid:
+        return _split(train, fields, settings)
+    if settings.task.group_field:
+        _warn_of_shared_groups(train, valid, settings.task.group_field)
+    return train, valid
+
+
+def _label_places(rows: list[Row], fields: Fields, target: Target) -> dict[str, str]:
+    """Where each label first stands."""
+    places: dict[str, str] = {}
+    for (place, _), example in zip(rows, to_examples(rows, fields, target), strict=True):
+        if example:
+            places.setdefault(example.target, place)
+    return places
+
+
+def label_numbers(labels: Sequence[str]) -> Callable[[str], int | None]:
+    """Failing its exact spelling, a label goes in any letter case, or as its number."""
+    exact = {label: n for n, label in enumerate(labels)}
+    loose = {str(n): n for n in range(len(labels))} | {x.casefold(): n for x, n in exact.items()}
+    return lambda label: exact.get(label, loose.get(label.casefold()))
+
+
+def require_known(places: Mapping[str, str], labels: Sequence[str]) -> None:
+    number_of = label_numbers(labels)
+    for label, place in places.items():
+        if number_of(label) is None:
+            raise InputError(
+                f"{place}: The model has no label '{label[:40]}'. It has {', '.join(labels[:20])}."
+            )
+
+
+def warn_of_untaught(places: Mapping[str, str]) -> None:
+    if places:
+        label, place = next(iter(places.items()))
+        log.warning(
+            f"These labels are only in held-out rows: {', '.join(sorted(places)[:10])}. "
+            f"The first is '{label[:40]}' at {place}."
+        )
+
+
+def in_order(labels: Iterable[str]) -> tuple[str, ...]:
+    """Whole numbers by their value, and then the rest by the alphabet."""
+    return tuple(sorted(labels, key=lambda x: (len(x) if x.isdigit() else 99, x.casefold(), x)))
 
 
 def read_as_trained(
@@ -149,7 +198,7 @@ def _warn_of_shared_groups(train: list[Row], valid: list[Row], column: str) -> N
         )
 
 
-def _settle_labels(data: TaskData) -> None:
+def _settle_labels(data: TaskData, held_out: Mapping[str, str]) -> None:
     """Labels that differ only in letter case are one, spelt the most common way."""
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for example in (*data.train, *data.valid["dev"]):
@@ -166,18 +215,20 @@ def _settle_labels(data: TaskData) -> None:
             f"{len(data.train):,} training rows. Name another with --set task.label_field=NAME, or "
             "use --task regress or seq2seq."
         )
-    if untaught := sorted(set(usual.values()) - taught):
-        log.warning(f"These labels are only in held-out rows: {', '.join(untaught[:10])}.")
-    by_value = sorted(usual.values(), key=lambda x: (len(x) if x.isdigit() else 99, x.casefold()))
-    data.labels = tuple(by_value)
+    warn_of_untaught({x: at for x, at in held_out.items() if usual[x.casefold()] not in taught})
+    data.labels = in_order(usual.values())
 
 
 def read_rows(
     files: Iterable[Path], data: DataSettings, columns: tuple[str, ...], bare_quotes: bool = False
 ) -> list[Row]:
+    return rows_of(files, Reading(data, columns=columns, bare_quotes=bare_quotes))
+
+
+def rows_of(files: Iterable[Path], reading: Reading) -> list[Row]:
     """Each line of plain text is a row."""
     rows: list[Row] = []
-    reading = Reading(data, rows=rows, columns=columns, bare_quotes=bare_quotes)
+    reading.rows = rows
     for file in files:
         before = len(rows)
         for document in read_documents(file, reading):
@@ -186,7 +237,7 @@ def read_rows(
         if len(rows) == before:
             raise InputError(f"{file} has no rows. Fill it, or leave it out.")
     for notice in reading.notices():
-        if not (bare_quotes and "no header row" in notice):  # as CoLA is published
+        if not (reading.bare_quotes and "no header row" in notice):  # as CoLA is published
             log.warning(notice)
     return rows
 

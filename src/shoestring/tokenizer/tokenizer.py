@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -101,13 +101,23 @@ class Tokenizer:
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        return [each.ids for each in self._encodings(self._encoder.encode_batch_fast, texts)]
+
+    def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[list[int], list[int]]]:
+        """The ids of each text, and the character at which each token ends."""
+        encodings = self._encodings(self._encoder.encode_batch, texts)
+        return [(each.ids, [end for _, end in each.offsets]) for each in encodings]
+
+    @staticmethod
+    def _encodings(
+        encode: Callable[..., list[tokenizers.Encoding]], texts: Sequence[str]
+    ) -> list[tokenizers.Encoding]:
         try:
-            encodings = self._encoder.encode_batch_fast(texts, add_special_tokens=False)
+            return encode(texts, add_special_tokens=False)
         except Exception as error:  # the library raises nothing more specific
             raise InputError(
                 f"The tokenizer cannot spell this text: {error}. Choose another data.tokenizer."
             ) from error
-        return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from shoestring.errors import InputError
 from shoestring.settings.schema import DataSettings
@@ -27,6 +27,8 @@ class Reading:
     rows: list[tuple[str, dict[str, Any]]] | None = None
     columns: tuple[str, ...] = ()  # further names that mark a table's header
     bare_quotes: bool = False  # where in doubt, quotation marks are text
+    keeps_lists: bool = False  # in rows, where otherwise a list of strings is one text
+    words: Literal["tagged", "any"] | None = None  # sentences are wanted, so CoNLL is read
 
     def note(self, message: str, place: str) -> None:
         """Each message is said once, with the places that it applies to."""

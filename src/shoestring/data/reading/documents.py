@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from shoestring.data.reading import kinds, unpacking
+from shoestring.data.reading.conll import looks_like_conll, read_conll
 from shoestring.data.reading.context import DEEPEST_ARCHIVE, Reading
 from shoestring.data.reading.decoding import (
     NotTextError,
@@ -105,6 +106,9 @@ class _File:
             raise NotTextError(f"{name} is not text. Convert it to one of these: {kinds.READ}.")
         chunks = decode(file, name, self._reading)
         start = next(filter(None, chunks), "")
+        is_json = kind == "json" or (kind is None and looks_like_json(start))
+        if self._reading.words and not is_json and looks_like_conll(name, start, self._reading):
+            return read_conll(chain([start], chunks), name, self._reading)
         if kinds.suffix_of(name) == "txt" and looks_like_a_table(
             start, "\t", self._reading.columns
         ):

@@ -26,7 +26,7 @@ def read_records(
     records: Iterable[Record], damage: Damage, reading: Reading, field: str | None = None
 ) -> Iterator[Document]:
     if reading.rows is not None:
-        reading.rows += _whole_rows(records, damage)
+        reading.rows += _whole_rows(records, damage, reading.keeps_lists)
         return
     if not field:
         field, records = find_field(records, damage.name, reading)
@@ -64,10 +64,13 @@ def find_field(
     return choose_field(rows, name, reading) if rows else "text", chain(sample, records)
 
 
-def _whole_rows(records: Iterable[Record], damage: Damage) -> Iterator[Record]:
+def _whole_rows(records: Iterable[Record], damage: Damage, keeps_lists: bool) -> Iterator[Record]:
     for place, value in records:
-        row = dict(_leaves(value)) if isinstance(value, Mapping) else {"text": value}
-        if any(isinstance(v, str) and first_undecoded(v) is not None for v in row.values()):
+        row = (
+            dict(_leaves(value, "", keeps_lists)) if isinstance(value, Mapping) else {"text": value}
+        )
+        cells = chain.from_iterable(v if isinstance(v, list) else [v] for v in row.values())
+        if any(isinstance(v, str) and first_undecoded(v) is not None for v in cells):
             damage.add(place, _UNDECODED)
         else:
             damage.sound += 1
@@ -113,12 +116,14 @@ def _unclear(problem: str, fields: Iterable[str]) -> InputError:
     )
 
 
-def _leaves(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(
+    row: Mapping[str, Any], prefix: str = "", keeps_lists: bool = False
+) -> Iterator[tuple[str, Any]]:
     for key, value in row.items():
         if isinstance(value, Mapping) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from _leaves(value, f"{prefix}{key}.", keeps_lists)
         else:
-            yield f"{prefix}{key}", _joined(value)
+            yield f"{prefix}{key}", value if keeps_lists else _joined(value)
 
 
 def _joined(value: Any) -> Any:

@@ -141,6 +141,10 @@ def _rows_within(value: Any, name: str, reading: Reading) -> list[Any] | None:
     rows = [*value.values()]
     if len(rows) > 1 and all(key.isdigit() and isinstance(value[key], dict) for key in value):
         return rows
+    if reading.words and not any(
+        isinstance(v, list) and v and isinstance(v[0], dict) for v in rows
+    ):
+        return None  # its lists are the words and tags of one sentence
     names = (plain(field),) if field else LIKELY
     for key, column in ((key, value[key]) for key in value if plain(key) in names):
         cells = list(column.values()) if isinstance(column, dict) else column

@@ -53,6 +53,8 @@ class Format:
         raise NotImplementedError
 
     def class_name(self, config: Architecture) -> str:
+        if config.tags_tokens:
+            return f"{self.stem}ForTokenClassification"
         return self.stem + ("ForSequenceClassification" if config.labels else _HEADS[config.family])
 
     def to_config(self, config: Architecture) -> HFConfig:

@@ -41,7 +41,7 @@ class Gpt2(Format):
             "embedding.positions": "~wpe",
             "stack.final_norm": "~ln_f",
             "head": "lm_head",
-            "classifier": "score",
+            "classifier": "classifier" if config.tags_tokens else "score",
         }
 
     def class_name(self, config: Architecture) -> str:

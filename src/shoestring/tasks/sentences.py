@@ -1,0 +1,227 @@
+"""Sentences as lists of words with their tags, from CoNLL files, JSON or tables."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shoestring.data.reading.conll import WORD_LINES, is_named_conll
+from shoestring.data.reading.context import Reading
+from shoestring.data.reading.fields import plain
+from shoestring.data.reading.kinds import is_hidden
+from shoestring.data.reading.sources import find_files, matches
+from shoestring.errors import InputError
+from shoestring.settings.architecture import Architecture, TaskCard
+from shoestring.settings.schema import Settings
+from shoestring.tasks.columns import Columns, label_of, list_of, text_of, usable
+from shoestring.tasks.examples import Example, Fields, Row, TaskData
+from shoestring.tasks.tabular import (
+    DEV,
+    TEST,
+    TRAIN,
+    held_apart,
+    in_order,
+    require_known,
+    rows_of,
+    split_files,
+    warn_of_untaught,
+)
+from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.units import counted
+
+log = logging.getLogger(__name__)
+
+_WORDS = ("tokens", "words", "form", "text", "sentence")
+_TAGS = ("tags", "labels", "ner_tags", "ner", "upos", "pos_tags", "pos", "tag", "label")
+_MOST_TAGS = 10_000
+_OPENING, _CLOSING = '"([{“‘«¿¡', '")]}”’».,;:!?…'
+
+
+class Sentence(NamedTuple):
+    """The target of an example."""
+
+    words: list[str]
+    tags: list[str]  # empty if they are to be predicted
+
+
+def load_sentences(settings: Settings, _: Tokenizer) -> TaskData:
+    train_files, valid_files, test_files = _splits(settings)
+    train, valid = _read(train_files, settings), _read(valid_files, settings)
+    fields = _fields(train, settings, {})
+    train, valid = held_apart(train, valid, fields, settings)
+    (taught, taught_at), (held, held_at) = _tagged(train, fields), _tagged(valid, fields)
+    if not 1 < len(taught_at) <= _MOST_TAGS:
+        problem = f"the column '{fields.label}' has {len(taught_at):,} different tags. There are"
+        raise _columns(train).unclear(problem, _columns(train).values, "task.label_field")
+    warn_of_untaught({tag: place for tag, place in held_at.items() if tag not in taught_at})
+    data = TaskData(fields, taught, {"dev": held}, labels=in_order(taught_at | held_at))
+    if test := _read(test_files, settings, needs_tags=False):
+        found = _untagged(test, _fields(test, settings, {"text": fields.text}, needs_tags=False))
+        data.tests["test"] = [each or _example([], []) for each in found]
+    return data
+
+
+def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
+    folder = Path(settings.corpus[0]).expanduser()
+    dev = _split_files(folder, DEV) if len(settings.corpus) == 1 and folder.is_dir() else []
+    if dev:
+        log.info(f"Scoring {', '.join(file.name for file in dev)}.")
+    rows = _read(dev or _find(settings.corpus), settings)
+    fields = _fields(rows, settings, config.task or {})
+    examples, places = _tagged(rows, fields)
+    require_known(places, config.labels)
+    return TaskData(fields, [], {"dev": examples})
+
+
+def read_untagged(
+    settings: Settings, config: Architecture
+) -> tuple[list[Row], Fields, list[Example | None]]:
+    """Rows of running text gain the `tokens` that it was split into."""
+    rows = _read(_find(settings.corpus), settings, needs_tags=False)
+    fields = _fields(rows, settings, config.task or {}, needs_tags=False)
+    examples = _untagged(rows, fields)
+    for (_, row), example in zip(rows, examples, strict=True):
+        row.pop(WORD_LINES, None)
+        if not isinstance(row.get(fields.text), list):
+            row["tokens"] = example.target.words if example else []
+    return rows, fields, examples
+
+
+def split_words(text: str) -> list[str]:
+    """At spaces, and around the punctuation at either end of a word."""
+    words: list[str] = []
+    for chunk in text.split():
+        opened = chunk.lstrip(_OPENING)
+        word = opened.rstrip(_CLOSING)
+        if initials := re.match(r"([^\W\d]\.){2,}", opened):
+            word = max(word, initials[0], key=len)
+        if re.search(r"\w", word):
+            closing = re.findall(r"\.+|.", opened.removeprefix(word))
+            words += [*chunk.removesuffix(opened), word, *closing]
+        else:
+            words.append(chunk)
+    return words
+
+
+def _splits(settings: Settings) -> tuple[list[Path], list[Path], list[Path]]:
+    folder, valid = Path(settings.corpus[0]).expanduser(), _find(settings.valid)
+    if len(settings.corpus) == 1 and folder.is_dir() and (train := _split_files(folder, TRAIN)):
+        splits = train, valid or _split_files(folder, DEV), _split_files(folder, TEST)
+        roles = zip(("training", "validation", "test"), splits, strict=True)
+        named = (f"{' and '.join(f.name for f in files)} for {x}" for x, files in roles if files)
+        log.info(f"Taking {', '.join(named)}.")
+        return splits
+    spared = {file.resolve() for file in valid}
+    if not (train := [file for file in _find(settings.corpus) if file.resolve() not in spared]):
+        raise InputError("--valid takes in all of --data. Name other files.")
+    return train, valid, []
+
+
+def _split_files(folder: Path, split: str) -> list[Path]:
+    """Those with the split as a word of their name. A treebank has its raw text beside them."""
+    word = re.compile(rf"(?<![a-z]){split}(?![a-z])", re.IGNORECASE)
+    named = [file for file in _files_in(folder) if word.search(file.name)]
+    return [f for f in named if is_named_conll(f.name)] or split_files(folder, split) or named
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [
+        file for file in sorted(folder.iterdir()) if file.is_file() and not is_hidden(file.name)
+    ]
+
+
+def _find(names: Iterable[str]) -> list[Path]:
+    found = []
+    for name in names:
+        path = Path(name).expanduser()
+        near = _files_in(path) if path.is_dir() else [] if path.exists() else matches(str(path))
+        found += sorted(file for file in near if is_named_conll(file.name)) or find_files([name])
+    return found
+
+
+def _read(files: Iterable[Path], settings: Settings, needs_tags: bool = True) -> list[Row]:
+    named = filter(None, (settings.data.text_field, settings.task.label_field))
+    columns = (*_WORDS, *_TAGS, *map(plain, named))
+    reading = Reading(settings.data, columns=columns, keeps_lists=True)
+    reading.words = "tagged" if needs_tags else "any"
+    return rows_of(files, reading)
+
+
+def _columns(rows: Sequence[Row]) -> Columns:
+    columns = Columns(rows)
+    columns.values.pop(WORD_LINES, None)
+    return columns
+
+
+def _fields(
+    rows: Sequence[Row], settings: Settings, card: TaskCard, needs_tags: bool = True
+) -> Fields:
+    columns, asked = _columns(rows), settings.data.text_field
+    words = columns.first_of(filter(None, (*_WORDS[:3], card.get("text"), *_WORDS[3:])))
+    if asked:
+        words = columns.named(asked, "data.text_field")
+    if words is None:
+        problem = "it is unclear which column holds the words"
+        raise columns.unclear(problem, columns.values, "data.text_field")
+    if not needs_tags:
+        return Fields(words, None, None)
+    if asked := settings.task.label_field:
+        return Fields(words, None, columns.named(asked, "task.label_field"))
+    others = [name for name in columns.values if name != words]
+    if not others:
+        raise InputError(f"{columns.file} has words and no tags. Add a column `tags`.")
+    trained = columns.first_of(filter(None, [card.get("label")]))
+    last = others[-1:] if WORD_LINES in rows[0][1] or len(others) == 1 else []
+    likely = [trained] if trained else [name for name in others if plain(name) in _TAGS] or last
+    if len(likely) != 1:
+        problem = "it is unclear which column holds the tags"
+        raise columns.unclear(problem, likely or others, "task.label_field")
+    if others[1:] and not trained:
+        log.info(f"Taking the tags from column '{likely[0]}'. Set task.label_field to change it.")
+    return Fields(words, None, likely[0])
+
+
+def _items(cell: Any) -> list[Any]:
+    return text_of(cell).split() if (items := list_of(cell)) is None else items
+
+
+def _example(words: list[str], tags: list[str]) -> Example:
+    return Example(" ".join(words), None, Sentence(words, tags))
+
+
+def _words(items: Sequence[Any], place: str) -> list[str]:
+    words = [*map(text_of, items)]
+    if not all(words):
+        raise InputError(f"{place}: word {words.index('') + 1} is empty. Fill it in or remove it.")
+    return words
+
+
+def _tagged(rows: Sequence[Row], fields: Fields) -> tuple[list[Example], dict[str, str]]:
+    """With the place where each tag first stands."""
+    columns, places = _columns(rows), dict[str, str]()
+    text = columns.named(fields.text, "data.text_field")
+    label = columns.named(str(fields.label), "task.label_field")
+    examples: list[Example | None] = []
+    for place, row in rows:
+        words, tags = _words(_items(row.get(text)), place), [*map(label_of, _items(row.get(label)))]
+        if len(words) != len(tags) or not all(tags):
+            raise InputError(
+                f"{place} has {counted(len(words), 'token')} and "
+                f"{counted(len([*filter(None, tags)]), 'tag')}. Give each token one tag."
+            )
+        for tag, line in zip_longest(tags, row.get(WORD_LINES, ())):
+            if tag not in places:
+                places[tag] = f"{place.rpartition(', ')[0]}, line {line}" if line else place
+        examples.append(_example(words, tags) if words else None)
+    return usable(rows, examples), places
+
+
+def _untagged(rows: Sequence[Row], fields: Fields) -> list[Example | None]:
+    def example(place: str, cell: Any) -> Example | None:
+        is_prose = list_of(cell) is None and plain(fields.text) not in _WORDS[:3]
+        words = split_words(text_of(cell)) if is_prose else _words(_items(cell), place)
+        return _example(words, []) if words else None
+
+    return [example(place, row.get(fields.text)) for place, row in rows]

@@ -1,0 +1,190 @@
+"""Token classification: a tag for each word, read at its first token."""
+
+import logging
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoestring.errors import InputError
+from shoestring.events import Scores, UpdatePlan
+from shoestring.protocols import MicroBatches, Term
+from shoestring.settings.architecture import DESIGNS, Architecture
+from shoestring.settings.schema import Settings
+from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
+from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
+from shoestring.tasks.sentences import load_held_out, load_sentences
+from shoestring.tasks.tabular import label_numbers
+from shoestring.tasks.tag_scores import tag_metrics
+from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
+from shoestring.tokenizer.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Window(NamedTuple):
+    """As much of a sentence as fits in a row. An encoded sentence's target is a list of them."""
+
+    ids: list[int]
+    firsts: list[int]  # the position of each word's first token
+    tags: list[int]
+
+
+class TaggedBatch(NamedTuple):
+    inputs: Tensor
+    attention_mask: Tensor
+    firsts: Tensor  # among the positions of all rows, end to end
+    targets: Tensor
+    sizes: Tensor  # words in each sentence
+
+
+class Tagging(FinetuneTask):
+    head, needs_every_example = "tags", True
+
+    @classmethod
+    def require_model(cls, config: Architecture, name: str, task: str) -> None:
+        if not DESIGNS[config.design].tags_tokens:
+            able = ", ".join(key for key, design in DESIGNS.items() if design.tags_tokens)
+            raise InputError(
+                f"{name} has the design {config.design}, which no token-classification class "
+                f"holds whole. For the task {task}, start from one of these: {able}."
+            )
+
+    @classmethod
+    def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
+        transforms = DESIGNS[config.design].transform_classifier
+        return replace(
+            config, labels=data.labels, token_head=False, head_transform=transforms, pooler=False
+        )
+
+    @classmethod
+    def head_lr(cls, config: Architecture, data: TaskData) -> float:
+        return 0.16
+
+    @classmethod
+    def encode(
+        cls,
+        examples: Sequence[Example],
+        tokenizer: Tokenizer,
+        config: Architecture,
+        settings: Settings,
+    ) -> list[Encoded]:
+        specials, roles = special_ids(Vocabulary.of(tokenizer), config), template(config, False)
+        at, number_of = roles.index("$A"), label_numbers(config.labels)
+        before, after = ([specials[role] for role in x] for x in (roles[:at], roles[at + 1 :]))
+        room = max(1, settings.data.length - len(before) - len(after))
+        spelt = tokenizer.encode_with_ends([example.text for example in examples])
+        encoded = []
+        for example, (ids, ends) in zip(examples, spelt, strict=True):
+            words, ids = example.target.words, ids or [specials["eos"]]
+            tags = [number_of(tag) or 0 for tag in example.target.tags] or [0] * len(words)
+            starts = [*accumulate((len(word) + 1 for word in words), initial=0)][:-1]
+            # A word that the tokenizer deletes is read at its neighbour.
+            firsts = [min(bisect_right(ends, start), len(ids) - 1) for start in starts]
+            windows = []
+            for begin, end in _spans(firsts, len(ids), room):
+                inside = slice(bisect_left(firsts, begin), bisect_left(firsts, end))
+                positions = [first - begin + len(before) for first in firsts[inside]]
+                windows.append(Window([*before, *ids[begin:end], *after], positions, tags[inside]))
+            encoded.append(_joined(windows))
+        if split := sum(len(each.target) > 1 for each in encoded):
+            log.info(f"Split to fit data.length={settings.data.length}: {split:,} sentences.")
+        windows = [window for each in encoded for window in each.target]
+        if shared := sum(len(window.firsts) - len({*window.firsts}) for window in windows):
+            log.warning(f"Read at a neighbour, having no token of their own: {shared:,} words.")
+        return encoded
+
+    def target_count(self, example: Encoded) -> int:
+        return sum(len(window.tags) for window in example.target)
+
+    def collate(self, examples: Sequence[Encoded], plan: UpdatePlan) -> MicroBatches:
+        """Window by window, so that a long sentence needs no more memory than a short one."""
+        windows = [window for example in examples for window in example.target if window.tags]
+        return super().collate([_joined([window]) for window in windows], plan)
+
+    def batch(self, examples: Sequence[Encoded]) -> TaggedBatch:
+        windows: list[Window] = [window for example in examples for window in example.target]
+        inputs, attention_mask = padded([window.ids for window in windows], self.vocab.pad)
+        length = inputs.shape[1]
+        return TaggedBatch(
+            inputs,
+            attention_mask,
+            _longs(row * length + at for row, each in enumerate(windows) for at in each.firsts),
+            _longs(chain.from_iterable(window.tags for window in windows)),
+            _longs(map(self.target_count, examples)),
+        )
+
+    def _logits(self, batch: TaggedBatch) -> Tensor:
+        rows = len(batch.inputs) if self.training else self._eval_batch
+        parts = zip(batch.inputs.split(rows), batch.attention_mask.split(rows), strict=True)
+        hidden = torch.cat([self.model.hidden(*part) for part in parts])
+        return self.model.logits(self.model.transform(hidden.flatten(0, 1)[batch.firsts]))
+
+    def forward(self, batch: TaggedBatch) -> dict[str, Term]:
+        logits, targets = self._logits(batch), batch.targets
+        if self.sample_labels:
+            targets = logits.softmax(dim=1).multinomial(1)[:, 0]
+        guesses, count = logits.argmax(dim=1), len(targets)
+        terms = {
+            "loss": Term(F.cross_entropy(logits, targets, reduction="sum"), count),
+            "accuracy": Term((guesses == targets).sum(), count),
+        }
+        kept = {} if self.training else {"guess": guesses, "truth": targets, "size": batch.sizes}
+        return terms | {name: Term(each.sum(), len(each), each) for name, each in kept.items()}
+
+    def summarise(self, scores: Scores) -> Scores:
+        labels, sizes = self.model.config.labels, scores.per_example["size"].tolist()
+        truths, guesses = (
+            [[labels[n] for n in tags.tolist()] for tags in scores.per_example[name].split(sizes)]
+            for name in ("truth", "guess")
+        )
+        metrics = {"loss": scores.metrics["loss"]} | tag_metrics(truths, guesses, labels)
+        return Scores(scores.examples, metrics)
+
+    def predictions(self, batch: TaggedBatch) -> list[Cells]:
+        chances, best = self._logits(batch).softmax(dim=1).max(dim=1)
+        labels, sizes = self.model.config.labels, batch.sizes.tolist()
+        return [
+            {"prediction": [labels[n] for n in tags.tolist()], "confidence": chance.tolist()}
+            for tags, chance in zip(best.split(sizes), chances.split(sizes), strict=True)
+        ]
+
+
+def _spans(firsts: Sequence[int], total: int, room: int) -> Iterator[tuple[int, int]]:
+    """Runs of tokens of like length, which end between words unless one word fills a run."""
+    begin = 0
+    while (left := total - begin) > room:
+        end = begin + math.ceil(left / math.ceil(left / room))
+        last = max(firsts[: bisect_right(firsts, end)][-1:], default=0)
+        end = last if last > begin else end
+        yield begin, end
+        begin = end
+    yield begin, total
+
+
+def _joined(windows: list[Window]) -> Encoded:
+    ids = [token for window in windows for token in window.ids]
+    return Encoded(ids, len(ids), False, windows)
+
+
+def _longs(numbers: Iterable[int]) -> Tensor:
+    return torch.tensor([*numbers], dtype=torch.long)
+
+
+TAG = TaskSpec(
+    Tagging,
+    "accuracy",
+    load_sentences,
+    load_held_out,
+    examples=(
+        {"tokens": ["Ada", "Byron", "left", "."], "tags": ["B-PER", "I-PER", "O", "O"]},
+        {"tokens": ["We", "saw", "Rome"], "tags": ["O", "O", "B-LOC"]},
+    ),
+    packages=("sklearn", "seqscore"),
+)
