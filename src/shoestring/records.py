@@ -24,6 +24,7 @@ class TaskSummary(TypedDict):
     valid: ScoresJSON  # the medians
     seeds: dict[str, ScoresJSON | None]
     median_run: str
+    baselines: NotRequired[dict[str, ScoresJSON]]
 
 
 class Summary(MethodSummary):
@@ -46,6 +47,8 @@ class Summary(MethodSummary):
     sample: str | None
     data: NotRequired[dict[str, int]]
     valid: ScoresJSON | None
+    baselines: NotRequired[dict[str, ScoresJSON]]  # of fine-tuning
+    baseline_seconds: NotRequired[float]
     tasks: NotRequired[dict[str, TaskSummary]]
     dry_run: NotRequired[bool]
 

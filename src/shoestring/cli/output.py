@@ -4,11 +4,12 @@ import logging
 import shlex
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import shoestring
 from shoestring.distributed.env import is_worker
+from shoestring.tasks.verdict import figure, verdict
 from shoestring.utils.console import printable, say
 from shoestring.utils.files import to_json
 from shoestring.utils.units import counted, format_count, format_duration
@@ -65,18 +66,54 @@ def show(result: object, text: str, as_json: bool) -> None:
     say(to_json(result) if as_json else printable(text), sys.stdout)
 
 
-def describe_scores(scores: "ScoresJSON", noun: str = "window") -> str:
+def describe_scores(scores: "ScoresJSON", noun: str = "window", metric: str | None = None) -> str:
+    """The standard error stands beside `metric`, if that is known."""
     if None in scores.values():
         return "not a number"
     figures = [
-        _FIGURES.get(name, name.replace("_", " ") + " {:.3f}").format(value)
+        f"{_title(name)} {figure(scores, name)}"
+        if name == metric
+        else _FIGURES.get(name, name.replace("_", " ") + " {:.3f}").format(value)
         for name, value in sorted(scores.items(), key=lambda item: item[0] != "bits_per_byte")
-        if isinstance(value, float)
+        if isinstance(value, float) and not (metric in scores and name == "standard_error")
     ]
     lines = [f"{', '.join(figures)}, over {counted(scores['examples'], noun)}"]
     for name, source in scores.get("sources", {}).items():
-        lines.append(f"  {name}: {describe_scores(source | {'confusion': {}}, noun)}")
+        lines.append(f"  {name}: {describe_scores(source | {'confusion': {}}, noun, metric)}")
     return "\n".join(lines + _confusion(**scores.get("confusion", {})))
+
+
+def _title(metric: str) -> str:
+    return "ROUGE-L" if metric == "rouge_l" else metric.replace("_", " ")
+
+
+def _beside_baselines(
+    valid: "ScoresJSON", baselines: Mapping[str, "ScoresJSON"], metric: str
+) -> list[str]:
+    rows = {"this model": valid, **baselines}
+    width = 2 + max(map(len, rows))
+    lines = [f"{name:{width}}{_title(metric)} {figure(rows[name], metric)}" for name in rows]
+    return [*lines, *filter(None, [verdict(valid, baselines, metric)])] if baselines else []
+
+
+def _score_rows(run: "shoestring.Run") -> dict[str, list[str]]:
+    from shoestring.tasks.base import task_spec
+
+    summary, task, rows = run.summary, run.settings.task.name, {}
+    tasks, valid = summary.get("tasks", {}), summary["valid"]
+    for name, each in tasks.items():
+        metric = task_spec(name).metric
+        rows[name] = describe_scores(each["valid"], "example", metric).splitlines()
+        if name != task:
+            rows[name] += _beside_baselines(each["valid"], each.get("baselines", {}), metric)
+    if valid and not task:
+        rows["Held out"] = describe_scores(valid).splitlines()
+    elif valid:
+        metric = "average" if tasks and task not in tasks else task_spec(task).metric
+        if task not in tasks:
+            rows["Held out"] = describe_scores(valid, "example", metric).splitlines()
+        rows["Baselines"] = _beside_baselines(valid, summary.get("baselines", {}), metric)
+    return rows
 
 
 def _confusion(labels: Sequence[str] = (), counts: Sequence[list[int]] = ()) -> list[str]:
@@ -114,12 +151,7 @@ def _describe(run: "shoestring.Run", dry_run: bool) -> str:
         ending: f"{counted(summary['steps'], 'update')}, {format_count(summary['tokens'])} tokens, "
         f"in {format_duration(summary['training_seconds'])}"
     }
-    noun = "example" if run.settings.task.name else "window"
-    scores = {name: task["valid"] for name, task in summary.get("tasks", {}).items()}
-    if summary["valid"] and summary["valid"] not in scores.values():
-        scores["Held out"] = summary["valid"]
-    for name, each in scores.items():
-        rows[name] = describe_scores(each, noun).replace("\n", "\n" + " " * 10)
+    rows |= {name: ("\n" + " " * 10).join(each) for name, each in _score_rows(run).items() if each}
     if proxy := summary.get("proxy"):
         training, scoring = map(format_duration, (proxy["seconds"], proxy["scoring_seconds"]))
         rows["Proxy"] = f"{training} of training and {scoring} of scoring, not charged"

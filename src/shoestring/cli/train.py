@@ -9,7 +9,10 @@ from shoestring.cli import options
 from shoestring.cli.launch import launch, wants_launch
 from shoestring.cli.output import conclude, show
 
-_TASKS = "classify, regress or seq2seq on your own data; sni; glue, or one task of it such as sst2."
+_TASKS = (
+    "classify, multilabel, regress, tag, embed or seq2seq on your own data; sni; glue, or one task "
+    "of it such as sst2."
+)
 
 
 def train(

@@ -1,6 +1,7 @@
 """Several fine-tuning runs as one: the tasks of GLUE, each with several seeds."""
 
 import logging
+import math
 import shutil
 from dataclasses import replace
 from statistics import fmean, median
@@ -45,7 +46,8 @@ def _run_suite(request: Request, command: Command, seeds: int) -> Run:
         log.info(f"Task {name}, seed {seed}")
         own = {"task.name": name, "seed": seed, "budget": str(settings.budget)}
         one = Request.gather({}, overrides=request.given | own)
-        run = train_run(one, replace(command, out=folder.path / name / f"seed-{seed}"))
+        out, known = folder.path / name / f"seed-{seed}", _baselines(runs.get(name, []))
+        run = train_run(one, replace(command, out=out, baselines=known))
         runs.setdefault(name, []).append(run)
         if run.summary["status"] == "interrupted":
             break
@@ -71,15 +73,16 @@ def _summary(runs: dict[str, list[Run]], folder: RunFolder, averaged: bool) -> S
             "valid": _medians([*scores.values()]),
             "seeds": {str(run.settings.seed): run.summary["valid"] for run in each},
             "median_run": median_run.path.relative_to(folder.path).as_posix(),
+            "baselines": _baselines(each),
         }
     valid = next((task["valid"] for task in tasks.values()), None)
+    baselines = next((task["baselines"] for task in tasks.values()), {})
     if averaged and tasks:
-        main_scores = [
-            score for name in tasks for score in _main_scores(name, tasks[name]["valid"])
-        ]
-        valid = {
-            "examples": sum(t["valid"]["examples"] for t in tasks.values()),
-            "average": fmean(main_scores),
+        valid = _average({name: task["valid"] for name, task in tasks.items()})
+        baselines = {
+            kind: _average({name: task["baselines"][kind] for name, task in tasks.items()})
+            for kind in baselines
+            if all(kind in task["baselines"] for task in tasks.values())
         }
     budgets = [summary["budget"] for summary in every]
     return {
@@ -99,8 +102,26 @@ def _summary(runs: dict[str, list[Run]], folder: RunFolder, averaged: bool) -> S
         "weights_sha256": None,
         "sample": None,
         "valid": valid,
+        "baselines": baselines,
+        "baseline_seconds": sum(summary.get("baseline_seconds", 0.0) for summary in every),
         "tasks": tasks,
     }
+
+
+def _baselines(runs: list[Run]) -> dict[str, ScoresJSON]:
+    """Of one task. No seed changes them."""
+    return next(filter(None, (run.summary.get("baselines") for run in runs)), {})
+
+
+def _average(tasks: dict[str, ScoresJSON]) -> ScoresJSON:
+    parts = [
+        part for valid in tasks.values() for part in valid.get("sources", {"": valid}).values()
+    ]
+    errors = [part.get("standard_error") for part in parts]
+    return {
+        "examples": sum(valid["examples"] for valid in tasks.values()),
+        "average": fmean(score for name in tasks for score in _main_scores(name, tasks[name])),
+    } | ({} if None in errors else {"standard_error": math.hypot(*errors) / len(errors)})
 
 
 def _main_scores(name: str, valid: ScoresJSON) -> list[float]:
@@ -112,7 +133,7 @@ def _main_scores(name: str, valid: ScoresJSON) -> list[float]:
 
 def _medians(scores: list[ScoresJSON]) -> ScoresJSON:
     first = scores[0]
-    numbers = [key for key in first if all(isinstance(each[key], float) for each in scores)]
+    numbers = [key for key in first if all(isinstance(each.get(key), float) for each in scores)]
     medians = {"examples": first["examples"]} | {k: median(s[k] for s in scores) for k in numbers}
     sources = {
         name: _medians([s["sources"][name] for s in scores]) for name in first.get("sources", {})

@@ -28,6 +28,7 @@ from shoestring.observers.trackers import build_trackers, require_packages
 from shoestring.optim.build import optimizer_spec
 from shoestring.protocols import Observer
 from shoestring.records import Summary
+from shoestring.runs.baselines import score_baselines
 from shoestring.runs.deadline import Deadline, Pause
 from shoestring.runs.identity import default_folder, resumed_settings
 from shoestring.runs.resume import RunStarter, replay_source
@@ -66,6 +67,7 @@ class Command:
     extend: Amount | None = None
     replay: Path | None = None
     dry_run: bool = False
+    baselines: dict[str, ScoresJSON] | None = None  # if another seed's run has scored them
 
 
 def train_run(request: Request, command: Command) -> Run:
@@ -106,6 +108,9 @@ def _run(request: Request, command: Command) -> Run:
                 for observer in (*observers, outcome):
                     observer(event)
             summary = _finish(context, loop, outcome)
+            if context.settings.task.name and not command.dry_run:
+                add = partial(_add_baselines, context, loop, outcome, command, deadline)
+                summary = group.on_main(partial(add, summary))
     return Run(folder.path, summary, context.settings)
 
 
@@ -173,6 +178,7 @@ class _Outcome:
     setup_seconds: float
     saving_seconds: float = 0.0
     evaluation_seconds: float = 0.0
+    final_evaluation_seconds: float = 0.0
     valid: ScoresJSON | None = None
     status: Status = "interrupted"
 
@@ -181,6 +187,7 @@ class _Outcome:
             self.saving_seconds += event.seconds
         elif isinstance(event, Evaluated):
             self.evaluation_seconds += event.seconds
+            self.final_evaluation_seconds = event.seconds
             self.valid = event.scores.as_json() if event.final else None
         elif isinstance(event, Finished):
             self.status = event.status
@@ -215,6 +222,28 @@ def _finish(context: RunContext, loop: Loop, outcome: _Outcome) -> Summary:
             summary = _export(context, module, summary) if exports else summary
             write_json(context.folder.summary, summary)
     return loop.group.all_gather(summary)[0]
+
+
+def _add_baselines(
+    context: RunContext,
+    loop: Loop,
+    outcome: _Outcome,
+    command: Command,
+    deadline: Deadline | None,
+    summary: Summary,
+) -> Summary:
+    """Only now that the model and a summary are written, so that nothing here can cost them."""
+    start, found = time.perf_counter(), command.baselines or {}
+    if not context.settings.eval.enabled:
+        log.info("No baselines are scored, since eval.enabled is false.")
+    elif outcome.valid and not found:
+        log.info("Scoring the baselines, off the clock.")
+        rows, seconds = outcome.valid["examples"], outcome.final_evaluation_seconds
+        found = score_baselines(context, loop.core.module, rows, seconds, deadline, command.control)
+    summary["baselines"] = found if outcome.valid else {}
+    summary["baseline_seconds"] = time.perf_counter() - start
+    write_json(context.folder.summary, summary)
+    return summary
 
 
 def _export(context: RunContext, module: TrainModule, summary: Summary) -> Summary:

@@ -18,6 +18,7 @@ from shoestring.records import Line
 from shoestring.settings.keys import shareable
 from shoestring.study.compare import RECORD, Comparison
 from shoestring.study.records import ComparisonSummary
+from shoestring.tasks.verdict import figure, verdict
 from shoestring.utils.console import printable
 from shoestring.utils.files import read_json, to_csv, write_text
 
@@ -37,6 +38,10 @@ _AXES = {"progress": "share of the budget"}
 _HOW_JUDGED = (
     "<p>The difference from the first variant is paired by seed. Its intervals hold together with "
     "96% confidence. An untuned verdict may only mean that a variant was given a poor rate.</p>"
+)
+_HOW_SURE = (
+    "<p>Each score is on the same held-out rows, with its standard error. A difference is within "
+    "the noise if it is under two standard errors of that difference.</p>"
 )
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c564b")
 _MOST_POINTS = 160
@@ -126,6 +131,7 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
     sections = {
         "Verdict": _table(verdicts) + _HOW_JUDGED if verdicts else "",
         "Runs": _table([_outcome(run) for run in runs]),
+        "Baselines": _baselines(runs),
         "Curves": f'<p class="legend">{"".join(keys)}</p><div class="charts">{_charts(runs)}</div>',
         "Where the time went, in seconds": _table([_time(run) for run in runs]),
         "Recoveries": _table([row for run in runs for row in _recoveries(run)]) or "<p>None.</p>",
@@ -153,6 +159,13 @@ def _require_ours(path: Path, openings: tuple[str, ...]) -> None:
 def _gather(folders: Sequence[Path]) -> tuple[list[RunView], list[Row], dict[str, str]]:
     runs, verdicts, legend = list[RunView](), list[Row](), dict[str, str]()
     for folder in folders:
+        if seeds := sorted(folder.glob("*/seed-*/metrics.jsonl")):  # a suite
+            for path in (each.parent for each in seeds):
+                label = f"{folder.resolve().name}/{path.parent.name}"
+                legend.setdefault(label, COLOURS[len(legend) % len(COLOURS)])
+                name = f"{label}, {path.name.replace('-', ' ')}"
+                runs.append(RunView(name, RunFolder(path), [*legend].index(label)))
+            continue
         if not (folder / RECORD).exists():
             path = folder.resolve()
             name = "/".join(path.parts[-2:]) if path.name in legend else path.name
@@ -218,8 +231,29 @@ def _outcome(run: RunView) -> Row:
     return {"run": run.name, "budget": run.settings["budget"], **facts, **scores}
 
 
+def _baselines(runs: list[RunView]) -> str:
+    rows: list[Row] = []
+    for run in runs:
+        if baselines := run.summary.get("baselines"):
+            from shoestring.tasks.base import task_spec
+
+            valid, metric = run.summary["valid"], task_spec(str(run.settings["task.name"])).metric
+            scores = {"this model": valid, **baselines}
+            rows.append(
+                {"run": run.name, "metric": metric}
+                | {name: figure(each, metric) for name, each in scores.items()}
+                | {"verdict": verdict(valid, baselines, metric)}
+            )
+    return _table(rows) + _HOW_SURE if rows else ""
+
+
 def _time(run: RunView) -> Row:
-    kinds = {"set-up": "setup", "scoring": "evaluation", "saving": "saving"}
+    kinds = {
+        "set-up": "setup",
+        "scoring": "evaluation",
+        "saving": "saving",
+        "baselines": "baseline",
+    }
     training = "training, in reference time" if run.settings["prices"] else "training"
     row: Row = {"run": run.name, training: run.seconds}
     if run.summary.get("resumed_from_step") is not None:

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 Baselines = Mapping[str, Callable[[TaskData], ScoresJSON]]
 Measure = Callable[[np.ndarray, np.ndarray], Mapping[str, float]]  # of truths and guesses
+Merit = Callable[[np.ndarray, np.ndarray], float]  # likewise; higher is better
+Column = Sequence[Any] | np.ndarray
 Matrix = Any  # SciPy's, sparse, with a row for each example
 
 SECONDS = 20.0  # that one baseline may take
@@ -29,7 +32,6 @@ _FOLDS = 5
 # What one core gets through in a fraction of that time.
 _MOST_CHARACTERS, _MOST_FOR_SPELLING = 12_000_000, 4_000_000
 _MOST_WORK = 80_000_000  # characters, times the linear models to fit
-_WORD = r"\w+|[^\w\s]"
 
 
 def held_out(data: TaskData) -> list[Example]:
@@ -38,7 +40,7 @@ def held_out(data: TaskData) -> list[Example]:
 
 
 def scored(
-    data: TaskData, guesses: Sequence[Any], measure: Measure, truths: Sequence[Any] | None = None
+    data: TaskData, guesses: Column, measure: Measure, truths: Column | None = None
 ) -> ScoresJSON:
     """Scores like those of `valid`, from a guess for each of `held_out(data)`.
 
@@ -65,7 +67,7 @@ def scored(
     return scores(everything) | {"sources": sources}
 
 
-def _array(values: Sequence[Any]) -> np.ndarray:
+def _array(values: Column) -> np.ndarray:
     """Lists stay lists, whatever their lengths."""
     return values if isinstance(values, np.ndarray) else np.fromiter(values, dtype=object)
 
@@ -88,26 +90,30 @@ def _characters(examples: Sequence[Example]) -> int:
 
 
 def tfidf(texts: Sequence[str], taught: np.ndarray) -> list[Matrix]:
-    """Of words and pairs of words, then of 2 to 5 characters. Only the `taught` texts are fitted."""
+    """Of words and word pairs, then of 2 to 5 characters. Only the `taught` texts are fitted."""
     from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 
     counter = partial(CountVectorizer, dtype=np.float64)
-    texts = [text if text.strip() else "\0" for text in texts]  # a vocabulary may not be empty
-    counts = [counter(token_pattern=_WORD, ngram_range=(1, 2)).fit_transform(texts)]
-    if sum(len(texts[place]) for place in taught) <= _MOST_FOR_SPELLING:
+    known, counts = [texts[place] for place in taught], []
+    with suppress(ValueError):  # there is no word of two letters
+        counts.append(counter(ngram_range=(1, 2)).fit(known).transform(texts))
+    if not counts or (
+        sum(map(len, known)) <= _MOST_FOR_SPELLING and sum(map(len, texts)) <= _MOST_CHARACTERS
+    ):
         # Spelling out each distinct word once is several times faster than doing so in each text.
         words = counter(token_pattern=r"\S+")
-        by_word = words.fit_transform(texts)
+        by_word, distinct = words.fit_transform(texts), words.get_feature_names_out()
         spelling = counter(analyzer="char_wb", ngram_range=(2, 5))
-        counts.append(by_word @ spelling.fit_transform(words.get_feature_names_out()))
+        spelling.fit(distinct[np.unique(by_word[taught].indices)])
+        counts.append(by_word @ spelling.transform(distinct))
     else:
         log.info("To save time, the TF-IDF baseline uses words, and no character n-grams.")
-    seen = (each[:, np.unique(each[taught].indices)] for each in counts)
-    return [TfidfTransformer(sublinear_tf=True).fit(each[taught]).transform(each) for each in seen]
+    weigh = partial(TfidfTransformer, sublinear_tf=True)
+    return [weigh().fit(each[taught]).transform(each) for each in counts]
 
 
 def feature_sets(train: Sequence[Example], valid: Sequence[Example]) -> list[Matrix]:
-    """Alternatives to choose from, the likeliest first. Each has the training rows, then the rest."""
+    """Alternatives, the likeliest first. Each has the training rows, and then the others."""
     from scipy import sparse
 
     def joined(*blocks: Matrix) -> Matrix:
@@ -117,7 +123,7 @@ def feature_sets(train: Sequence[Example], valid: Sequence[Example]) -> list[Mat
     texts = [example.text for example in examples]
     if all(example.pair is None for example in examples):
         kinds = tfidf(texts, taught)
-        return [joined(*kinds) / np.sqrt(2), kinds[0]] if kinds[1:] else kinds
+        return [joined(*kinds) / np.sqrt(len(kinds))]
     texts += [example.pair or "" for example in examples]
     kinds = tfidf(texts, np.concatenate([taught, taught + len(examples)]))
     sides = [(kind[: len(examples)], kind[len(examples) :]) for kind in kinds]
@@ -148,10 +154,10 @@ class Candidate(NamedTuple):
 def tuned_guesses(
     candidates: Sequence[Candidate],
     targets: np.ndarray,
-    merit: Callable[[np.ndarray, np.ndarray], float],
+    merit: Merit,
     until: float,
 ) -> np.ndarray:
-    """The held-out guesses of the candidate that does best in cross-validation on the training rows.
+    """The held-out guesses of the candidate that cross-validates best on the training rows.
 
     Later candidates, and then later folds, are left out if they would end after `until`.
     """
@@ -172,9 +178,21 @@ def tuned_guesses(
         best = candidates[0]
         if done := min((len(each) for each in tried if each), default=0):
             truths = targets[np.concatenate(folds[:done])]
-            merits = [merit(truths, np.concatenate(each[:done])) for each in tried if each]
-            best = candidates[int(np.argmax(merits))]
+            guesses = [np.concatenate(each[:done]) for each in tried if each]
+            best = candidates[_winner(truths, guesses, merit)]
         return best.guess(best.features[:rows], targets, best.features[rows:])
+
+
+def _winner(truths: np.ndarray, guesses: Sequence[np.ndarray], merit: Merit) -> int:
+    """The first unless the best leads it by a standard error, since few labels rank by chance."""
+    best = int(np.argmax([merit(truths, each) for each in guesses]))
+
+    def lead(rows: np.ndarray) -> dict[str, float]:
+        theirs, usual = (merit(truths[rows], guesses[number][rows]) for number in (best, 0))
+        return {"lead": theirs - usual}
+
+    noise = standard_errors(lead, len(truths))["lead"] if best else 0.0
+    return best if lead(np.arange(len(truths)))["lead"] > noise else 0
 
 
 def _svm(
@@ -222,7 +240,7 @@ def _linear_labels(data: TaskData) -> np.ndarray:
         Candidate(features, partial(_svm, c=c, weights=weights))
         for features in feature_sets(train, held_out(data))
         for weights in weightings
-        for c in (1, 0.3, 3, 0.1, 0.03)
+        for c in (1, 0.3, 3, 0.1)
     ]
     return tuned_guesses(candidates, labels, merit, until)
 

@@ -3,12 +3,15 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from shoestring.distributed.device import Hardware
+from shoestring.errors import ShoestringError
 from shoestring.events import UpdatePlan
 from shoestring.models.train_module import eval_mode
 from shoestring.models.transformer import Transformer
@@ -17,6 +20,7 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, task_spec
 from shoestring.tasks.examples import Cells, Encoded, Example, LengthGroupedSampler, TaskData
+from shoestring.tasks.metrics import with_standard_error
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -30,6 +34,7 @@ class FinetuneDataModule:
         self._spec = task_spec(settings.task.name)
         self._train = self._encode(data.train, "training")
         self._valid = {name: self._encode(part, "validation") for name, part in data.valid.items()}
+        self._limit: int | None = None  # of the latest evaluation
 
     def _encode(self, examples: Sequence[Example], split: str) -> list[Encoded]:
         encoded = self._spec.module.encode(examples, self.tokenizer, self._config, self._settings)
@@ -39,24 +44,64 @@ class FinetuneDataModule:
         return encoded
 
     def module(self, model: Transformer, settings: Settings) -> FinetuneTask:
-        module = self._spec.module(model, settings, self.tokenizer)
+        module = self.scorer(model, settings)
         module.init_head(self._train)
+        return module
+
+    def scorer(self, model: Transformer, settings: Settings) -> FinetuneTask:
+        """Around the model as it is. Whatever the task, its scores have a `standard_error`."""
+        module = self._spec.module(model, settings, self.tokenizer)
+        summarise = partial(with_standard_error, module.summarise, self._spec.metric)
+        module.summarise = summarise  # type: ignore[method-assign, assignment]
         return module
 
     def examples(self, settings: Settings) -> LengthGroupedSampler:
         return LengthGroupedSampler(self._train, settings.batch.size, settings.seed)
 
     def validation(self, module: FinetuneTask) -> Validation:
-        total = sum(map(len, self._valid.values()))
-
         def batches(limit: int | None) -> Iterator[tuple[Any, int]]:
-            for name, part in self._valid.items():
-                count = math.ceil(len(part) * min(1, (limit or total) / total))
-                chosen = [part[number * len(part) // count] for number in range(count)]
-                for batch, places in module.by_length(chosen):
-                    yield FromSource(name, batch) if len(self._valid) > 1 else batch, len(places)
+            self._limit = limit
+            return self._batches(module)
 
         return batches
+
+    def _chosen(self) -> Iterator[tuple[str, list[int]]]:
+        """The places in each source that the latest evaluation drew on, evenly spread."""
+        total = sum(map(len, self._valid.values()))
+        for name, part in self._valid.items():
+            count = math.ceil(len(part) * min(1, (self._limit or total) / total))
+            yield name, [number * len(part) // count for number in range(count)]
+
+    def _batches(self, module: FinetuneTask) -> Iterator[tuple[Any, int]]:
+        for name, chosen in self._chosen():
+            for batch, places in module.by_length([self._valid[name][at] for at in chosen]):
+                yield FromSource(name, batch) if len(self._valid) > 1 else batch, len(places)
+
+    def batches_as_scored(self, module: FinetuneTask, examples: int) -> Iterator[tuple[Any, int]]:
+        """Those of the latest evaluation, which a deadline may have ended after that many rows."""
+        for batch, size in self._batches(module):
+            if examples <= 0:
+                return
+            examples -= size
+            yield batch, size
+
+    def as_scored(self, module: FinetuneTask, examples: int) -> TaskData:
+        """With only the held-out rows of `batches_as_scored`."""
+        valid = {}
+        for name, chosen in self._chosen():
+            rows, encoded = self._data.valid[name], self._valid[name]
+            if examples < len(chosen):
+                batches = module.by_length([encoded[at] for at in chosen])
+                order = [chosen[place] for _, places in batches for place in places]
+                chosen = sorted(order[: max(0, examples)])
+            examples -= len(chosen)
+            if len(chosen) == len(encoded):
+                valid[name] = rows
+            elif len(rows) != len(encoded):
+                raise ShoestringError("Only parts of some held-out examples were scored.")
+            elif chosen:
+                valid[name] = [rows[at] for at in chosen]
+        return replace(self._data, valid=valid)
 
     def rehearsals(
         self, settings: Settings, processes: int

@@ -22,7 +22,7 @@ def class_figures(truths: np.ndarray, guesses: np.ndarray, f1_of_second: bool) -
     )
     occurs = true + guessed > 0
     f1 = 2 * right / np.where(occurs, true + guessed, 1)
-    spread = math.sqrt((1 - true @ true) * (1 - guessed @ guessed))
+    spread = math.sqrt(max(0.0, (1 - true @ true) * (1 - guessed @ guessed)))
     return {
         "f1": float(f1[1] if f1_of_second else f1[occurs].mean()),
         "macro_f1": float(f1[occurs].mean()),
@@ -65,11 +65,11 @@ def standard_errors(
 def with_standard_error(summarise: Callable[[Scores], Scores], metric: str, raw: Scores) -> Scores:
     """What a task's `summarise` makes of the raw scores, with the standard error of `metric`.
 
-    That needs terms with a value for each row. A task that has none may give its own.
+    That needs terms with a value for each row or, for an accuracy over the parts of rows, `guess`
+    and `truth` for each part and each row's `size`. Any other task may give its own.
     """
     scores, rows, terms = summarise(raw), raw.examples, raw.per_example
-    by_row = bool(terms) and all(len(values) == rows for values in terms.values())
-    if "standard_error" in scores.metrics or metric not in scores.metrics or not by_row:
+    if "standard_error" in scores.metrics or metric not in scores.metrics:
         return scores
 
     def resampled(places: np.ndarray) -> dict[str, float]:
@@ -77,8 +77,14 @@ def with_standard_error(summarise: Callable[[Scores], Scores], metric: str, raw:
         means = {name: float(values.double().mean()) for name, values in drawn.items()}
         return summarise(Scores(rows, raw.metrics | means, drawn)).metrics
 
-    if metric in terms and terms[metric].ndim == 1:
+    if metric in terms and terms[metric].shape == (rows,):
         error = float(terms[metric].double().std(correction=0)) / math.sqrt(rows)
-    else:
+    elif metric == "accuracy" and {"guess", "truth", "size"} <= terms.keys():
+        right = (terms["guess"] == terms["truth"]).double()
+        by_row = (right - right.mean()).split(terms["size"].tolist())  # a row's parts go together
+        error = math.hypot(*(float(part.sum()) for part in by_row)) / len(right)
+    elif terms and all(len(values) == rows for values in terms.values()):
         error = standard_errors(resampled, rows)[metric]
+    else:
+        return scores
     return replace(scores, metrics=scores.metrics | {"standard_error": error})

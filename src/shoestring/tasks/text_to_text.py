@@ -1,15 +1,17 @@
 """A text for a text, from an encoder-decoder or a decoder."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shoestring.budget.flops import head_flops, row_flops
 from shoestring.errors import InputError
+from shoestring.events import ScoresJSON
 from shoestring.models.generation import SamplingConfig, answers, continuation
 from shoestring.objectives.base import NO_TARGET
 from shoestring.objectives.loss import token_terms
@@ -17,12 +19,14 @@ from shoestring.protocols import Term
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, padded
+from shoestring.tasks.baselines import commonest_answer, held_out, nearest_answer, scored
 from shoestring.tasks.columns import ANSWER
-from shoestring.tasks.examples import Cells, Encoded, Example, frame
+from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _GREEDY = SamplingConfig(0, 0, 1, 0)
+_FIGURES = ("rouge_l", "exact_match")
 
 
 class AnswerBatch(NamedTuple):
@@ -36,6 +40,7 @@ class AnswerBatch(NamedTuple):
 
 class TextToText(FinetuneTask):
     head = "text"
+    needs_every_example = True  # for the standard error
 
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
@@ -110,13 +115,10 @@ class TextToText(FinetuneTask):
         terms = token_terms(self, states, batch.targets, (), copies)
         if self.training:
             return terms
-        pairs = [*zip(self._answers(batch), batch.references, strict=True)]
-        scores = {
-            "rouge_l": sum(rouge_l(answer, right or []) for answer, right in pairs),
-            "exact_match": sum(answer in (right or []) for answer, right in pairs),
-        }
+        scores = torch.from_numpy(_row_scores(self._answers(batch), batch.references))
         return terms | {
-            name: Term(torch.tensor(total), len(pairs)) for name, total in scores.items()
+            name: Term(values.sum(), len(values), values)
+            for name, values in zip(_FIGURES, scores.T, strict=True)
         }
 
     def predictions(self, batch: AnswerBatch) -> list[Cells]:
@@ -148,6 +150,20 @@ def _as_prompt(example: Example) -> str:
     return "\n".join(filter(None, (example.text, example.pair))).rstrip() + "\n"
 
 
+def _row_scores(written: Sequence[str], references: Sequence[list[str] | None]) -> np.ndarray:
+    """A row for each answer, and a column for each of `_FIGURES`."""
+    pairs = zip(written, (right or [] for right in references), strict=True)
+    return np.array([(rouge_l(answer, right), answer in right) for answer, right in pairs], float)
+
+
+def _baseline(answer: Callable[[TaskData], list[str]], data: TaskData) -> ScoresJSON:
+    def means(_: np.ndarray, rows: np.ndarray) -> dict[str, float]:
+        return dict(zip(_FIGURES, rows.mean(axis=0).tolist(), strict=True))
+
+    references = [example.target for example in held_out(data)]
+    return scored(data, _row_scores(answer(data), references), means)
+
+
 def rouge_l(answer: str, references: Sequence[str]) -> float:
     """From 0 to 100, against the best reference."""
     scores = (_scorer().score(reference, answer)["rougeL"].fmeasure for reference in references)
@@ -169,4 +185,8 @@ SEQ2SEQ = tabular_task(
     examples=({"input": "The cat", "target": "sat"}, {"input": "The dog", "target": "ran"}),
     packages=("rouge_score",),
     batch_size=8,
+    baselines={
+        "majority": partial(_baseline, commonest_answer),
+        "tfidf": partial(_baseline, nearest_answer),
+    },
 )
