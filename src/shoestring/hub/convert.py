@@ -109,6 +109,8 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
     is_classifier = "ForSequenceClassification" in str(hf_config.get("architectures"))
     has_labels = is_classifier or config.tags_tokens
     labels = _labels(hf_config, len(gather("classifier.weight"))) if has_labels else ()
+    if config.tags_tokens and hf_config.get("token_classification_bias") is False:
+        tensors[format.their_names("classifier.bias", names)[0]] = torch.zeros(len(labels))
     has_head = (is_tied or head is not None) and has_transform == config.head_transform
     config = replace(
         config,

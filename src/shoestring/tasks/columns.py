@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shoestring.data.reading.fields import LIKELY, is_prose, plain
+from shoestring.data.reading.fields import LIKELY, is_prose, joined, plain
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Cells, Example, Fields, Row
@@ -139,7 +139,7 @@ def _texts(
 
 
 def text_of(cell: Any) -> str:
-    return "" if cell is None or cell != cell else str(cell).strip()
+    return "" if cell is None or cell != cell else str(joined(cell)).strip()
 
 
 def list_of(cell: Any) -> list[Any] | None:

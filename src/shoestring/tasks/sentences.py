@@ -53,8 +53,13 @@ def load_sentences(settings: Settings, _: Tokenizer) -> TaskData:
     train, valid = held_apart(train, valid, fields, settings)
     (taught, taught_at), (held, held_at) = _tagged(train, fields), _tagged(valid, fields)
     if not 1 < len(taught_at) <= _MOST_TAGS:
-        problem = f"the column '{fields.label}' has {len(taught_at):,} different tags. There are"
+        problem = f"'{fields.label}' has {counted(len(taught_at), 'distinct tag')}. The columns are"
         raise _columns(train).unclear(problem, _columns(train).values, "task.label_field")
+    if all(len(example.target.words) == 1 for example in taught):
+        log.warning(
+            "Every sentence has one word. A table needs a sentence in each row, and a file with "
+            "a word on each line needs no header."
+        )
     warn_of_untaught({tag: place for tag, place in held_at.items() if tag not in taught_at})
     data = TaskData(fields, taught, {"dev": held}, labels=in_order(taught_at | held_at))
     if test := _read(test_files, settings, needs_tags=False):

@@ -52,7 +52,7 @@ def load_table(settings: Settings, target: Target) -> TaskData:
     def read(files: list[Path]) -> list[Row]:
         return read_rows(files, settings.data, header_names(settings, target)) if files else []
 
-    train, valid, test = map(read, _files(settings))
+    train, valid, test = map(read, table_files(settings))
     fields = find_fields(train, settings, target)
     train, valid = held_apart(train, valid, fields, settings)
     data = TaskData(
@@ -118,29 +118,44 @@ def in_order(labels: Iterable[str]) -> tuple[str, ...]:
 def read_as_trained(
     settings: Settings, config: Architecture, target: Target | None
 ) -> tuple[list[Row], Fields]:
-    """The columns that the model was trained on or, failing those, whichever look right."""
+    rows = rows_as_trained(settings, config, target)
+    return rows, fields_as_trained(rows, settings, config, target)
+
+
+def _trained_fields(config: Architecture) -> Fields:
     card = config.task or {}
-    bare_quotes = task_spec(task_of(config)).bare_quotes
-    usual = Fields(*(card.get(role) for role in Fields._fields))  # type: ignore[arg-type]
-    headers = (
-        *header_names(settings, target),
-        "#1 string",
-        *(plain(name) for name in usual if name),
+    return Fields(*(card.get(role) for role in Fields._fields))  # type: ignore[arg-type]
+
+
+def rows_as_trained(settings: Settings, config: Architecture, target: Target | None) -> list[Row]:
+    usual = map(plain, filter(None, _trained_fields(config)))
+    reading = Reading(
+        settings.data,
+        columns=(*header_names(settings, target), "#1 string", *usual),
+        bare_quotes=task_spec(task_of(config)).bare_quotes,
+        keeps_lists=config.is_multilabel,
     )
-    rows = read_rows(find_files(settings.corpus), settings.data, headers, bare_quotes)
+    return rows_of(find_files(settings.corpus), reading)
+
+
+def fields_as_trained(
+    rows: list[Row], settings: Settings, config: Architecture, target: Target | None
+) -> Fields:
+    """The columns that the model was trained on or, failing those, whichever look right."""
+    usual = _trained_fields(config)
     columns, task = Columns(rows), settings.task
     text, pair, label = (
         columns.first_of([name] if name and not name.isdigit() else []) for name in usual
     )
     data = settings.data.model_copy(update={"text_field": settings.data.text_field or text})
     named = {"pair_field": task.pair_field or pair, "label_field": task.label_field or label}
-    named["pair_field"] = named["pair_field"] or ("none" if card and not usual.pair else None)
+    named["pair_field"] = named["pair_field"] or ("none" if usual.text and not usual.pair else None)
     known = settings.model_copy(update={"data": data, "task": task.model_copy(update=named)})
     fields = find_fields(rows, known, target)
     if usual.pair and not fields.pair:
         problem = "the model needs a second text. The columns are"
         raise columns.unclear(problem, columns.values, "task.pair_field")
-    return rows, fields
+    return fields
 
 
 def as_held_out(settings: Settings) -> Settings:
@@ -153,7 +168,7 @@ def labelled(rows: list[Row], fields: Fields, target: Target) -> list[Example]:
     return usable(rows, to_examples(rows, fields, target))
 
 
-def _files(settings: Settings) -> list[list[Path]]:
+def table_files(settings: Settings) -> list[list[Path]]:
     folder, valid = Path(settings.corpus[0]).expanduser(), find_files(settings.valid)
     if len(settings.corpus) == 1 and folder.is_dir() and (train := split_files(folder, TRAIN)):
         return [train, valid or split_files(folder, DEV), split_files(folder, TEST)]

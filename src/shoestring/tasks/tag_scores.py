@@ -1,27 +1,48 @@
-"""Scores of tagged sentences."""
+"""Scores of tagged sentences, from counts that add up over any choice of them."""
 
 import re
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
 
-Tags = Sequence[Sequence[str]]  # of each word of each sentence
+import numpy as np
 
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-.+|[BI]")
 _AS_BIO = {"S": "B", "U": "B", "E": "I", "L": "I"}
 
 
-def tag_metrics(truths: Tags, guesses: Tags, labels: Sequence[str]) -> dict[str, float]:
-    """Accuracy by word and, if the labels mark entities, conlleval's scores of whole entities."""
-    from seqscore.scoring import score_label_sequences
-    from sklearn.metrics import accuracy_score
+def marks_entities(labels: Sequence[str]) -> bool:
+    return all(map(_ENTITY_TAG.fullmatch, labels))
 
-    metrics = {"accuracy": float(accuracy_score([*chain(*truths)], [*chain(*guesses)]))}
-    if not all(map(_ENTITY_TAG.fullmatch, labels)):
-        return metrics
-    bio = {tag: _as_bio(tag) for tag in labels}
-    found, right = ([[bio[tag] for tag in tags] for tags in side] for side in (guesses, truths))
-    entities, _ = score_label_sequences(found, right, "BIO", repair="conlleval")
-    return metrics | {"f1": entities.f1, "precision": entities.precision, "recall": entities.recall}
+
+def tag_counts(
+    truths: Iterable[Sequence[int]], guesses: Iterable[Sequence[int]], labels: Sequence[str]
+) -> np.ndarray:
+    """For each sentence, its words and those tagged right. If the labels mark entities, also
+    those found, invented and missed, as conlleval counts them.
+    """
+    from seqscore.scoring import score_label_sequences
+
+    bio, counts = [*map(_as_bio, labels)] if marks_entities(labels) else [], []
+    for truth, guess in zip(truths, guesses, strict=True):
+        row = [len(truth), int(np.count_nonzero(np.equal(truth, guess)))]
+        if bio:
+            found, right = ([[bio[tag] for tag in tags]] for tags in (guess, truth))
+            entities, _ = score_label_sequences(found, right, "BIO", repair="conlleval")
+            row += [entities.true_pos, entities.false_pos, entities.false_neg]
+        counts.append(row)
+    return np.array(counts)
+
+
+def tag_metrics(counts: np.ndarray) -> dict[str, float]:
+    words, right, *entities = counts.sum(axis=0).tolist()
+    if not entities:
+        return {"accuracy": right / words}
+    found, invented, missed = entities
+    return {
+        "accuracy": right / words,
+        "f1": 2 * found / max(1, 2 * found + invented + missed),
+        "precision": found / max(1, found + invented),
+        "recall": found / max(1, found + missed),
+    }
 
 
 def _as_bio(tag: str) -> str:

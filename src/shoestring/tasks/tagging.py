@@ -21,7 +21,8 @@ from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
 from shoestring.tasks.sentences import load_held_out, load_sentences
 from shoestring.tasks.tabular import label_numbers
-from shoestring.tasks.tag_scores import tag_metrics
+from shoestring.tasks.tag_baselines import TAGGERS
+from shoestring.tasks.tag_scores import tag_counts, tag_metrics
 from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
 from shoestring.tokenizer.tokenizer import Tokenizer
 
@@ -135,17 +136,18 @@ class Tagging(FinetuneTask):
             "loss": Term(F.cross_entropy(logits, targets, reduction="sum"), count),
             "accuracy": Term((guesses == targets).sum(), count),
         }
-        kept = {} if self.training else {"guess": guesses, "truth": targets, "size": batch.sizes}
-        return terms | {name: Term(each.sum(), len(each), each) for name, each in kept.items()}
+        if self.training:
+            return terms
+        sizes = batch.sizes.tolist()
+        truth, guess = (
+            [x.tolist() for x in tags.cpu().split(sizes)] for tags in (targets, guesses)
+        )
+        counts = torch.from_numpy(tag_counts(truth, guess, self.model.config.labels))
+        return terms | {"counts": Term(counts.sum(), len(counts), counts)}
 
     def summarise(self, scores: Scores) -> Scores:
-        labels, sizes = self.model.config.labels, scores.per_example["size"].tolist()
-        truths, guesses = (
-            [[labels[n] for n in tags.tolist()] for tags in scores.per_example[name].split(sizes)]
-            for name in ("truth", "guess")
-        )
-        metrics = {"loss": scores.metrics["loss"]} | tag_metrics(truths, guesses, labels)
-        return Scores(scores.examples, metrics)
+        metrics = tag_metrics(scores.per_example["counts"].numpy())
+        return Scores(scores.examples, {"loss": scores.metrics["loss"]} | metrics)
 
     def predictions(self, batch: TaggedBatch) -> list[Cells]:
         chances, best = self._logits(batch).softmax(dim=1).max(dim=1)
@@ -161,7 +163,7 @@ def _spans(firsts: Sequence[int], total: int, room: int) -> Iterator[tuple[int, 
     begin = 0
     while (left := total - begin) > room:
         end = begin + math.ceil(left / math.ceil(left / room))
-        last = max(firsts[: bisect_right(firsts, end)][-1:], default=0)
+        last = firsts[at - 1] if (at := bisect_right(firsts, end)) else 0
         end = last if last > begin else end
         yield begin, end
         begin = end
@@ -186,5 +188,6 @@ TAG = TaskSpec(
         {"tokens": ["Ada", "Byron", "left", "."], "tags": ["B-PER", "I-PER", "O", "O"]},
         {"tokens": ["We", "saw", "Rome"], "tags": ["O", "O", "B-LOC"]},
     ),
-    packages=("sklearn", "seqscore"),
+    packages=("sklearn", "scipy", "seqscore"),
+    baselines=TAGGERS,
 )

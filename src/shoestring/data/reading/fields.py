@@ -123,10 +123,10 @@ def _leaves(
         if isinstance(value, Mapping) and value:
             yield from _leaves(value, f"{prefix}{key}.", keeps_lists)
         else:
-            yield f"{prefix}{key}", value if keeps_lists else _joined(value)
+            yield f"{prefix}{key}", value if keeps_lists else joined(value)
 
 
-def _joined(value: Any) -> Any:
+def joined(value: Any) -> Any:
     """A list of paragraphs, or of a chat's messages, is one text."""
     if not isinstance(value, list) or not value or isinstance(value[0], int):
         return value
@@ -141,7 +141,7 @@ def _joined(value: Any) -> Any:
 
 def _look_up(row: Mapping[str, Any], field: str) -> Any:
     if field in row:
-        return _joined(row[field])
+        return joined(row[field])
     return next((value for key, value in _leaves(row) if plain(key) == plain(field)), None)
 
 

@@ -29,6 +29,7 @@ _HARMLESS = re.compile(
 _READ_FOR_ALL = (
     *("architectures", "model_type", "tie_word_embeddings", "transformers_weights"),
     *("id2label", "label2id", "num_labels", "problem_type", "shoestring_task"),
+    "token_classification_bias",
 )
 _HEADS = {"decoder": "ForCausalLM", "encoder": "ForMaskedLM", "seq2seq": "ForConditionalGeneration"}
 
