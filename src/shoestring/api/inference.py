@@ -10,7 +10,9 @@ from shoestring.api.arguments import Overrides, to_path, to_request
 from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
-from shoestring.settings.validators import LARGEST, LARGEST_COUNT, SMALLEST, Limits
+from shoestring.settings.registry import TASKS
+from shoestring.settings.request import Request
+from shoestring.settings.validators import LARGEST, LARGEST_COUNT, SMALLEST, Limits, one_of
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.global_state import float32_by_default
 from shoestring.utils.plugins import require
@@ -25,6 +27,15 @@ SAMPLING_LIMITS = {
     "--seed": Limits(0, LARGEST_COUNT),
 }
 _LONGEST_ANSWER = 2**20  # an encoder-decoder sets aside room for all of it
+ZERO_SHOT_TASKS = ("blimp", "lambada", "piqa", "choice")
+
+
+def task_name(task: str) -> str:
+    """The proper spelling of a zero-shot or fine-tuning task."""
+    try:
+        return one_of([*ZERO_SHOT_TASKS, *TASKS])(task)
+    except ValueError as error:
+        raise InputError(f"--task {error}") from None
 
 
 @float32_by_default()
@@ -38,11 +49,19 @@ def evaluate(
 ) -> ScoresJSON:
     """Score all of a corpus or, for a fine-tuned model or a `task`, labelled data.
 
+    The tasks `blimp`, `lambada`, `piqa` and `choice` are zero-shot: they take a pretrained model.
     With `per_token` there is also `tokens`: the `token`, `id` and `loss` of each.
     """
-    request = to_request(corpus, None, None, settings, **{"task.name": task})
+    task = None if task is None else task_name(task)
+    is_zero_shot = task in ZERO_SHOT_TASKS
+    flags = {} if is_zero_shot else {"task.name": task}
+    request = to_request(corpus, None, None, settings, **flags)
     if not request.settings.corpus:
         raise InputError("There is no text to score. Name files or folders.")
+    if is_zero_shot and per_token:
+        raise InputError(f"--per-token is for plain text. Leave it out, or --task {task}.")
+    if is_zero_shot:
+        return _evaluate_zero_shot(os.fspath(model), str(task), request)
     from shoestring.checkpoint.load_model import open_model
     from shoestring.inference.evaluate import corpus_losses, score_text
     from shoestring.inference.predict import score_task
@@ -59,6 +78,18 @@ def evaluate(
             {"tokens": corpus_losses(network, tokenizer, request.settings)} if per_token else {}
         )
         return score_text(network, tokenizer, request).as_json() | tokens
+
+
+def _evaluate_zero_shot(name: str, task: str, request: Request) -> ScoresJSON:
+    from shoestring.checkpoint.load_model import open_model
+    from shoestring.inference.zero_shot import require_scorable, score_zero_shot
+    from shoestring.inference.zero_shot_data import read_questions
+
+    with request.warning_of_unread(f"--task {task}"):
+        questions = read_questions(task, request)
+        network, tokenizer = open_model(name)
+        require_scorable(network.config, name, task)
+        return score_zero_shot(network, tokenizer, task, questions, request)
 
 
 @float32_by_default()

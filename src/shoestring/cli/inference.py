@@ -1,7 +1,7 @@
 """The commands that use a model."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -12,13 +12,19 @@ from shoestring.errors import InputError
 from shoestring.utils.files import to_csv, to_json, write_text
 from shoestring.utils.units import counted
 
+if TYPE_CHECKING:
+    from shoestring.events import ScoresJSON
+
 
 def evaluate(
     model: options.Model,
     corpus: options.Corpus = None,
     task: Annotated[
         str | None,
-        Option(metavar="NAME", help="Score on this task, such as sni, without training."),
+        Option(
+            metavar="NAME",
+            help="Score without training: blimp, lambada, piqa, choice, or a task such as sni.",
+        ),
     ] = None,
     data: Annotated[
         str | None, Option(metavar="PATH", help="The task's data, as a CORPUS.")
@@ -27,7 +33,7 @@ def evaluate(
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Score a model on text or, if it is fine-tuned, on labelled data."""
+    """Score a model on text, on a zero-shot task or, if it is fine-tuned, on labelled data."""
     names, settings = [*(corpus or ()), *filter(None, [data])], options.overrides(assignments)
     scores = shoestring.evaluate(model, names, task=task, per_token=per_token, settings=settings)
     lines = [
@@ -35,7 +41,28 @@ def evaluate(
         for each in scores.get("tokens", [])
     ]
     noun = "example" if scores.keys() & {"f1", "pearson", "rouge_l"} else "window"
-    show(scores, "\n".join([*lines, describe_scores(scores, noun)]), as_json)
+    text = _describe_zero_shot(scores) if "chance" in scores else describe_scores(scores, noun)
+    show(scores, "\n".join([*lines, text]), as_json)
+
+
+def _describe_zero_shot(scores: "ScoresJSON") -> str:
+    def accuracy(part: "ScoresJSON", key: str = "accuracy", error: str = "standard_error") -> str:
+        return f"{part[key]:.1%} (standard error {part[error]:.1%}, chance {part['chance']:.1%})"
+
+    def overall(part: "ScoresJSON") -> str:
+        return f"{accuracy(part)}, over {counted(part['examples'], 'example')}"
+
+    lines = [f"accuracy {overall(scores)}"]
+    if "accuracy_norm" in scores:
+        normalised = accuracy(scores, "accuracy_norm", "accuracy_norm_standard_error")
+        lines.append(f"length-normalised accuracy {normalised}")
+    if "perplexity" in scores:
+        error = scores["perplexity_standard_error"]
+        lines.append(f"perplexity {scores['perplexity']:,.1f} (standard error {error:,.1f})")
+    fields = scores.get("fields", {})
+    width = max(map(len, fields), default=0)
+    lines += [f"  {name:{width}}  {overall(part)}" for name, part in fields.items()]
+    return "\n".join(lines)
 
 
 def generate(
