@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.api.arguments import Overrides, to_amount, to_path, to_prices, to_request
-from shoestring.data.reading.sources import absolute
+from shoestring.api.inference import ZERO_SHOT_TASKS, task_name
+from shoestring.data.reading.sources import HUB, absolute, matches
 from shoestring.data.reading.spooling import Corpus
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
-from shoestring.settings.keys import Flat
+from shoestring.settings.keys import Flat, flatten
 from shoestring.study.records import ComparisonSummary
 from shoestring.study.variants import Variants, parse_variants
 from shoestring.utils.files import PathLike, write_json
@@ -47,6 +48,7 @@ def compare(
     """Train each variant with each seed at each budget, and judge it against the first.
 
     `variants` maps names to settings. `status` is `incomplete` while any run is still to do.
+    With a `task`, its score on `data` is the measure, and it gets the `task.*` of `settings`.
     """
     require("compare", "scipy", "matplotlib")
     if world_size() > 1:
@@ -61,6 +63,11 @@ def compare(
     if not 1 <= seeds <= 1000 or search not in (0, *range(2, 20)):
         raise InputError("--seeds must be from 1 to 1,000, and --search from 2 to 19.")
     flags = {"budget": budgets[-1], "recipe": recipe, "seed": seed, "prices": to_prices(prices)}
+    task, settings = task and task_name(task), flatten(settings or {})
+    if settings.get("task.name"):
+        raise InputError("compare takes its task from --task. Leave out --set task.name.")
+    of_task = {key: settings.pop(key) for key in [*settings] if task and key.startswith("task.")}
+    measure = _measure(task, data, task_budget, of_task)
     request = to_request(corpus, valid, config, settings, **flags)
     request.require_corpus_and_budget()
     from shoestring.runs.train import Command
@@ -69,9 +76,9 @@ def compare(
     from shoestring.study.statistics import results
 
     first, folder = request.settings.seed, to_path(out)
-    tuning = _tuning(task, data, task_budget)
+    tuning, scoring = (None, measure) if task in ZERO_SHOT_TASKS else (measure, None)
     question = Question(
-        request.given, parsed, budgets, [*range(first, first + seeds)], search, tuning
+        request.given, parsed, budgets, [*range(first, first + seeds)], search, tuning, scoring
     )
     comparison = Comparison.open(folder, question, request)
     command = Command(time.time(), None, control or Control(), (), quiet, None, None)
@@ -128,12 +135,19 @@ def _budgets(texts: list[str]) -> list[str]:
     return [str(amount) for amount in sorted(set(amounts), key=lambda amount: amount.size)]
 
 
-def _tuning(task: str | None, data: PathLike | None, budget: str | None) -> Flat | None:
+def _measure(
+    task: str | None, data: PathLike | None, budget: str | None, settings: Flat
+) -> Flat | None:
+    """The settings of the fine-tuning or the zero-shot scoring that judges each model."""
     if not (task or data or budget):
         return None
-    if not task or not data or task == "glue":
-        raise InputError("To judge by fine-tuning, name one --task and its --data.")
-    asked = to_request(data, None, None, {"task.name": task, "budget": budget or "5epochs"})
-    if not os.fspath(data).startswith("hf:") and not to_path(data).exists():
+    if not task or not data:
+        raise InputError("To judge by a task, name one --task and its --data.")
+    is_zero_shot, where = task in ZERO_SHOT_TASKS, os.fspath(data)
+    if is_zero_shot and budget:
+        raise InputError(f"--task {task} is scored without fine-tuning. Leave out --task-budget.")
+    flags = {} if is_zero_shot else {"task.name": task, "budget": budget}
+    asked = to_request(data, None, None, settings, **flags)
+    if not (where.startswith(HUB) or to_path(data).exists() or matches(where)):
         raise InputError(f"Cannot find --data {data}. Name a file or a folder.")
-    return asked.given | {"corpus": [absolute(os.fspath(data))]}
+    return asked.given | {"task.name": task, "corpus": [absolute(where)]}

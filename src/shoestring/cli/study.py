@@ -35,7 +35,8 @@ def compare(
         int, Option(metavar="N", help="First try N learning rates for each variant.")
     ] = 0,
     task: Annotated[
-        str | None, Option(metavar="NAME", help="Judge by fine-tuning on this task.")
+        str | None,
+        Option(metavar="NAME", help="Judge by fine-tuning on this task, or by a zero-shot one."),
     ] = None,
     data: Annotated[str | None, Option(metavar="PATH", help="That task's data.")] = None,
     task_budget: Annotated[
@@ -77,9 +78,9 @@ def compare(
     if summary["status"] != "finished":
         show(summary, "Some runs are still to do. The same command goes on with them.", as_json)
         return 128 + control.signal if control.signal else 75
-    lines = [
-        f"{summary['metric']}, {summary['tuning']}; intervals are of the difference from the first"
-    ]
+    chance = f" (chance {summary['chance']:.4f})" if "chance" in summary else ""
+    measure = f"{summary['metric']}{chance}, {summary['tuning']}"
+    lines = [f"{measure}; intervals are of the difference from the first"]
     for name, rows in summary["budgets"].items():
         width = max(len(row["name"]) for row in rows)
         lines += [f"{name}  {row['name']:{width}}  {_describe(row)}" for row in rows]
@@ -89,6 +90,8 @@ def compare(
 
 def _describe(row: "VariantResult") -> str:
     parts = ["no score" if row["mean"] is None else f"{row['mean']:.4f}", f"{row['verdict']:9}"]
+    if "standard_error" in row:
+        parts.insert(1, f"(standard error {row['standard_error']:.4f})")
     if row["interval"] and row["verdict"] != "baseline":
         parts.append("[{:+.4f}, {:+.4f}]".format(*row["interval"]))
     if needed := row["catch_up"]:

@@ -13,20 +13,26 @@ from typing import NamedTuple, cast
 
 from filelock import FileLock
 
+from shoestring.checkpoint.load_model import open_model
 from shoestring.checkpoint.run_folder import NEW_FOLDER, RunFolder
 from shoestring.errors import InputError
+from shoestring.events import ScoresJSON
+from shoestring.inference.zero_shot import score_zero_shot
+from shoestring.inference.zero_shot_data import read_questions
 from shoestring.runs.resume import require_unchanged
+from shoestring.runs.suite import finetune_run
 from shoestring.runs.train import Command, train_run
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.study.design import design
-from shoestring.study.records import ComparisonRecord
-from shoestring.utils.files import LOCK, read_json, require_vacant, write_json
+from shoestring.study.records import ComparisonRecord, ScoresRecord
+from shoestring.utils.files import LOCK, fingerprint, read_json, require_vacant, write_json
 from shoestring.utils.units import counted, format_duration
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 1  # of the summary, and of a model's zero-shot scores
+RECORD_VERSION = 2
 RECORD = "comparison.json"
 
 
@@ -40,6 +46,19 @@ class Question:
     seeds: list[int]
     search: int  # rates to try for each variant
     tuning: Flat | None  # settings of a fine-tuning run, whose score is then the measure
+    scoring: Flat | None = None  # or those of a zero-shot task; since version 2
+
+    @property
+    def task(self) -> str | None:
+        return (self.tuning or self.scoring or {}).get("task.name")
+
+    def as_in_version_1(self) -> "Question":
+        """Then `task.*` settings went to pretraining, and fine-tuning took 5 epochs unless told."""
+        if not self.tuning:
+            return self
+        moved = {k: v for k, v in self.tuning.items() if k.startswith("task.") and k != "task.name"}
+        kept = {key: value for key, value in self.tuning.items() if key not in moved}
+        return replace(self, given=self.given | moved, tuning={"budget": "5epochs"} | kept)
 
 
 class Job(NamedTuple):
@@ -51,27 +70,36 @@ class Job(NamedTuple):
 
 class Comparison:
     def __init__(self, folder: Path) -> None:
-        record = cast(ComparisonRecord, read_json(folder / RECORD, VERSION))
+        record = cast(ComparisonRecord, read_json(folder / RECORD, RECORD_VERSION))
         self.folder, self.question = folder, Question(**record["question"])
-        self.metric, self.cells = record["metric"], record["cells"]
+        self.version, self.metric, self.cells = record["version"], record["metric"], record["cells"]
 
     @classmethod
     def open(cls, folder: Path, question: Question, request: Request) -> "Comparison":
         if not (folder / RECORD).exists():
             require_vacant(folder, NEW_FOLDER)
-            metric, cells = design(request, question.variants, question.budgets)
+            if question.scoring:  # so that bad data is refused before any training
+                ZeroShot(question.scoring)
+            metric, cells = design(request, question.variants, question.budgets, question.task)
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / LOCK):  # of several jobs, the first one's sizes hold for all
                 if not (folder / RECORD).exists():
                     record = ComparisonRecord(
-                        version=VERSION, question=asdict(question), metric=metric, cells=cells
+                        version=RECORD_VERSION,
+                        question=asdict(question),
+                        metric=metric,
+                        cells=cells,
                     )
                     write_json(folder / RECORD, record)
         stored = cls(folder)
-        for key, value in asdict(question).items():
-            if json.dumps(value) != json.dumps(getattr(stored.question, key)):
+        asked = question.as_in_version_1() if stored.version == 1 else question
+        for key, value in asdict(asked).items():
+            pair = (value, getattr(stored.question, key))
+            if len({json.dumps(each, sort_keys=key != "variants") for each in pair}) > 1:
                 what = "settings" if key == "given" else key
                 raise InputError(f"{folder} holds a comparison with other {what}. {NEW_FOLDER}")
+        if asked.given != question.given:
+            log.warning(f"As when {folder} was begun, task.* settings do not reach fine-tuning.")
         return stored
 
     def locked(self) -> FileLock:
@@ -88,23 +116,36 @@ class Comparison:
         )
         for phase in (self._searches, self._finals, self._tunings):
             jobs = [*phase()]
-            for job in (job for job in jobs[part::parts] if not job.folder.has_ended()):
+            for job in (job for job in jobs[part::parts] if not _has_ended(job.folder)):
                 log.info(f"\n{job.label}")
                 own = replace(command, out=job.folder.path, began=time())
-                run = train_run(Request.gather({}, overrides=job.settings), own)
+                request = Request.gather({}, overrides=job.settings)
+                is_tuning = request.settings.task.name is not None
+                run = finetune_run(request, own, 1) if is_tuning else train_run(request, own)
                 if run.summary["status"] == "interrupted":
                     return False
-            if not all(job.folder.has_ended() for job in jobs):
+            if not all(_has_ended(job.folder) for job in jobs):
                 return False
-        return True
+        return not self.question.scoring or self._score(self.question.scoring, command, part, parts)
+
+    def _score(self, scoring: Flat, command: Command, part: int, parts: int) -> bool:
+        task = ZeroShot(scoring)
+        jobs = [job for job in self._finals() if job.folder.read_summary()["status"] == "finished"]
+        for job in (job for job in jobs[part::parts] if not task.has_scored(job.folder)):
+            if command.control.stop_requested:
+                return False
+            log.info(f"{job.label}, scoring on {task.name}")
+            task.score(job.folder, job.settings["device"])
+        return all(task.has_scored(job.folder) for job in jobs)
 
     def _require_same_inputs(self) -> None:
         """Runs that have ended count only while their text and base model are what they were."""
         for budget, name in product(self.question.budgets, self.question.variants):
             variant = self.run_folder(budget, name, "").path
-            runs = [RunFolder(path) for path in sorted(variant.glob("*/"))]
-            # One pretraining run and one fine-tuning run stand for the others.
-            ended = {run.path.name.endswith("-tuned"): run for run in runs if run.has_ended()}
+            records = sorted([*variant.glob("*/run.json"), *variant.glob("*-tuned/*/*/run.json")])
+            runs = [RunFolder(path.parent) for path in records]
+            # One pretraining run, and one run of each task, stand for the others.
+            ended = {run.read_settings().task.name: run for run in runs if run.has_ended()}
             for run in ended.values():
                 require_unchanged(run)
 
@@ -161,6 +202,56 @@ class Comparison:
         rate = {"optimizer.lr": cell["settings"]["optimizer.lr"] * factor}
         settings = cell["settings"] | changes | rate
         return Job(f"{name} at {budget}, {leaf}", folder, settings, cell["seconds"])
+
+
+class ZeroShot:
+    """A task's examples. Each model's scores on them are stored beside its run."""
+
+    def __init__(self, scoring: Flat) -> None:
+        self.name: str = scoring["task.name"]
+        self._settings = scoring | {"task.name": None}
+        self._questions = read_questions(self.name, Request.gather({}, overrides=self._settings))
+        self._identity = fingerprint(
+            [(each.file.name, each.texts(), each.answer, each.field) for each in self._questions]
+        )
+
+    def has_scored(self, run: RunFolder) -> bool:
+        record = _read_scores(run)
+        return record is not None and record["inputs"] == self._inputs(run)
+
+    def score(self, run: RunFolder, device: str) -> None:
+        if _read_scores(run):
+            log.info("The examples or the weights have changed, so the stored scores are replaced.")
+        request = Request.gather({}, overrides=self._settings | {"device": device})
+        model, tokenizer = open_model(str(run.path), quiet=True)
+        scores = score_zero_shot(model, tokenizer, self.name, self._questions, request)
+        record = ScoresRecord(version=VERSION, inputs=self._inputs(run), scores=scores)
+        write_json(_scores_file(run), record)
+
+    def _inputs(self, run: RunFolder) -> str:
+        return fingerprint(run.read_summary()["weights_sha256"], self._identity)
+
+
+def _scores_file(run: RunFolder) -> Path:
+    return run.path.with_name(f"{run.path.name}-scores.json")
+
+
+def _read_scores(run: RunFolder) -> ScoresRecord | None:
+    path = _scores_file(run)
+    return cast(ScoresRecord, read_json(path, VERSION)) if path.is_file() else None
+
+
+def zero_shot_scores(run: RunFolder) -> ScoresJSON:
+    """Empty for a run that did not finish soundly."""
+    record = _read_scores(run)
+    return record["scores"] if record else {}
+
+
+def _has_ended(folder: RunFolder) -> bool:
+    """The folder of a suite holds runs, and is not one."""
+    if folder.is_run():
+        return folder.has_ended()
+    return folder.summary.is_file() and folder.read_summary()["status"] != "interrupted"
 
 
 def score_of(folder: RunFolder, metric: str) -> float | None:

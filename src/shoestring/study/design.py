@@ -4,13 +4,18 @@ import hashlib
 
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
+from shoestring.inference.zero_shot import require_scorable
 from shoestring.objectives.base import objective_spec
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.pretrain import Plan, plan_pretraining
 from shoestring.planning.probe import flops_per_second
+from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import Flat, as_flat
+from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request
 from shoestring.study.records import Cell, Cells
+from shoestring.tasks.base import task_spec
+from shoestring.utils.plugins import require
 
 _TEXT = ("data.vocab_size", "data.length", "data.max_bytes", "from_model")
 _SAME = (*_TEXT, "model.width", "model.layers", "batch.size")
@@ -18,9 +23,12 @@ _WITH_WIDTH = ("model.heads", "model.feed_forward")
 _OVERHEAD = 5.0  # seconds for each run's set-up, scoring and export
 
 
-def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> tuple[str, Cells]:
-    """The metric, and the cells."""
+def design(
+    request: Request, variants: dict[str, Flat], budgets: list[str], task: str | None
+) -> tuple[str, Cells]:
+    """The metric of pretraining, which only picks rates if there is a `task`; and the cells."""
     cells: Cells = {}
+    metrics: set[str] = set()
     meanings: dict[str, dict[str, object]] = {}
     same_text: Flat = {}
     for budget in budgets[::-1]:  # the largest decides the text and the tokenizer for all
@@ -33,6 +41,8 @@ def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> t
                 one = Request.gather({}, overrides=asked)
                 hardware = Hardware.choose(one.settings)
                 planned = plan_pretraining(one, hardware)
+                if task:
+                    _require_suited(planned.config, task)
             except InputError as error:
                 raise InputError(f"Variant {name}: {error}") from error
             assert isinstance(planned.data_module, PretrainDataModule)
@@ -44,8 +54,18 @@ def design(request: Request, variants: dict[str, Flat], budgets: list[str]) -> t
                 settings=settings | machine, seconds=_seconds(plan, hardware)
             )
             meanings[f"{name} at {budget}"] = _meaning(plan, planned.data_module)
-    _require_one_meaning(meanings)
-    return objective_spec(plan.settings).metric, cells
+            metrics.add(objective_spec(plan.settings).metric)
+    if not task:
+        _require_one_meaning(meanings)
+    return metrics.pop() if len(metrics) == 1 else "loss", cells
+
+
+def _require_suited(config: Architecture, task: str) -> None:
+    if task in TASKS:
+        require(f"The task {task}", *task_spec(task).packages)
+        task_spec(task).module.require_model(config, "its model", task)
+    else:
+        require_scorable(config, "its model", task)
 
 
 def _inherited(baseline: Flat, own: Flat) -> Flat:

@@ -2,6 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+from shoestring.events import ScoresJSON
 from shoestring.settings.keys import Flat
 
 
@@ -24,6 +25,14 @@ class ComparisonRecord(TypedDict):
     cells: Cells
 
 
+class ScoresRecord(TypedDict):
+    """seed-N-scores.json: one model on a zero-shot task."""
+
+    version: int
+    inputs: str  # a fingerprint of the weights and the examples
+    scores: ScoresJSON
+
+
 class Verdict(TypedDict):
     interval: list[float] | None  # of the difference from the baseline
     verdict: Literal["baseline", "better", "worse", "undecided"]
@@ -41,6 +50,7 @@ class VariantResult(Verdict):
     lr: float
     lr_at_edge: bool
     catch_up: CatchUp | None
+    standard_error: NotRequired[float]  # of a zero-shot score over its examples: the seeds' mean
 
 
 class ComparisonSummary(TypedDict):
@@ -51,5 +61,6 @@ class ComparisonSummary(TypedDict):
     metric: str
     tuning: NotRequired[Literal["tuned", "untuned"]]
     seeds: NotRequired[list[int]]
+    chance: NotRequired[float]  # of a zero-shot task
     variants: list[VariantResult]  # at the largest budget
     budgets: NotRequired[dict[str, list[VariantResult]]]

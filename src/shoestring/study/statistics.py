@@ -6,7 +6,8 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from shoestring.study.compare import VERSION, Comparison, score_of
+from shoestring.inference import zero_shot
+from shoestring.study.compare import VERSION, Comparison, score_of, zero_shot_scores
 from shoestring.study.records import CatchUp, ComparisonSummary, VariantResult, Verdict
 from shoestring.tasks.base import task_spec
 from shoestring.utils.units import parse_budget
@@ -58,12 +59,16 @@ def catch_up(
 
 def results(comparison: Comparison) -> ComparisonSummary:
     """`variants` is the table of the largest budget."""
-    question, metric = comparison.question, comparison.metric
-    task = (question.tuning or {}).get("task.name")
-    metric = metric if task is None else task_spec(task).metric
+    question, metric, task = comparison.question, _metric(comparison), comparison.question.task
     names, sign, ending = [*question.variants], -1 if task else 1, "-tuned" if task else ""
 
+    def stored(budget: str, name: str, key: str) -> list[float | None]:
+        runs = (comparison.run_folder(budget, name, f"seed-{n}") for n in question.seeds)
+        return [zero_shot_scores(run).get(key) for run in runs]
+
     def scores(budget: str, name: str) -> list[float | None]:
+        if question.scoring:
+            return stored(budget, name, metric)
         return [
             score_of(comparison.run_folder(budget, name, f"seed-{n}{ending}"), metric)
             for n in question.seeds
@@ -83,7 +88,7 @@ def results(comparison: Comparison) -> ComparisonSummary:
         is_first = name == names[0]
         if is_first:
             found = Verdict(interval=[0.0, 0.0], verdict="baseline")
-        return {
+        result: VariantResult = {
             "name": name,
             "mean": mean_of(own),
             **found,
@@ -93,12 +98,15 @@ def results(comparison: Comparison) -> ComparisonSummary:
             and factor in comparison.rate_factors()[:: question.search - 1],
             "catch_up": None if is_first else catch_up(sizes, curve, size, as_loss(mean_of(own))),
         }
+        if (error := mean_of(stored(budget, name, "standard_error"))) is not None:
+            result["standard_error"] = error
+        return result
 
     tables = {
         b: [row(b, size, name) for name in names]
         for b, size in zip(question.budgets, sizes, strict=True)
     }
-    return {
+    summary: ComparisonSummary = {
         "version": VERSION,
         "status": "finished",
         "metric": metric,
@@ -107,3 +115,14 @@ def results(comparison: Comparison) -> ComparisonSummary:
         "variants": tables[question.budgets[-1]],
         "budgets": tables,
     }
+    chances = (each for name in names for each in stored(question.budgets[-1], name, "chance"))
+    if known := [chance for chance in chances if chance is not None]:
+        summary["chance"] = fmean(known)
+    return summary
+
+
+def _metric(comparison: Comparison) -> str:
+    if not comparison.question.tuning:
+        return zero_shot.METRIC if comparison.question.scoring else comparison.metric
+    spec = task_spec(comparison.question.task)
+    return "average" if spec.subtasks else spec.metric
