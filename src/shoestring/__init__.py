@@ -7,6 +7,7 @@ TYPE_CHECKING = False  # importing `typing` would delay the command line's handl
 if TYPE_CHECKING:
     from typing import Any
 
+    from shoestring.api.embed import embed
     from shoestring.api.inference import evaluate, export, generate, predict
     from shoestring.api.study import calibrate, compare, report
     from shoestring.api.train import finetune, plan, prepare, recipes, train
@@ -52,6 +53,7 @@ __all__ = [
     "Updated",
     "calibrate",
     "compare",
+    "embed",
     "evaluate",
     "export",
     "finetune",
@@ -66,7 +68,7 @@ __all__ = [
 # The light ones first.
 _HOMES = (
     *("errors", "utils.signals", "events", "data.reading.spooling", "api.train", "api.inference"),
-    *("api.study", "checkpoint.run_folder", "planning.pretrain", "runs.trainer"),
+    *("api.embed", "api.study", "checkpoint.run_folder", "planning.pretrain", "runs.trainer"),
 )
 
 

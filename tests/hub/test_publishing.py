@@ -75,8 +75,11 @@ def test_our_own_export_is_copied_whole_and_without_a_warning(recipe, corpus, ca
     run = train_tiny(corpus, "1steps", recipe=recipe)
     caplog.clear()
     open_model(str(run.folder))
-    exported = {path.name: path.read_bytes() for path in shoestring.export(run, "out").iterdir()}
-    assert exported == {path.name: path.read_bytes() for path in run.model.iterdir()}
+    copy, original = (
+        {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+        for folder in (shoestring.export(run, "out"), run.model)
+    )
+    assert copy == original
     assert not caplog.records
 
 

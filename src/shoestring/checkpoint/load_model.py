@@ -3,6 +3,8 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,8 +13,10 @@ from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.errors import InputError, ShoestringError
 from shoestring.hub import contents
+from shoestring.hub.copy import SENTENCE_FILES
 from shoestring.hub.folder import load_model, read_config
 from shoestring.hub.formats.base import Weights
+from shoestring.hub.sentence import Pipeline, framing_of, read_pipeline
 from shoestring.models.init import model_from_weights
 from shoestring.models.transformer import Transformer
 from shoestring.tokenizer import load as tokenizer_files
@@ -22,6 +26,7 @@ from shoestring.utils.files import file_sha256, fingerprint, read_json
 
 log = logging.getLogger(__name__)
 
+_POOLING_FILES = [name for name in SENTENCE_FILES if name.endswith(".json")]
 _KINDS = "Name a run folder, a transformers folder or a model on the Hugging Face Hub."
 
 
@@ -38,6 +43,18 @@ def open_language_model(name: str) -> tuple[Transformer, Tokenizer]:
     if not model.config.token_head:
         raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
     return model, tokenizer
+
+
+def open_sentence_encoder(name: str) -> tuple[Transformer, Tokenizer, Pipeline]:
+    """Any model, with the steps that make a text's vector of its states."""
+    found = find_local(name) or fetch(name, SENTENCE_FILES)
+    if isinstance(found, RunFolder):
+        return *latest_model(found), Pipeline()
+    pipeline = read_pipeline(found, name)
+    model, tokenizer = load_model(found, name, to_embed=True)
+    if model.config.causal and (found / "tokenizer.json").is_file():
+        pipeline = replace(pipeline, framing=framing_of(found / "tokenizer.json"))
+    return model, tokenizer, pipeline
 
 
 def model_identity(name: str) -> str:
@@ -87,10 +104,12 @@ def fetch(name: str, extras: Sequence[str] = ()) -> Path:
     read_config(small, name)
     weights = [contents.WEIGHTS, contents.ORDER_WEIGHTS, *contents.weight_names(small)]
     try:
-        return _download(name, [*weights, *contents.SETTINGS, *extras])
+        return _download(name, [*weights, *contents.SETTINGS, *(extras or _POOLING_FILES)])
     except ShoestringError:
         if extras:
             raise
+        with suppress(ShoestringError):
+            return _download(name, [*weights, *contents.SETTINGS])
         # Offline, a cache from the first release holds enough to run the model, and no more.
         return _download(name, [*weights, *tokenizer_files.FILES])
 

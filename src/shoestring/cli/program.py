@@ -9,7 +9,7 @@ import time
 import typer
 
 import shoestring
-from shoestring.cli import inference, study, train
+from shoestring.cli import embed, inference, study, train
 from shoestring.cli.output import Notices
 from shoestring.distributed.env import is_worker
 from shoestring.errors import ShoestringError, is_out_of_memory
@@ -35,6 +35,7 @@ for command in (
     inference.generate,
     train.finetune,
     inference.predict,
+    embed.embed,
     study.compare,
     study.calibrate,
     study.report,

@@ -18,15 +18,13 @@ from shoestring.utils.files import read_json, write_json, write_text
 
 log = logging.getLogger(__name__)
 
-# What other programs read: licences, and the pooling and heads of sentence-transformers.
-EXTRAS = [
-    "LICEN[CS]E*",
-    "NOTICE*",
+SENTENCE_FILES = [  # the pooling, prompts and heads of sentence-transformers
     "sentence_*_config.json",
     "config_sentence_transformers.json",
     "[0-9]_*/config.json",
     f"[0-9]_*/{contents.WEIGHTS}",
 ]
+EXTRAS = ["LICEN[CS]E*", "NOTICE*", *SENTENCE_FILES]  # what other programs read
 
 
 def model_files(source: Path, name: str) -> list[Path]:

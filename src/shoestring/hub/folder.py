@@ -17,6 +17,7 @@ from shoestring.hub.contents import WEIGHTS as WEIGHTS
 from shoestring.hub.convert import from_hf, to_hf
 from shoestring.hub.formats.base import HFConfig, Weights
 from shoestring.hub.formats.registry import FORMATS
+from shoestring.hub.sentence import has_own_pipeline, is_sentence_encoder, write_pipeline
 from shoestring.hub.tokenizer import write_tokenizer
 from shoestring.models.transformer import Transformer
 from shoestring.tokenizer.load import open_tokenizer
@@ -36,6 +37,10 @@ def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, history: 
         token_ids = write_tokenizer(fresh, tokenizer, model.config)
         if model.config.decoder_layers:
             token_ids["decoder_start_token_id"] = token_ids["pad_token_id"]
+        if is_sentence_encoder(model.config):
+            write_pipeline(fresh, model.config)
+            if not model.config.token_head:
+                hf_config["architectures"] = [f"{FORMATS[model.config.design].stem}Model"]
         write_json(fresh / "config.json", hf_config | token_ids)
         if model.config.family_spec.generates and model.config.token_head:
             banned = {"suppress_tokens": suppressed_ids(model, tokenizer)}
@@ -48,10 +53,17 @@ def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, history: 
             write_weights(fresh / ORDER_WEIGHTS, extra, {"format": "pt"})
 
 
-def load_model(folder: Path, name: str = "", quiet: bool = False) -> tuple[Transformer, Tokenizer]:
-    """Unless `quiet`, it says what the model loses in our layers. `name` is the user's for it."""
+def load_model(
+    folder: Path, name: str = "", quiet: bool = False, to_embed: bool = False
+) -> tuple[Transformer, Tokenizer]:
+    """Unless `quiet`, it says what the model loses in our layers. `name` is the user's for it.
+
+    A caller that loads it `to_embed` runs its sentence-transformers modules, and generates nothing.
+    """
     name = name or str(folder)
     hf_config = read_config(folder, name)
+    if "T5EncoderModel" in str(hf_config.get("architectures")):
+        raise InputError(f"{name} is a T5EncoderModel, which has no decoder. Choose another model.")
     files = [file for file in weight_files(folder) if file.suffix == ".safetensors"]
     try:
         tensors = {key: tensor for file in files for key, tensor in load_file(file).items()}
@@ -74,22 +86,22 @@ def load_model(folder: Path, name: str = "", quiet: bool = False) -> tuple[Trans
         added = read_backend(folder / "tokenizer.json").encode("").ids
         model.config = replace(model.config, start_id=added[0] if added else None)
     if not quiet:
-        _warn_of_losses(folder, name, model, dropped)
+        _warn_of_ignored(folder, name, model, dropped)
+    if not quiet and not to_embed and (unused := [*losses(folder, model.config.family)]):
+        log.warning(
+            f"{name} is used without these, and a model trained from it will lack them: "
+            f"{'; '.join(unused)}."
+        )
     return model, tokenizer
 
 
-def _warn_of_losses(folder: Path, name: str, model: Transformer, dropped: list[str]) -> None:
+def _warn_of_ignored(folder: Path, name: str, model: Transformer, dropped: list[str]) -> None:
     hf_config = read_json(folder / "config.json")
     if dropped:
         more = f" and {len(dropped) - 6} more" if len(dropped) > 6 else ""
         log.warning(f"These tensors of {name} are left out: {', '.join(dropped[:6])}{more}.")
     if unknown := FORMATS[model.config.design].unknown_keys(hf_config, model.config):
         log.warning(f"These keys in the config.json of {name} are ignored: {', '.join(unknown)}.")
-    if unused := [*losses(folder, model.config.family)]:
-        log.warning(
-            f"{name} is used without these, and a model trained from it will lack them: "
-            f"{'; '.join(unused)}."
-        )
 
 
 def losses(folder: Path, family: str) -> Iterator[str]:
@@ -113,7 +125,7 @@ def losses(folder: Path, family: str) -> Iterator[str]:
         yield f"its generation settings ({', '.join(chosen)})"
     if (folder / "adapter_config.json").is_file():
         yield "its adapter"
-    if (folder / "modules.json").is_file():
+    if has_own_pipeline(folder):
         yield "its sentence-transformers modules"
 
 

@@ -1,0 +1,49 @@
+"""The command that turns texts into vectors."""
+
+import os
+from typing import TYPE_CHECKING
+
+from shoestring.api.arguments import Overrides, to_path, to_request
+from shoestring.data.reading.spooling import Corpus
+from shoestring.errors import InputError
+from shoestring.utils.files import PathLike
+from shoestring.utils.global_state import float32_by_default
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from shoestring.inference.embed import Embedded
+
+
+def embed(
+    model: PathLike,
+    file: Corpus,
+    out: PathLike | None = None,
+    *,
+    settings: Overrides | None = None,
+) -> "np.ndarray":
+    """A float32 vector of unit length for each row of `file`, in order.
+
+    With `out`, a new .npy file, they go there as they are made, and the result is a view of it.
+    """
+    return embed_and_count(model, file, out, settings).vectors
+
+
+@float32_by_default()
+def embed_and_count(
+    model: PathLike, file: Corpus, out: PathLike | None, settings: Overrides | None
+) -> "Embedded":
+    path = None if out is None else to_path(out)
+    if path and path.suffix != ".npy":
+        raise InputError(f"--out {path} should end in .npy.")
+    if path and (path.exists() or not path.parent.is_dir()):
+        raise InputError(
+            f"--out {path} must be a new file in a folder that exists. Choose another."
+        )
+    request = to_request(file, None, None, settings)
+    if not request.settings.corpus:
+        raise InputError("There is nothing to embed. Name a file.")
+    from shoestring.inference.embed import embed_file
+
+    with request.warning_of_unread("embed"):
+        return embed_file(os.fspath(model), request, path)

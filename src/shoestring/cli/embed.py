@@ -1,0 +1,26 @@
+"""The command that turns texts into vectors."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from shoestring.cli import options
+from shoestring.cli.output import show
+from shoestring.utils.units import counted
+
+
+def embed(
+    model: options.Model,
+    file: Annotated[str, Argument(metavar="FILE", help="A table or JSON, or a text on each line.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new .npy file.")],
+    assignments: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a vector of unit length for each row of a file, in order."""
+    from shoestring.api.embed import embed_and_count
+
+    vectors, cut, empty = embed_and_count(model, file, out, options.overrides(assignments))
+    rows, dimensions = vectors.shape
+    result = {"out": str(out), "rows": rows, "dimensions": dimensions, "cut": cut, "empty": empty}
+    show(result, f"Wrote {counted(rows, 'vector')} of {dimensions:,} numbers to {out}", as_json)
