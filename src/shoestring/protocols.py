@@ -53,6 +53,19 @@ class UsesCurvature(Protocol):
     def note_curvature(self, targets: float) -> None: ...
 
 
+class Probe(NamedTuple):
+    """A fitted head, and what the forward passes for it cost."""
+
+    weights: dict[str, "Tensor"]
+    tokens: int
+    flops: float
+
+
+@runtime_checkable
+class FitsProbe(Protocol):
+    def fit_probe(self, examples: Examples, to_device: Callable[[Any], Any]) -> Probe: ...
+
+
 class DepthPolicy(Protocol):
     """Which blocks run in this update? It must give every process the same answer."""
 

@@ -72,7 +72,7 @@ def evaluate(
         is_task = request.settings.task.name or network.config.labels or network.config.task
         if is_task and not per_token:
             return score_task(network, tokenizer, name, request).as_json()
-        if not network.config.token_head:
+        if not (network.config.token_head or (network.config.is_embedder and not per_token)):
             raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
         tokens = (
             {"tokens": corpus_losses(network, tokenizer, request.settings)} if per_token else {}

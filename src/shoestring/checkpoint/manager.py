@@ -30,7 +30,9 @@ class CheckpointManager:
         self._every = settings.checkpoint.every if self._enabled else None
         keep = settings.checkpoint.keep
         self._keep = None if keep == "all" else keep
-        self._keeps_best = settings.eval.enabled and settings.checkpoint.keep_best
+        self._keeps_best = settings.eval.enabled and (
+            settings.checkpoint.keep_best or (self._enabled and settings.checkpoint.export_best)
+        )
         self._decay_start = decay_start(settings.schedule)
         self._best_loss = math.inf
         self._saved_at = clock.usage
@@ -84,6 +86,11 @@ class CheckpointManager:
         return self._load_first(
             lambda steps: sorted(steps, key=lambda s: (s > proven_step, abs(s - proven_step)))
         )
+
+    def load_better_than(self, loss: float) -> tuple[int, Checkpoint] | None:
+        if BEST not in self.kept or loss <= self._best_loss:
+            return None
+        return self._load_first(lambda steps: [step for step in steps if step == self.kept[BEST]])
 
     def _load_first(
         self, ordered: Callable[[list[int]], list[int]]

@@ -40,7 +40,11 @@ def evaluate(
         f"{each['loss']:6.2f}  {'#' * min(20, round(each['loss'])):20}  {each['token']!r}"
         for each in scores.get("tokens", [])
     ]
-    noun = "example" if scores.keys() & {"f1", "pearson", "rouge_l"} else "window"
+    noun = (
+        "example"
+        if scores.keys() & {"f1", "pearson", "rouge_l", "score", "standard_error"}
+        else "window"
+    )
     text = _describe_zero_shot(scores) if "chance" in scores else describe_scores(scores, noun)
     show(scores, "\n".join([*lines, text]), as_json)
 

@@ -145,6 +145,8 @@ def conclude(
 
 
 def _describe(run: "shoestring.Run", dry_run: bool) -> str:
+    from shoestring.objectives.base import objective_spec  # it needs torch
+
     summary = run.summary
     ending = "Dry run" if dry_run else _ENDINGS[summary["status"]]
     rows = {
@@ -168,6 +170,10 @@ def _describe(run: "shoestring.Run", dry_run: bool) -> str:
         rows["Runs"] = str(run.folder)
     elif run.settings.task.name and summary["weights_sha256"]:
         rows["Next"] = shlex.join(["shoestring", "predict", str(run.folder), "FILE"])
+    elif summary["status"] == "finished" and not objective_spec(run.settings).token_head:
+        rows["Next"] = shlex.join(
+            ["shoestring", "embed", str(run.folder), "FILE", "--out", "x.npy"]
+        )
     elif summary["status"] == "finished" and not dry_run:
         prompt = run.settings.model.family_spec.prompt
         rows["Next"] = shlex.join(["shoestring", "generate", str(run.folder), prompt])

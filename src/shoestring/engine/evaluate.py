@@ -51,7 +51,7 @@ def evaluate(
     def scores(key: str | None) -> Scores:
         each = {name: torch.cat(values) for name, values in kept[key].items()}
         means = Scores(examples[key], sums_by_source[key].means(), each)
-        return module.summarise(means)
+        return module.finish(means)
 
     return replace(scores(None), sources={key: scores(key) for key in sums_by_source if key})
 

@@ -7,7 +7,7 @@ from shoestring.distributed.group import ProcessGroup
 from shoestring.engine.evaluate import evaluate
 from shoestring.engine.recovery import Recovery, TrainState
 from shoestring.engine.stopwatch import Stopwatch
-from shoestring.events import Evaluated, Event, Finished, Started, Status, Updated, Usage
+from shoestring.events import Evaluated, Event, Finished, Scores, Started, Status, Updated, Usage
 from shoestring.protocols import Examples, Validation
 from shoestring.settings.schema import Settings
 from shoestring.utils.signals import Control
@@ -33,6 +33,7 @@ class Loop:
         self._max_steps, self._stopwatch = settings.max_steps, Stopwatch()
         self._eval_every = settings.eval.every if self.validation else None
         self._final_limit = settings.eval.max_examples if self.validation else None
+        self._exports_best = bool(self._eval_every) and settings.checkpoint.export_best
         interim = settings.eval.interim_examples if self._eval_every else 0
         self._interim_limit = min(interim, self._final_limit or interim)
 
@@ -55,7 +56,7 @@ class Loop:
             before = clock.usage
             yield self._update()
             yield from self.recovery.respond(self.core.guard.response)
-            if clock.crossed(self._eval_every, before) and not self._status():
+            if self._is_evaluation_due(before) and not self._status():
                 yield from self._evaluate(final=False)
             yield from self._save_if_due(before)
         yield from self._finish()
@@ -97,16 +98,22 @@ class Loop:
         if self.control.take_save_request():
             yield from self.recovery.save()
 
+    def _is_evaluation_due(self, before: Usage) -> bool:
+        is_first = self._exports_best and not before.steps  # a linear probe may stay the best
+        return is_first or self.clock.crossed(self._eval_every, before)
+
     def _evaluate(self, final: bool) -> Iterator[Event]:
         if self.validation is None:
             return
-        batches = self.validation(self._final_limit if final else self._interim_limit)
         start = self._now()
-        with self.core.eval_module() as module:
-            scores = evaluate(module, batches, self.core.hardware)
+        scores = self._score(self.validation, self._final_limit if final else self._interim_limit)
         if not final:
-            self.recovery.note_score(scores.metrics["loss"])
+            self.recovery.note_score(self.core.module.badness(scores))
         yield Evaluated(self.clock.progress, self.clock.usage, scores, self._now() - start, final)
+
+    def _score(self, validation: Validation, limit: int | None) -> Scores:
+        with self.core.eval_module() as module:
+            return evaluate(module, validation(limit), self.core.hardware)
 
     def _finish(self) -> Iterator[Event]:
         if self._status() != "diverged":
@@ -116,6 +123,9 @@ class Loop:
             yield from self.recovery.give_up()
         elif status == "interrupted" or self.settings.checkpoint.enabled:
             yield from self.recovery.save()
+        if status == "finished" and self._exports_best and self.validation:
+            last = self._score(self.validation, self._interim_limit)
+            self.recovery.restore_better_than(self.core.module.badness(last))
         if status != "interrupted" and self.core.optimizers.is_finite():
             yield from self._evaluate(final=True)
 

@@ -18,7 +18,15 @@ from shoestring.methods.depth import copy_blocks
 from shoestring.methods.registry import build_depth_policy, build_selector
 from shoestring.models.train_module import TrainModule, eval_mode
 from shoestring.objectives.base import Objective
-from shoestring.protocols import DepthPolicy, Examples, Grows, MicroBatches, Scored, Selector
+from shoestring.protocols import (
+    DepthPolicy,
+    Examples,
+    FitsProbe,
+    Grows,
+    MicroBatches,
+    Scored,
+    Selector,
+)
 from shoestring.records import MethodSummary
 from shoestring.settings.schema import Settings
 
@@ -34,9 +42,40 @@ def with_methods(core: TrainStep, settings: Settings, proxy: Proxy | None = None
     step: Step = core
     if selector := build_selector(settings):
         step = WithSelection(core, selector, settings, proxy)
+    if isinstance(core.module, FitsProbe) and settings.task.probe:
+        step = WithLinearProbe(core)
     if policy := build_depth_policy(settings):
         step = WithDepthPolicy(step, policy, settings)
     return step
+
+
+class WithLinearProbe:
+    """Fits the head to the frozen model before the first update, which pays for it."""
+
+    def __init__(self, core: TrainStep) -> None:
+        self.core = core
+
+    def summary(self) -> MethodSummary:
+        return {}
+
+    def state_dict(self) -> StepState:
+        return self.core.state_dict()
+
+    def load_state_dict(self, state: StepState) -> None:
+        self.core.load_state_dict(state)
+
+    def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
+        if plan.step:
+            return self.core(examples, cursor, plan)
+        with self.core.eval_module() as module, eval_mode(module), torch.no_grad():
+            assert isinstance(module, FitsProbe)
+            probe = self.core.group.on_main(
+                lambda: module.fit_probe(examples, self.core.hardware.move)
+            )
+        self.core.optimizers.load_weights(probe.weights, strict=False)
+        result = self.core(examples, cursor, plan)
+        tokens, flops = result.bill.tokens + probe.tokens, result.bill.flops + probe.flops
+        return result._replace(bill=replace(result.bill, tokens=tokens, flops=flops))
 
 
 class WithDepthPolicy:

@@ -1,5 +1,6 @@
 """Saving, resuming, and rolling back when the guard says so."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
@@ -10,6 +11,8 @@ from shoestring.checkpoint.state import Checkpoint
 from shoestring.engine.guard import GuardState, Response
 from shoestring.engine.step import Step
 from shoestring.events import Event, RolledBack, Saved, Usage
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,6 +60,12 @@ class Recovery:
     def note_score(self, loss: float) -> None:
         if self._manager:
             self._manager.note_score(loss)
+
+    def restore_better_than(self, loss: float) -> None:
+        """Once the last weights are saved, so that they are not lost."""
+        if self._manager and (found := self._manager.load_better_than(loss)):
+            log.info(f"Keeping the weights of step {found[0]:,}, which scored best.")
+            self._core.load_state_dict(found[1]["updater"])
 
     def save(self) -> Iterator[Event]:
         """Only finite weights are ever saved."""

@@ -62,13 +62,15 @@ def _pipeline(config: Architecture) -> str | None:
         return "token-classification"
     if config.labels:
         return "text-classification"
+    if not config.token_head:
+        return "feature-extraction"
     if config.decoder_layers:
         return None
     return "text-generation" if config.causal else "fill-mask"
 
 
 def _usage(config: Architecture, tokenizer: Tokenizer) -> str:
-    prompt = "Your text" if config.labels else config.family_spec.prompt
+    prompt = config.family_spec.prompt if config.token_head else "Your text"
     pipeline = _pipeline(config)
     if pipeline is None:
         prompt = prompt.replace("[MASK]", "<extra_id_0>")

@@ -39,8 +39,6 @@ def save_model(folder: Path, model: Transformer, tokenizer: Tokenizer, history: 
             token_ids["decoder_start_token_id"] = token_ids["pad_token_id"]
         if is_sentence_encoder(model.config):
             write_pipeline(fresh, model.config)
-            if not model.config.token_head:
-                hf_config["architectures"] = [f"{FORMATS[model.config.design].stem}Model"]
         write_json(fresh / "config.json", hf_config | token_ids)
         if model.config.family_spec.generates and model.config.token_head:
             banned = {"suppress_tokens": suppressed_ids(model, tokenizer)}

@@ -15,14 +15,14 @@ from shoestring.events import Scores
 from shoestring.models.loss import token_scores
 from shoestring.models.transformer import Transformer
 from shoestring.objectives.base import objective_spec
-from shoestring.settings.keys import updated
+from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.global_state import configure_process
 
-_LONGEST_WINDOW = 2048  # unless data.length asks for more
+_LONGEST_WINDOW, _EMBEDDER_WINDOW = 2048, 256  # unless data.length asks for more
 
 _MOST_TOKENS, _LONGEST, _ROWS = 100_000, 512, 16
 
@@ -35,12 +35,16 @@ class TokenLoss(TypedDict):
 
 def score_text(model: Transformer, tokenizer: Tokenizer, request: Request) -> Scores:
     settings, config, hardware = request.settings, model.config, Hardware.choose(request.settings)
-    length = request.given.get("data.length", min(config.length, _LONGEST_WINDOW))
+    length = request.given.get(
+        "data.length",
+        min(config.length, _EMBEDDER_WINDOW if config.is_embedder else _LONGEST_WINDOW),
+    )
     if length > config.length:
         raise InputError(f"Setting data.length={length}: the model takes {config.length} at most.")
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
-    ordering = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
-    settings = updated(settings, {"data.length": length, "model.design": config.design} | ordering)
+    heads: Flat = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
+    heads |= {"objective.name": "passage_contrast"} if config.is_embedder else {}
+    settings = updated(settings, {"data.length": length, "model.design": config.design} | heads)
     module = objective_spec(settings).module(
         model, settings, Vocabulary.of(tokenizer), np.ones(config.vocab_size)
     )

@@ -57,7 +57,7 @@ def score_task(model: Transformer, tokenizer: Tokenizer, name: str, request: Req
     if spec.subtasks:
         raise InputError("A model has a head for one task of GLUE. Name that one.")
     settings = _settings(request, config, name, task)
-    if spec.module.head != task_spec(task_of(config)).module.head:
+    if spec.module.head not in ("vector", task_spec(task_of(config)).module.head):
         raise InputError(f"{name} has no head for the task {task}. Use `finetune` to give it one.")
     data, hardware = spec.load_held_out(settings, tokenizer, config), Hardware.choose(settings)
     data_module = FinetuneDataModule(data, tokenizer, config, settings)

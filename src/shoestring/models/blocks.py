@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoestring.models.attention import (
@@ -15,6 +16,8 @@ from shoestring.models.attention import (
 from shoestring.models.layers import FeedForward, make_norm
 from shoestring.models.positions import RelativeBias, RotaryAngles, rotary_channels
 from shoestring.settings.architecture import Architecture
+
+_CHUNK_REACHES = 8  # the length of a chunk of a long row, under sliding-window attention
 
 
 class Block(nn.Module):
@@ -66,6 +69,7 @@ class Stack(nn.Module):
     def __init__(self, config: Architecture, layers: int, causal: bool, depth: Depth) -> None:
         super().__init__()
         self.layers, self._causal, self._depth = layers, causal, depth
+        self._window = config.window
         has_cross = causal and config.decoder_layers > 0
         self.blocks = nn.ModuleList(
             Block(config, index == 0, has_cross)
@@ -90,9 +94,13 @@ class Stack(nn.Module):
     ) -> Tensor:
         """`attention_mask` is false at padding, which stands at the end of a row."""
         start, length = caches[0].length if caches else 0, x.shape[1]
+        if self._window and length > _CHUNK_REACHES * self._window * self.layers:
+            return self._in_chunks(x, attention_mask, reach=self._window * self.layers)
         biases = [] if self.relative is None else [self.relative.between(start, length)]
         if attention_mask is not None and not self._causal:
             biases.append(_padding_bias(attention_mask))
+        if self._window and length > self._window + 1:
+            biases.append(_window_bias(length, self._window, x))
         if self._causal and (biases or start):
             biases.append(causal_bias(length, start + length, x))
         context = AttentionContext(
@@ -107,6 +115,27 @@ class Stack(nn.Module):
             x = block(x, context, caches[layer] if caches else None)
         return self.final_norm(x)
 
+    def _in_chunks(self, x: Tensor, attention_mask: Tensor | None, reach: int) -> Tensor:
+        """The same result in linear time, as no token is affected by any beyond its `reach`."""
+        (rows, length, width), size = x.shape, _CHUNK_REACHES * reach
+        core = size - 2 * reach
+        mask = (
+            x.new_ones(rows, length, dtype=torch.bool) if attention_mask is None else attention_mask
+        )
+        margins = (reach, reach + -length % core)
+        masks = F.pad(mask, margins).unfold(1, size, core).flatten(0, 1)
+        chunks = F.pad(x, (0, 0, *margins)).unfold(1, size, core).mT.flatten(0, 1)
+        is_used = masks[:, reach]
+        cores = self.forward(chunks[is_used], masks[is_used])[:, reach:-reach]
+        whole = cores.new_zeros(len(chunks), core, width).index_put((is_used,), cores)
+        return whole.view(rows, -1, width)[:, :length]
+
 
 def _padding_bias(attention_mask: Tensor) -> Tensor:
     return torch.where(attention_mask, 0.0, -torch.inf)[:, None, None]
+
+
+def _window_bias(length: int, window: int, like: Tensor) -> Tensor:
+    """Finite, so that padding which sees only padding still has something to attend to."""
+    places = torch.arange(length, device=like.device)
+    return torch.where((places[:, None] - places).abs() > window, -1e4, 0.0)

@@ -33,6 +33,14 @@ class TrainModule(nn.Module):
         """Add the metrics that are not means over the examples, such as a correlation."""
         return scores
 
+    def finish(self, scores: Scores) -> Scores:
+        """From an evaluation's means to all that it reports."""
+        return self.summarise(scores)
+
+    def badness(self, scores: Scores) -> float:
+        """What the best checkpoint has least of."""
+        return scores.metrics["loss"]
+
     def blocks(self) -> Sequence[nn.Module]:
         """The units of sharding, compiling and activation checkpointing."""
         return self.model.blocks()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
 from shoestring.objectives.loss import Candidates, SampledSoftmax
 from shoestring.protocols import Validation
-from shoestring.settings.architecture import Family
+from shoestring.settings.architecture import Architecture, Family
 from shoestring.settings.registry import OBJECTIVES, load_spec
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.special_tokens import Vocabulary
@@ -49,7 +49,7 @@ class Objective(TrainModule):
     ) -> None:
         super().__init__(model)
         self.settings, self.vocab = settings, vocab
-        if settings.softmax.sampled_until:
+        if model.config.token_head and settings.softmax.sampled_until:
             negatives, self._group = settings.softmax.negatives, settings.softmax.group
             self._softmax = SampledSoftmax(counts, negatives, settings.seed, self.added_targets())
         if model.config.spelling:
@@ -107,6 +107,8 @@ class ObjectiveSpec:
     text_tokens: Callable[[Settings, int], int] = lambda _, length: length  # that a row is made of
     targets_per_row: Callable[[Settings, int], float] = lambda _, length: length
     require_tokens: Callable[[Settings, Vocabulary], object] = lambda *_: None  # special ones
+    flops_per_token: Callable[[Settings, Architecture], float] | None = None  # if not the usual
+    token_head: bool = True  # whether it trains one
     is_random: bool = False  # each example then comes with a key: see `randomness`
     metric: str = "loss"  # that `compare` judges by
     score_depends_on: tuple[str, ...] = ()  # settings that compared runs have to share
@@ -121,6 +123,14 @@ def objective_spec(settings: Settings) -> ObjectiveSpec:
             f"the {model.family} family. Choose another recipe or objective."
         )
     return spec
+
+
+def with_heads_of(spec: ObjectiveSpec, config: Architecture) -> Architecture:
+    """Without those that the objective would leave untrained."""
+    headless = replace(
+        config, token_head=False, head_transform=False, pooler=False, order_head=False
+    )
+    return config if spec.token_head else headless
 
 
 def text_tokens(settings: Settings, length: int | None = None) -> int:

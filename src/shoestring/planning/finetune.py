@@ -11,20 +11,23 @@ from shoestring.errors import InputError
 from shoestring.models.transformer import Transformer
 from shoestring.optim.base import ADAMW_LR
 from shoestring.optim.build import optimizer_spec
+from shoestring.optim.muon import MUON
 from shoestring.planning.memory import require_memory
 from shoestring.planning.plan import Planned
 from shoestring.planning.pretrain import decided_by
-from shoestring.settings.architecture import Architecture, TaskCard
+from shoestring.settings.architecture import DESIGNS, Architecture, TaskCard
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import task_spec
+from shoestring.tasks.classification import SequenceTask
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.tasks.examples import TaskData
 from shoestring.utils.plugins import require
-from shoestring.utils.units import counted, rounded
+from shoestring.utils.units import clamp, counted, power_of_two, rounded
 
 _STEP = 1.25e-3  # of a weight's size, at BERT's width: its usual 5e-5
+_SMALL_WIDTH, _FEW_EXAMPLES, _WHOLE_DOCUMENT = 256, 2000, 8192
 
 
 def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
@@ -34,6 +37,7 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     model, tokenizer = open_model(name)
     request = fitted_to_task(request, model.config, name)
     data = spec.load(request.settings, tokenizer)
+    request = request.fixing(_for_a_small_encoder(model.config, data, request))
     choices = {"batch.micro": request.settings.batch.size} | _rates(model, data, request.settings)
     in_use = {"device": str(hardware.device), "precision": hardware.precision}
     settings = updated(request.filled(choices), in_use)
@@ -41,6 +45,7 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     task, length = str(settings.task.name), settings.data.length
     card = TaskCard(name=task, length=length, text=text, pair=pair, label=label)
     config = replace(model.config, dropout=settings.model.dropout, task=card, order_head=False)
+    config = replace(config, length=max(config.length, length)) if config.window else config
     config = spec.module.with_head(config, data)
     require_memory(settings, config, hardware)
     held_out, labels = sum(map(len, data.valid.values())), ", ".join(data.labels[:12])
@@ -60,16 +65,47 @@ def fitted_to_task(request: Request, config: Architecture, name: str) -> Request
     spec = task_spec(task := str(request.settings.task.name))
     require(f"The task {task}", *spec.packages)
     spec.module.require_model(config, name, task)
-    longest = 2**16 if config.positions == "relative" else config.length
+    longest = 2**16 if config.positions == "relative" or config.window else config.length
     if request.given.get("data.length", 0) > longest:
         raise InputError(f"Setting data.length: {name} takes {longest} tokens at most.")
     usual = min(spec.length, longest if spec.may_outgrow_context else config.length)
+    if config.window:  # its attention is local, so a whole document is like its passages
+        usual = max(config.length, _WHOLE_DOCUMENT)
     defaults = {
         "data.length": (config.task or {}).get("length", usual),
         "batch.size": spec.batch_size,
     }
     chosen = {key: value for key, value in defaults.items() if key not in request.given}
     return request.fixing(chosen | decided_by(config, request))
+
+
+def _for_a_small_encoder(config: Architecture, data: TaskData, request: Request) -> Flat:
+    """One that minutes of pretraining made has far more to learn than BERT, and overfits sooner.
+
+    docs/finetuning.md gives the measurements. Whatever the user gave stays.
+    """
+    module = task_spec(request.settings.task.name).module
+    is_small = DESIGNS[config.design].transform_classifier and config.width <= _SMALL_WIDTH
+    if not is_small or module.head_lr(config, data) is None:
+        return {}
+    has_pairs, has_few = data.fields.pair is not None, len(data.train) <= _FEW_EXAMPLES
+    probes = has_few and not has_pairs and not config.labels and issubclass(module, SequenceTask)
+    chosen: Flat = {"task.probe": probes, "task.mask_rate": 0.1}
+    if has_pairs:  # matching tokens takes many quick updates to learn
+        matrix, table, head = 0.01, 0.03, 0.003
+        chosen = {"task.overlap": 3.0, "model.dropout": 0.0}
+    elif probes:  # the probe is most of the answer, so the blocks hardly move
+        matrix, table, head = 0.0002, 0.03, 0.0002
+        chosen |= {"task.mask_rate": 0.3, "model.dropout": 0.0}
+    else:
+        matrix, table, head = 0.004, 0.03, 0.002
+        chosen["batch.size"] = power_of_two(clamp(16, len(data.train) / 128, 64))
+    if "optimizer.name" not in request.given:
+        rates = {"embedding": table, "head": head, "vector": head}
+        chosen |= MUON.defaults() | {"optimizer.name": "muon", "optimizer.lr": matrix}
+        chosen |= {f"optimizer.{role}_scale": rounded(lr / matrix) for role, lr in rates.items()}
+        chosen["optimizer.tables"] = "rows"
+    return {key: value for key, value in chosen.items() if key not in request.given}
 
 
 @torch.no_grad()

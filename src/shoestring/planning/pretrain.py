@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 from shoestring.budget.plans import count_updates
-from shoestring.checkpoint.load_model import open_language_model
+from shoestring.checkpoint.load_model import open_model
 from shoestring.data.sampler import require_rows, training_rows
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.kernels.build import available
 from shoestring.models.embedding import parameter_count
 from shoestring.models.init import meta_model
-from shoestring.objectives.base import objective_spec, text_tokens
+from shoestring.objectives.base import objective_spec, text_tokens, with_heads_of
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.corpus import fit_corpus
 from shoestring.planning.memory import memory_shortage
@@ -49,6 +49,7 @@ _GENTLE = {
     "optimizer.tables": "dense",
     "batch.short_until": 0,
     "softmax.sampled_until": 0,
+    "objective.table_only": False,
 }
 
 
@@ -93,7 +94,7 @@ def plan_pretraining(request: Request, hardware: Hardware, must_fit: bool = True
     if request.settings.prices:
         request = for_prices(request)
     if request.settings.from_model:
-        model, tokenizer = open_language_model(request.settings.from_model)
+        model, tokenizer = open_model(request.settings.from_model)
         source, request = model.config, fitted_to(request, model.config)
         del model
     request, resources, store, identity = fit_corpus(
@@ -198,15 +199,17 @@ def _architecture(
     objective_spec(settings).require_tokens(settings, vocab)
     if source:
         config = replace(source, dropout=settings.model.dropout)
-        return replace(config, pooler=True, order_head=True) if ordering else config
-    least = settings.data.vocab_size if settings.model.size == "published" else 0
-    config = settings.architecture(max(tokenizer.size, least))
-    return replace(config, first_position=vocab.pad + 1) if config.first_position else config
+        config = replace(config, pooler=True, order_head=True) if ordering else config
+    else:
+        least = settings.data.vocab_size if settings.model.size == "published" else 0
+        config = settings.architecture(max(tokenizer.size, least))
+        config = replace(config, first_position=vocab.pad + 1) if config.first_position else config
+    return with_heads_of(objective_spec(settings), config)
 
 
 def fitted_to(request: Request, config: Architecture) -> Request:
     name, given = request.settings.from_model, request.given
-    recipe = given.get("recipe", config.family_spec.recipe)
+    recipe = given.get("recipe", "embedder" if config.is_embedder else config.family_spec.recipe)
     if DESIGNS[read_recipe(recipe)["model.design"]].family != config.family:
         raise InputError(f"The recipe {recipe} is for another family than {name}. Leave it out.")
     if given.get("data.length", 0) > config.length:
@@ -215,7 +218,10 @@ def fitted_to(request: Request, config: Architecture) -> Request:
     gentle: Flat = {"recipe": recipe, **_GENTLE}
     if not DESIGNS[config.design].sentence_order:
         gentle["objective.sentence_order"] = False
-    return replace(Request.gather({}, overrides=gentle | given | decided), given=given)
+    request = replace(Request.gather({}, overrides=gentle | given | decided), given=given)
+    if config.labels or (objective_spec(request.settings).token_head and not config.token_head):
+        raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
+    return request
 
 
 def decided_by(config: Architecture, request: Request) -> Flat:

@@ -19,7 +19,7 @@ from shoestring.engine.step import TrainStep, build_train_step
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
 from shoestring.models.init import init_model
-from shoestring.objectives.base import objective_spec, text_tokens
+from shoestring.objectives.base import objective_spec, text_tokens, with_heads_of
 from shoestring.planning.memory import memory_shortage
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
@@ -103,7 +103,7 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
 
 def throwaway(settings: Settings, hardware: Hardware) -> TrainStep:
     model, vocab = (
-        init_model(settings.architecture()),
+        init_model(with_heads_of(objective_spec(settings), settings.architecture())),
         Vocabulary.placeholder(settings.data.vocab_size),
     )
     module = objective_spec(settings).module(model, settings, vocab, _zipf(settings) * 1e9)

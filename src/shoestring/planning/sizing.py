@@ -196,6 +196,8 @@ def mean_flops_per_token(settings: Settings) -> float:
 
 
 def _flops_per_token(settings: Settings, config: Architecture, plan: UpdatePlan) -> float:
+    if own := objective_spec(settings).flops_per_token:
+        return own(settings, config) * passes_per_update(settings)
     targets, rows = (
         objective_spec(settings).targets_per_row(settings, plan.length),
         float(config.vocab_size),

@@ -115,6 +115,11 @@ class Architecture:
         return (self.task or {}).get("name") == "multilabel"
 
     @property
+    def is_embedder(self) -> bool:
+        """An encoder with no head at all."""
+        return not (self.token_head or self.labels or self.family_spec.generates)
+
+    @property
     def table_width(self) -> int:
         return self.embedding_width or self.width
 

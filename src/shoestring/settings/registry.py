@@ -19,6 +19,7 @@ OPTIMIZERS = {
 OBJECTIVES = {
     "causal_lm": "objectives.causal_lm:CAUSAL_LM",
     "masked_lm": "objectives.masked_lm:MASKED_LM",
+    "passage_contrast": "objectives.passage_contrast:PASSAGE_CONTRAST",
     "span_corruption": "objectives.span_corruption:SPAN_CORRUPTION",
 }
 
@@ -36,6 +37,9 @@ TASKS = {
     "classify": "tasks.classification:CLASSIFY",
     "regress": "tasks.classification:REGRESS",
     "seq2seq": "tasks.text_to_text:SEQ2SEQ",
+    "tag": "tasks.tagging:TAG",
+    "multilabel": "tasks.multilabel:MULTILABEL",
+    "embed": "tasks.embedding:EMBED",
 }
 
 

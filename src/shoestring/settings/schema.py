@@ -85,6 +85,8 @@ class ModelSettings(Section):
     """Rows of the table of token pairs, in the `gpt-max` recipe."""
     positions: Annotated[int, within(1, 2**32)] | None = None
     """Longest input of the exported model, if more than `data.length`."""
+    window: Count | None = None
+    """Farthest that a token attends, in `modernbert`; `null` for the whole row."""
     dropout: Below1 = 0.0
     """On the embedding and each block's outputs; in GPT-2, BERT and ALBERT also on attention."""
     init: Init = "speedrun"
@@ -115,13 +117,19 @@ class ModelSettings(Section):
 
 class ObjectiveSettings(Section):
     name: Annotated[str, AfterValidator(one_of(OBJECTIVES))] | None = None
-    """`causal_lm`, `masked_lm` or `span_corruption`; `null` for that of the model's family."""
+    """`causal_lm`, `masked_lm`, `passage_contrast` or `span_corruption`; `null` for the usual."""
     rate: Rate = 0.15
     """Share of tokens that encoders and encoder-decoders have to restore."""
     short_rate: Rate | None = None
     """The same while rows are short; `null` follows `objective.rate`."""
     masking: Literal["tokens", "words", "ngrams"] = "tokens"
     """What an encoder's masks cover: single `tokens`, whole `words`, or `ngrams` of 1-3 words."""
+    passage: Annotated[int, within(2, 2**16)] = 32
+    """Tokens in each passage of `passage_contrast`."""
+    scale: Positive = 5.0
+    """What it multiplies cosines by. A higher one learns to tell single documents apart."""
+    table_only: bool = False
+    """It trains only the token table, many times faster. The blocks wait for fine-tuning."""
     sentence_order: bool = False
     """Also predict whether two runs of sentences were swapped. For `bert` and `albert`."""
     span: Annotated[float, within(1, 1e9)] = 3.0
@@ -134,13 +142,19 @@ class TaskSettings(Section):
     pair_field: str | None = None
     """The column with a second text; `null` to find it, or `none` if there is none."""
     label_field: str | None = None
-    """The column with the label, number or target text; `null` to find it."""
+    """The column with the target or tag, or several 0/1 columns as `a,b`; `null` to find it."""
     group_field: str | None = None
     """Rows with the same value in this column stay on one side of the split."""
     holdout: Rate = 0.1
     """Share of the rows held out when there is no `dev` file and no `valid`."""
+    probe: bool = False
+    """Start a new head as a linear probe, fitted on the clock to the frozen model's features."""
+    mask_rate: Below1 = 0.0
+    """Share of an encoder's input tokens that are masked in training, as regularization."""
+    overlap: NonNegative = 0.0
+    """For pairs, the weight of a loss that teaches each token whether the other text has it too."""
     max_instances: Count = 100
-    """Most instances taken from each task of `sni`."""
+    """Most taken from each task of `sni`. Of a zero-shot task's files, all unless it is given."""
     max_answer: Annotated[int, within(1, 2**20)] = 128
     """Most tokens in a target text, or a generated one."""
 
@@ -350,7 +364,9 @@ class CheckpointSettings(Section):
     keep: Annotated[int, within(2, LARGEST_COUNT)] | Literal["all"] = 3
     """How many of the latest to keep, or `all`."""
     keep_best: bool = False
-    """Also keep the one with the lowest loss in the evaluations along the way."""
+    """Also keep the one with the best score in the evaluations along the way."""
+    export_best: bool = False
+    """Export that one, if the last weights score worse on the same examples."""
 
 
 class RecoverySettings(Section):
@@ -480,6 +496,7 @@ class Settings(Section):
             "decoder_layers": model.layers if model.family_spec.has_decoder else 0,
             "spelling": not design.has("tied") and model.spelling,
             "pair_rows": model.pair_rows if design.bigrams else 0,
+            "window": model.window if design.sliding_window else None,
             "pooler": ordering,
             "order_head": ordering,
             **design.switches,

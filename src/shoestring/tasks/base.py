@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoestring.budget.flops import row_flops
-from shoestring.events import ScoresJSON, UpdatePlan
+from shoestring.events import Scores, ScoresJSON, UpdatePlan
 from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
 from shoestring.protocols import MicroBatches
@@ -17,6 +17,7 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.registry import TASKS, load_spec
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
+from shoestring.tasks.metrics import with_standard_error
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import to_csv, write_text
@@ -26,11 +27,14 @@ class FinetuneTask(TrainModule):
     """A subclass has `batch`, `forward` and `predictions`. Rows are padded to the longest."""
 
     head: ClassVar[str]  # tasks with the same one can score each other's models
+    is_text: Tensor
 
     def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model)
         self.settings, self.tokenizer = settings, tokenizer
         self.vocab, self._eval_batch = Vocabulary.of(tokenizer), settings.eval.batch
+        self._mask_rate = 0 if model.config.family_spec.generates else settings.task.mask_rate
+        self.register_buffer("is_text", torch.tensor(self.vocab.is_text), persistent=False)
 
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
@@ -57,6 +61,24 @@ class FinetuneTask(TrainModule):
 
     def init_head(self, train: Sequence[Encoded]) -> None:
         """Before any weights are loaded."""
+
+    def finish(self, scores: Scores) -> Scores:
+        return with_standard_error(
+            self.summarise, task_spec(self.settings.task.name).metric, scores
+        )
+
+    def badness(self, scores: Scores) -> float:
+        """The loss can rise with overconfidence while the answers still improve."""
+        return -scores.metrics.get(
+            task_spec(self.settings.task.name).metric, -scores.metrics["loss"]
+        )
+
+    def masked(self, ids: Tensor) -> Tensor:
+        """In training, with a random share of the text hidden."""
+        if not (self.training and self._mask_rate):
+            return ids
+        is_chosen = torch.rand(ids.shape, device=ids.device) < self._mask_rate
+        return ids.masked_fill(is_chosen & self.is_text[ids], self.vocab.mask)
 
     def batch(self, examples: Sequence[Encoded]) -> Any:
         raise NotImplementedError

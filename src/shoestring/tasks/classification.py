@@ -1,10 +1,9 @@
 """Sequence classification and regression, of a text or a pair of texts."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +11,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoestring.errors import InputError
-from shoestring.events import Scores
-from shoestring.protocols import Term
+from shoestring.events import Scores, UpdatePlan
+from shoestring.models.transformer import Transformer, pool
+from shoestring.protocols import Examples, MicroBatches, Probe, Term
 from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, padded
+from shoestring.tasks.baselines import CLASSIFICATION, REGRESSION
 from shoestring.tasks.columns import CLASS, NUMBER
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
+from shoestring.tasks.metrics import class_metrics, number_metrics
+from shoestring.tasks.probe import fit_classes, fit_numbers, linear_transform
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.tokenizer import Tokenizer
+
+_LEAST_PROBE_EXAMPLES, _PROBE_EXAMPLES, _PROBE_FLOPS = 128, 4096, 3e12
 
 
 class LabelledBatch(NamedTuple):
@@ -29,12 +34,18 @@ class LabelledBatch(NamedTuple):
     segments: Tensor | None
     decoder_inputs: Tensor | None
     targets: Tensor
+    shared: Tensor | None  # of a pair: whether the other text has this token too
 
 
 class SequenceTask(FinetuneTask):
     """A new head on one vector for the whole row."""
 
     needs_every_example = True
+
+    def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(model, settings, tokenizer)
+        has_pairs = (model.config.task or {}).get("pair") and not model.config.family_spec.generates
+        self._overlap = settings.task.overlap if has_pairs else 0
 
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
@@ -44,6 +55,7 @@ class SequenceTask(FinetuneTask):
             labels=data.labels or (str(data.fields.label),),
             token_head=False,
             head_transform=transforms,
+            transform_bias=transforms or config.transform_bias,
             pooler=not config.causal and not transforms,
         )
 
@@ -55,13 +67,65 @@ class SequenceTask(FinetuneTask):
         config, pad = self.model.config, self.vocab.pad
         inputs, attention_mask = padded([example.ids for example in examples], pad)
         seconds = torch.tensor([[example.second] for example in examples])
+        is_second, shared = torch.arange(inputs.shape[1]) >= seconds, None
+        if self._overlap and self.training:
+            is_same = inputs[:, :, None] == inputs[:, None]
+            shared = (is_same & (is_second[:, :, None] != is_second[:, None])).any(dim=2)
         return LabelledBatch(
             inputs,
             attention_mask,
-            (torch.arange(inputs.shape[1]) >= seconds).long() if config.segments > 1 else None,
+            is_second.long() if config.segments > 1 else None,
             F.pad(inputs[:, :-1], (1, 0), value=pad) if config.decoder_layers else None,
             torch.tensor([float(example.target or 0) for example in examples]),
+            shared,
         )
+
+    def collate(self, examples: Sequence[Encoded], plan: UpdatePlan) -> MicroBatches:
+        batches = super().collate(examples, plan)
+        overlap = {"overlap_loss": batches.tokens} if self._overlap else {}
+        return replace(batches, counts=batches.counts | overlap)
+
+    def logits(self, batch: LabelledBatch) -> tuple[Tensor, dict[str, Term]]:
+        """With any further terms to minimise."""
+        if batch.shared is None:
+            return self.model.classify(self.masked(batch.inputs), *batch[1:4]), {}
+        hidden = self.model.hidden(batch.inputs, batch.attention_mask, batch.segments)
+        # One channel learns to flag shared tokens, so its mean is the overlap of the two texts.
+        losses = F.binary_cross_entropy_with_logits(
+            2 * hidden[..., 0].float(),
+            batch.shared.float(),
+            self.is_text[batch.inputs].float(),
+            reduction="sum",
+        )
+        logits = self.model.logits(self.model.summarise(hidden, batch.attention_mask))
+        return logits, {"overlap_loss": Term(self._overlap * losses, batch.attention_mask.sum())}
+
+    def fit_probe(self, examples: Examples, to_device: Callable[[Any], Any]) -> Probe:
+        model, chosen = self.model, _within_reach(examples, self.flops)
+        summaries, targets = [], []
+        for batch, _ in self.by_length(chosen):
+            summaries.append(self._pooled(to_device(batch)))
+            targets.append(batch.targets)
+        pooled, weights = torch.cat(summaries), {}
+        if model.config.head_transform:
+            weights = linear_transform(pooled.cpu())
+            model.load_state_dict(weights, strict=False)
+        features = model.summarise(pooled[:, None], pooled.new_ones(len(pooled), 1).bool()).cpu()
+        weight, bias = self.fit_head(features.numpy(), torch.cat(targets).numpy())
+        weights |= {"classifier.weight": weight} | (
+            {} if model.config.causal else {"classifier.bias": bias}
+        )
+        tokens, flops = sum(len(e.ids) for e in chosen), sum(map(self.flops, chosen)) / 3
+        return Probe({f"model.{name}": w for name, w in weights.items()}, tokens, flops)
+
+    def _pooled(self, batch: LabelledBatch) -> Tensor:
+        hidden = self.model.hidden(*batch[:3])
+        if batch.decoder_inputs is not None:
+            hidden = self.model.decoded(batch.decoder_inputs, hidden, batch.attention_mask)
+        return pool(hidden, batch.attention_mask, self.model.config.pooling)
+
+    def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
 
     def terms(self, losses: Tensor, guesses: Tensor, targets: Tensor) -> dict[str, Term]:
         scoring = {} if self.training else {"guess": _each(guesses), "truth": _each(targets)}
@@ -91,11 +155,15 @@ class Classification(SequenceTask):
         return super().encode(numbered, tokenizer, config, settings)
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:
-        logits, targets = self.model.classify(*batch[:4]), batch.targets.long()
+        (logits, more), targets = self.logits(batch), batch.targets.long()
         if self.sample_labels:
             targets = logits.softmax(dim=1).multinomial(1)[:, 0]
         losses, guesses = F.cross_entropy(logits, targets, reduction="none"), logits.argmax(dim=1)
-        return self.terms(losses, guesses, targets) | {"accuracy": _each(guesses == targets)}
+        return self.terms(losses, guesses, targets) | {"accuracy": _each(guesses == targets)} | more
+
+    def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        config = self.model.config
+        return fit_classes(features, targets.astype(int), len(config.labels), not config.causal)
 
     def summarise(self, scores: Scores) -> Scores:
         guesses, truths = (scores.per_example[name].numpy() for name in ("guess", "truth"))
@@ -125,10 +193,14 @@ class Regression(SequenceTask):
             nn.init.constant_(bias, fmean(each.target for each in train))  # whatever the unit
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:
-        guesses, targets = self.model.classify(*batch[:4])[:, 0], batch.targets
+        logits, more = self.logits(batch)
+        guesses, targets = logits[:, 0], batch.targets
         if self.sample_labels:
             targets = guesses.detach() + torch.randn_like(guesses)
-        return self.terms((guesses - targets).square(), guesses, targets)
+        return self.terms((guesses - targets).square(), guesses, targets) | more
+
+    def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        return fit_numbers(features, targets, not self.model.config.causal)
 
     def summarise(self, scores: Scores) -> Scores:
         guesses, truths = (scores.per_example[name].numpy() for name in ("guess", "truth"))
@@ -140,38 +212,15 @@ class Regression(SequenceTask):
         return [{"prediction": number} for number in self.model.classify(*batch[:4])[:, 0].tolist()]
 
 
+def _within_reach(examples: Examples, flops: Callable[[Encoded], float]) -> list[Encoded]:
+    """The first of an epoch, as many as a probe needs and a few seconds can pay for."""
+    some: list[Encoded] = examples.read(0, min(examples.per_epoch() or 1, _PROBE_EXAMPLES))
+    costs = np.cumsum([*map(flops, some)])
+    return some[: max(_LEAST_PROBE_EXAMPLES, int(costs.searchsorted(_PROBE_FLOPS)))]
+
+
 def _each(values: Tensor) -> Term:
     return Term(values.sum(), len(values), values.detach())
-
-
-def class_metrics(
-    truths: np.ndarray, guesses: np.ndarray, classes: int, f1_of_second: bool
-) -> tuple[dict[str, float], list[list[int]]]:
-    """With the confusion counts: a row for each true label, and a column for each guess."""
-    from sklearn import metrics
-
-    with warnings.catch_warnings(action="ignore"):  # of labels that never occur
-        macro = metrics.f1_score(truths, guesses, average="macro")
-        figures = {
-            "f1": metrics.f1_score(truths, guesses) if f1_of_second else macro,
-            "macro_f1": macro,
-            "matthews": metrics.matthews_corrcoef(truths, guesses),
-        }
-        counts = metrics.confusion_matrix(truths, guesses, labels=range(classes))
-    return {name: float(value) for name, value in figures.items()}, counts.tolist()
-
-
-def number_metrics(truths: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
-    """A correlation that is undefined counts as 0."""
-    from scipy import stats
-
-    if len(set(truths)) < 2 or len(set(guesses)) < 2:
-        return {"pearson": 0.0, "spearman": 0.0}
-    with warnings.catch_warnings(action="ignore"):
-        return {
-            "pearson": float(stats.pearsonr(truths, guesses).statistic),
-            "spearman": float(stats.spearmanr(truths, guesses).statistic),
-        }
 
 
 PACKAGES = ("sklearn", "scipy")
@@ -180,6 +229,7 @@ CLASSIFY = tabular_task(
     Classification,
     CLASS,
     "macro_f1",
+    baselines=CLASSIFICATION,
     examples=(_PRAISE | {"label": "good"}, _BLAME | {"label": "bad"}),
     packages=PACKAGES,
 )
@@ -187,6 +237,7 @@ REGRESS = tabular_task(
     Regression,
     NUMBER,
     "spearman",
+    baselines=REGRESSION,
     examples=(_PRAISE | {"score": "4.5"}, _BLAME | {"score": "1"}),
     packages=PACKAGES,
 )

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, task_spec
 from shoestring.tasks.examples import Cells, Encoded, Example, LengthGroupedSampler, TaskData
-from shoestring.tasks.metrics import with_standard_error
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -49,11 +47,8 @@ class FinetuneDataModule:
         return module
 
     def scorer(self, model: Transformer, settings: Settings) -> FinetuneTask:
-        """Around the model as it is. Whatever the task, its scores have a `standard_error`."""
-        module = self._spec.module(model, settings, self.tokenizer)
-        summarise = partial(with_standard_error, module.summarise, self._spec.metric)
-        module.summarise = summarise  # type: ignore[method-assign, assignment]
-        return module
+        """Around the model as it is."""
+        return self._spec.module(model, settings, self.tokenizer)
 
     def examples(self, settings: Settings) -> LengthGroupedSampler:
         return LengthGroupedSampler(self._train, settings.batch.size, settings.seed)

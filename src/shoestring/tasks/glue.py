@@ -9,6 +9,7 @@ from shoestring.data.reading.sources import HUB, find_files
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import TaskSpec
+from shoestring.tasks.baselines import BINARY_CLASSIFICATION, CLASSIFICATION, REGRESSION
 from shoestring.tasks.classification import PACKAGES, Classification, Regression
 from shoestring.tasks.columns import CLASS, HEADERS, NUMBER, Columns, label_of, to_examples
 from shoestring.tasks.examples import Cells, Example, Fields, Row, TaskData
@@ -148,6 +149,7 @@ def _spec(name: str) -> TaskSpec:
         task.metric,
         load=lambda settings, _: load_glue(settings, name),
         load_held_out=lambda settings, *_: load_glue(as_held_out(settings), name, False),
+        baselines={0: REGRESSION, 2: BINARY_CLASSIFICATION}.get(len(task.labels), CLASSIFICATION),
         packages=PACKAGES,
         length=128,
         bare_quotes=True,

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from shoestring.events import Scores, ScoresJSON
 from shoestring.protocols import Term
@@ -26,6 +27,7 @@ from shoestring.tasks.baselines import (
 from shoestring.tasks.classification import LabelledBatch, SequenceTask
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
 from shoestring.tasks.label_sets import load_held_out, load_label_sets
+from shoestring.tasks.probe import fit_label_sets
 from shoestring.tasks.tabular import label_numbers
 from shoestring.tokenizer.tokenizer import Tokenizer
 
@@ -60,11 +62,14 @@ class Multilabel(SequenceTask):
         return texts._replace(targets=targets)
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:
-        logits, targets = self.model.classify(*batch[:4]), batch.targets
+        (logits, more), targets = self.logits(batch), batch.targets
         if self.sample_labels:
             targets = logits.detach().sigmoid().bernoulli()
         losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-        return self.terms(losses.mean(dim=1), logits > 0, targets.bool())
+        return self.terms(losses.mean(dim=1), logits > 0, targets.bool()) | more
+
+    def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        return fit_label_sets(features, targets.astype(int), not self.model.config.causal)
 
     def summarise(self, scores: Scores) -> Scores:
         truths, guesses = (scores.per_example[name].numpy() for name in ("truth", "guess"))

@@ -123,7 +123,9 @@ class Tagging(FinetuneTask):
 
     def _logits(self, batch: TaggedBatch) -> Tensor:
         rows = len(batch.inputs) if self.training else self._eval_batch
-        parts = zip(batch.inputs.split(rows), batch.attention_mask.split(rows), strict=True)
+        parts = zip(
+            self.masked(batch.inputs).split(rows), batch.attention_mask.split(rows), strict=True
+        )
         hidden = torch.cat([self.model.hidden(*part) for part in parts])
         return self.model.logits(self.model.transform(hidden.flatten(0, 1)[batch.firsts]))
 

@@ -56,6 +56,8 @@ class Format:
     def class_name(self, config: Architecture) -> str:
         if config.tags_tokens:
             return f"{self.stem}ForTokenClassification"
+        if not (config.labels or config.token_head):
+            return f"{self.stem}Model"
         return self.stem + ("ForSequenceClassification" if config.labels else _HEADS[config.family])
 
     def to_config(self, config: Architecture) -> HFConfig:

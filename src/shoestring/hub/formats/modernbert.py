@@ -13,7 +13,7 @@ _BLOCK = {
     "feed_forward.up": "mlp.Wi",
     "feed_forward.out": "mlp.Wo",
 }
-_FULL = "full_attention"
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 class ModernBert(Format):
@@ -27,9 +27,9 @@ class ModernBert(Format):
     }
     required: ClassVar = {"attention_bias": False, "mlp_bias": False}
     dropouts = ("embedding_dropout", "mlp_dropout")
-    read = ("rope_scaling", "global_rope_theta")
-    harmless = (  # of local layers, which we refuse, and of speed
-        *("local_attention", "sliding_window", "local_rope_theta", "global_attn_every_n_layers"),
+    read = ("rope_scaling", "global_rope_theta", "local_attention")
+    harmless = (  # older spellings of what we read, and switches of speed
+        *("sliding_window", "local_rope_theta", "global_attn_every_n_layers"),
         *("deterministic_flash_attn", "sparse_prediction", "sparse_pred_ignore_index"),
     )
 
@@ -50,23 +50,26 @@ class ModernBert(Format):
         return super().to_config(config) | {
             "classifier_activation": config.activation,
             "classifier_pooling": "mean" if config.pooling == "mean" else "cls",
-            "layer_types": [_FULL] * config.layers,
-            "rope_parameters": {_FULL: rope, "sliding_attention": rope},
+            "layer_types": [_SLIDING if config.window else _FULL] * config.layers,
+            "rope_parameters": {_FULL: rope, _SLIDING: rope},
+            **({"local_attention": 2 * config.window} if config.window else {}),
         }
 
     def implied(self, config: Architecture) -> HFConfig:
         return super().implied(config) | {"head_dim": config.head_width}
 
     def to_switches(self, hf_config: HFConfig) -> HFConfig:
-        if set(hf_config.get("layer_types") or ["local"]) != {_FULL}:
-            raise ValueError("layers with local attention are not supported")
+        attention, *others = set(hf_config.get("layer_types") or (_FULL, _SLIDING))
+        if others or attention not in (_FULL, _SLIDING):
+            raise ValueError("a mix of layers with full and local attention is not supported")
         if hf_config["classifier_activation"] != hf_config["hidden_activation"]:
             raise ValueError("a classifier_activation of its own is not supported")
-        rope = hf_config["rope_parameters"][_FULL] | (hf_config.get("rope_scaling") or {})
+        rope = hf_config["rope_parameters"][attention] | (hf_config.get("rope_scaling") or {})
         if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
             raise ValueError(f"rope_type={kind} is not supported")
         return super().to_switches(hf_config) | {
             "rope_base": rope["rope_theta"],
+            "window": hf_config.get("local_attention", 128) // 2 if attention == _SLIDING else None,
             "pooling": "mean" if hf_config["classifier_pooling"] == "mean" else "first",
         }
 

@@ -1,0 +1,166 @@
+"""Passage contrast: a vector for each text, such that the parts of one document lie together.
+
+Each document is cut into passages. A passage's mean vector has to pick out the rest of its own
+document from the documents near it in the batch. It is Contriever's idea (Izacard et al., 2022).
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoestring.budget.flops import stack_flops
+from shoestring.data.token_store import Stream
+from shoestring.errors import InputError
+from shoestring.events import UpdatePlan
+from shoestring.models.transformer import Transformer, pool
+from shoestring.objectives.base import Objective, ObjectiveSpec, Sizing
+from shoestring.objectives.masked_lm import framed
+from shoestring.objectives.randomness import uniforms
+from shoestring.objectives.validation import Window, Windows
+from shoestring.protocols import MicroBatches, Term, Validation
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.schema import Settings
+from shoestring.tokenizer.special_tokens import Vocabulary
+from shoestring.tokenizer.tokenizer import Tokenizer
+
+_GROUP_TOKENS = 8192  # whose documents are one another's negatives, whatever the micro-batch
+_HELD_OUT_GROUP = 32  # windows
+
+
+class ContrastBatch(NamedTuple):
+    inputs: Tensor  # [passages, length]
+    attention_mask: Tensor
+    documents: Tensor  # of each passage, counted from 0
+    groups: Tensor  # of each document
+
+
+class PassageContrast(Objective):
+    def __init__(
+        self, model: Transformer, settings: Settings, vocab: Vocabulary, counts: np.ndarray
+    ) -> None:
+        super().__init__(model, settings, vocab, counts)
+        if settings.selection.policy != "all":
+            raise InputError("selection.policy cannot rank the rows of a contrast. Leave it out.")
+        objective = settings.objective
+        self._passage, self._scale, self._table_only = (
+            objective.passage,
+            objective.scale,
+            objective.table_only,
+        )
+        self._group_rows = max(2, _GROUP_TOKENS // settings.data.length)
+        if self._table_only:
+            for block in model.blocks():
+                block.requires_grad_(False)
+
+    def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
+        micro = self._group_rows * max(1, plan.micro // self._group_rows)
+        parts = (examples[start : start + micro] for start in range(0, len(examples), micro))
+        batches = [self._batch(part[:, :-1], part[:, -1], self._group_rows) for part in parts]
+        paired = sum(int((b.documents.bincount()[b.documents] > 1).sum()) for b in batches)
+        tokens = len(examples) * self.settings.data.length
+        flops = tokens * _flops_per_token(self.settings, self.model.active_config)
+        return MicroBatches(batches, {"loss": paired}, tokens, flops)
+
+    def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
+        def to_batch(window: Window) -> ContrastBatch:
+            text = np.where(window.mask, window.tokens[:, 1:], self.vocab.end)
+            return self._batch(text, window.places[:, 0], _HELD_OUT_GROUP)
+
+        scoring = self.settings.eval.model_copy(update={"batch": _HELD_OUT_GROUP})
+        return Windows(stream, self.settings.data.length, scoring, to_batch)
+
+    def forward(self, batch: ContrastBatch) -> dict[str, Term]:
+        if self._table_only and self.training:
+            vectors = self._mean_of_rows(batch.inputs, batch.attention_mask)
+        else:
+            hidden = self.model.hidden(batch.inputs, batch.attention_mask)
+            vectors = pool(hidden, batch.attention_mask)
+        with torch.autocast(vectors.device.type, enabled=False):
+            logits = self._scale * similarities(vectors.float(), batch.documents, batch.groups)
+        is_paired = batch.documents.bincount()[batch.documents] > 1
+        losses = F.cross_entropy(logits, batch.documents, reduction="none") * is_paired
+        hits = (logits.argmax(dim=1) == batch.documents) & is_paired
+        return {
+            "loss": Term(losses.sum(), is_paired.sum()),
+            "accuracy": Term(hits.sum(), is_paired.sum()),
+        }
+
+    def _mean_of_rows(self, ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """What the model gives while its blocks add nothing, from each distinct token once."""
+        distinct, places = ids.unique(return_inverse=True)
+        embedding = self.model.embedding
+        rows = self.model.stack.final_norm(embedding.norm(embedding.look_up(distinct)))
+        shares = attention_mask / attention_mask.sum(dim=1, keepdim=True)
+        return F.embedding_bag(places, rows, mode="sum", per_sample_weights=shares)
+
+    def _batch(self, text: np.ndarray, keys: np.ndarray, group_rows: int) -> ContrastBatch:
+        draws = uniforms(keys, text.shape[1], purpose=9)
+        spans = _passages(text, draws, self.vocab.end, self._passage)
+        rows, starts, ends, documents = np.array([*spans]).T
+        sizes = (ends - starts)[:, None]
+        columns = np.minimum(starts[:, None] + np.arange(sizes.max()), text.shape[1] - 1)
+        passages = framed(text[rows[:, None], columns], sizes, self.vocab)
+        mask = np.arange(passages.ids.shape[1]) < passages.sizes
+        return ContrastBatch(
+            torch.tensor(passages.ids),
+            torch.tensor(mask),
+            torch.tensor(documents),
+            torch.tensor(rows[np.unique(documents, return_index=True)[1]] // group_rows),
+        )
+
+
+def similarities(vectors: Tensor, documents: Tensor, groups: Tensor) -> Tensor:
+    """[passages, documents] cosines. A passage's own document counts without that passage."""
+    is_own = F.one_hot(documents, len(groups)).to(vectors.dtype)
+    wholes = is_own.T @ vectors
+    cosines = F.normalize(vectors) @ F.normalize(wholes).T
+    to_the_rest = F.cosine_similarity(vectors, is_own @ wholes - vectors)
+    cosines = torch.where(is_own > 0, to_the_rest[:, None], cosines)
+    return cosines.masked_fill(groups[documents, None] != groups, -math.inf)
+
+
+def _passages(
+    text: np.ndarray, draws: np.ndarray, end_id: int, longest: int
+) -> Iterator[tuple[int, int, int, int]]:
+    """The row, start, end and document of each.
+
+    Their sizes must not tell which belong together, so they are all alike, or else random.
+    """
+    document = 0
+    for number, row in enumerate(text):
+        breaks = np.flatnonzero(row == end_id).tolist()
+        for before, end in pairwise([-1, *(breaks if len(breaks) < len(row) else ()), len(row)]):
+            start, size = before + 1, end - before - 1
+            if size >= 2 * longest:
+                cuts = [*range(start, end + 1, longest)]
+            elif size:
+                least, most = max(size // 4, size - longest), min(longest, size - size // 4)
+                middle = start + round(least + draws[number, start] * (most - least))
+                cuts = sorted({start, middle, end})
+            else:
+                continue
+            yield from ((number, *span, document) for span in pairwise(cuts))
+            document += 1
+
+
+def _flops_per_token(settings: Settings, config: Architecture) -> float:
+    """Without blocks, what is left is two norms and the sum."""
+    layers = 0 if settings.objective.table_only else config.layers
+    return stack_flops(config, layers, settings.objective.passage) + 30.0 * config.width
+
+
+PASSAGE_CONTRAST = ObjectiveSpec(
+    PassageContrast,
+    "encoder",
+    Sizing(length=256, longest=256),
+    flops_per_token=_flops_per_token,
+    token_head=False,
+    is_random=True,
+    score_depends_on=("data.length",),
+)
