@@ -147,12 +147,12 @@ def wait_for_updates(run, count, process):
         time.sleep(0.01)
 
 
-def stock_model(folder, family):
+def stock_model(folder, family, token_head=True):
     """It must load with no key missing or left over."""
-    auto = {"decoder": "CausalLM", "encoder": "MaskedLM", "seq2seq": "Seq2SeqLM"}[family]
-    model, report = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(
-        folder, output_loading_info=True, trust_remote_code=True
-    )
+    heads = {"decoder": "ForCausalLM", "encoder": "ForMaskedLM", "seq2seq": "ForSeq2SeqLM"}
+    model, report = getattr(
+        transformers, f"AutoModel{heads[family] if token_head else ''}"
+    ).from_pretrained(folder, output_loading_info=True, trust_remote_code=True)
     assert not any(report.values()), report
     return model
 

@@ -1,7 +1,5 @@
 """What every objective in the registry has to do."""
 
-import math
-
 import pytest
 from support import metrics, stock_model, train_tiny
 
@@ -17,11 +15,12 @@ def settings_for(name):
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_it_learns_resumes_bit_for_bit_and_exports(corpus, name):
     whole = train_tiny(corpus, "40steps", "whole", settings_for(name))
-    assert whole.summary["valid"]["loss"] < math.log(512) - 0.3
+    untrained = train_tiny(corpus, "1steps", "untrained", settings_for(name) | {"optimizer.lr": 0})
+    assert whole.summary["valid"]["loss"] < 0.95 * untrained.summary["valid"]["loss"]
     train_tiny(corpus, "40steps", "parts", settings_for(name), pause_after="17steps")
     resumed = shoestring.train(out="parts", quiet=True)
     assert resumed.summary["weights_sha256"] == whole.summary["weights_sha256"]
-    stock_model(whole.model, whole.settings.model.family)
+    stock_model(whole.model, whole.settings.model.family, load_spec(OBJECTIVES[name]).token_head)
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)

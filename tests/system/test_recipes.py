@@ -1,4 +1,4 @@
-"""The contract of every recipe, against transformers."""
+"""The contract of every recipe that predicts tokens, against transformers."""
 
 import math
 from pathlib import Path
@@ -15,7 +15,7 @@ from shoestring.hub.folder import load_model, save_model
 from shoestring.models.embedding import SubwordEmbedding
 from shoestring.models.init import init_model
 
-RECIPES = list(shoestring.recipes())
+RECIPES = [name for name in shoestring.recipes() if name != "embedder"]  # see test_embedder.py
 
 
 @pytest.fixture(scope="module", params=RECIPES)

@@ -94,9 +94,9 @@ def _for_a_small_encoder(config: Architecture, data: TaskData, request: Request)
     if has_pairs:  # matching tokens takes many quick updates to learn
         matrix, table, head = 0.01, 0.03, 0.003
         chosen = {"task.overlap": 3.0, "model.dropout": 0.0}
-    elif probes:  # the probe is most of the answer, so the blocks hardly move
-        matrix, table, head = 0.0002, 0.03, 0.0002
-        chosen |= {"task.mask_rate": 0.3, "model.dropout": 0.0}
+    elif probes and config.is_embedder:  # faster rates only lose what the probe found
+        matrix, table, head = 0.00005, 0.0005, 0.00005
+        chosen |= {"task.mask_rate": 0.0, "model.dropout": 0.0}
     else:
         matrix, table, head = 0.004, 0.03, 0.002
         chosen["batch.size"] = power_of_two(clamp(16, len(data.train) / 128, 64))

@@ -58,7 +58,7 @@ def score_baselines(
         name: partial(simple, baseline) for name, baseline in spec.baselines.items()
     }
     jobs.setdefault("before", partial(_before, context, data_module, examples))
-    found = {}
+    found: dict[str, ScoresJSON] = {}
     for name, job in jobs.items():
         left = deadline.seconds_left() - _SPARE_SECONDS if deadline else math.inf
         if left <= 0 or control.stop_requested:

@@ -22,7 +22,7 @@ def class_figures(truths: np.ndarray, guesses: np.ndarray, f1_of_second: bool) -
     )
     occurs = true + guessed > 0
     f1 = 2 * right / np.where(occurs, true + guessed, 1)
-    spread = math.sqrt(max(0.0, (1 - true @ true) * (1 - guessed @ guessed)))
+    spread = math.sqrt(max(0.0, float((1 - true @ true) * (1 - guessed @ guessed))))
     return {
         "f1": float(f1[1] if f1_of_second else f1[occurs].mean()),
         "macro_f1": float(f1[occurs].mean()),

@@ -1,4 +1,4 @@
-"""Linear probes: a head fitted to frozen features, to start fine-tuning from (Kumar et al., 2022)."""
+"""Linear probes: a head fitted to frozen features, where fine-tuning starts (Kumar et al. 2022)."""
 
 import warnings
 from collections.abc import Sequence

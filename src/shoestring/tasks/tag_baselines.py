@@ -90,7 +90,8 @@ def _linear_tags(data: TaskData) -> ScoresJSON:
     def merit(truths: np.ndarray, guesses: np.ndarray) -> float:
         """F1 of the words in entities. Where every word counts, that is accuracy."""
         marked = np.count_nonzero(truths != outside) + np.count_nonzero(guesses != outside)
-        return 2 * np.count_nonzero((truths == guesses) & (truths != outside)) / max(1, marked)
+        right = np.count_nonzero((truths == guesses) & (truths != outside))
+        return 2 * int(right) / max(1, int(marked))
 
     until = time.monotonic() + 0.9 * SECONDS
     train = affordable(data.train, models=4 * max(16, len(data.labels)))  # a word is a whole row
