@@ -72,7 +72,7 @@ def test_pretraining_is_what_makes_a_few_labels_enough(run, unlabelled):
 
 
 def test_sentence_transformers_gives_the_same_vectors(run):
-    texts = ["said the", ALICE[:300], ALICE[:4000]]
+    texts = ["said the", ALICE[:300].strip(), ALICE[:4000].strip()]
     theirs = SentenceTransformer(str(run.model), device="cpu").encode(texts)
     np.testing.assert_allclose(shoestring.embed(run, shoestring.Texts(texts)), theirs, atol=1e-4)
 

@@ -40,6 +40,11 @@ def open_model(name: str, quiet: bool = False) -> tuple[Transformer, Tokenizer]:
 
 def open_language_model(name: str) -> tuple[Transformer, Tokenizer]:
     model, tokenizer = open_model(name)
+    if model.config.is_embedder:
+        raise InputError(
+            f"{name} has no head that predicts tokens. It serves `shoestring embed` and "
+            "`finetune`; to fill masks, train with --recipe encoder."
+        )
     if not model.config.token_head:
         raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
     return model, tokenizer
