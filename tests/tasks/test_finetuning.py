@@ -256,10 +256,8 @@ def test_glue_averages_nine_medians_and_writes_test_files():
     tasks = summary["tasks"]
     nine = [tasks[name]["valid"][task.metric] for name, task in GLUE.items() if name != "mnli"]
     nine += [part["accuracy"] for part in tasks["mnli"]["valid"]["sources"].values()]
-    assert len(nine) == 9 and summary["valid"] == {
-        "examples": 108,
-        "average": pytest.approx(np.mean(nine)),
-    }
+    assert len(nine) == 9 and summary["valid"]["examples"] == 108
+    assert summary["valid"]["average"] == pytest.approx(np.mean(nine))
     losses = [valid["loss"] for valid in tasks["rte"]["seeds"].values()]
     assert losses[0] != losses[1] and tasks["rte"]["valid"]["loss"] == pytest.approx(
         np.median(losses)
