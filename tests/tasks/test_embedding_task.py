@@ -88,3 +88,9 @@ def test_the_baselines():
     examples = [Example(*pair, -n) for n, pair in enumerate(texts[:3])]
     scored = TaskData(Fields("a", "b", "score"), [], {"dev": examples})
     assert EMBED.baselines["tfidf"](scored)["spearman"] == pytest.approx(1)
+
+
+def test_a_pair_without_its_second_text_is_named_in_predicting(caplog):
+    run = tuned(PAIRS, budget="1steps")
+    shoestring.predict(run, write_rows("new.jsonl", [PAIRS[0], PAIRS[1] | {"positive": ""}]))
+    assert "1 row without a second, the first at new.jsonl, line 2" in caplog.text

@@ -164,3 +164,15 @@ def test_a_published_tagger_finds_names():
     Path("line.txt").write_text("My name is Wolfgang and I live in Berlin.\n", "utf-8")
     (row,) = shoestring.predict("dslim/bert-base-NER", "line.txt")
     assert row["prediction"] == [*"OOO", "B-PER", *"OOOO", "B-LOC", "O"]
+
+
+def test_the_stock_pipeline_finds_no_entity_in_a_space(corpus):
+    words, tags = ["Ada", ",", "Rome", "."], ["B-PER", "O", "B-LOC", "O"]
+    rows = [{"tokens": words[:n], "tags": tags[:n]} for n in (1, 3, 4)] * 8
+    base = train_tiny(corpus, "2steps", "base", recipe="encoder")
+    train, valid = (write_rows(name, rows) for name in ("a.jsonl", "b.jsonl"))
+    run = shoestring.finetune(base, "tag", train, "60steps", valid=valid, quiet=True)
+    tag = transformers.pipeline("token-classification", str(run.model), ignore_labels=[])
+    spaces = [token for token in tag(" ".join(words)) if token["word"] == "Ġ"]
+    assert len(spaces) >= 2
+    assert all(token["entity"] == "O" and token["score"] > 0.8 for token in spaces)

@@ -29,7 +29,8 @@ def predict_rows(
     """Each row with its own cells, and a `prediction` that is None if it has no text."""
     config = model.config
     if not config.labels and not config.task:
-        raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `generate`.")
+        other = "embed" if config.is_embedder else "generate"
+        raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `{other}`.")
     settings = _settings(request, config, name, task_of(config))
     if config.tags_tokens:
         rows, fields, examples = read_untagged(settings, config)
@@ -39,6 +40,12 @@ def predict_rows(
     if empty := [place for (place, _), found in zip(rows, examples, strict=True) if not found]:
         log.warning(
             f"No prediction for {counted(len(empty), 'row')} without text, the first at {empty[0]}."
+        )
+    pairs = zip(rows, examples, strict=True)
+    if fields.pair and (halves := [row[0] for row, found in pairs if found and not found.pair]):
+        log.warning(
+            f"Predicting from the first text alone for {counted(len(halves), 'row')} without a "
+            f"second, the first at {halves[0]}."
         )
     hardware = Hardware.choose(settings)
     data_module = FinetuneDataModule(TaskData(fields, [], {}), tokenizer, config, settings)

@@ -62,7 +62,7 @@ def require_scorable(config: Architecture, name: str, task: str) -> None:
             f"{task}, name a decoder{'' if task == 'lambada' else ' or an encoder'}."
         )
     if not config.token_head:
-        raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
+        raise InputError(f"{name} has no head that predicts tokens. Name a model that has one.")
     if task == "lambada" and not config.causal:
         raise InputError(
             f"{name} is an encoder: its masks would give away the length of the last word. For "

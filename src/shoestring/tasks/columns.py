@@ -13,6 +13,7 @@ from shoestring.data.reading.fields import LIKELY, is_prose, joined, plain
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Cells, Example, Fields, Row
+from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -195,14 +196,15 @@ def usable(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Exam
         raise InputError(f"No row has both a text and a label, from {places[0]} on. Fill them in.")
     if places:
         log.warning(
-            f"Skipped {len(places):,} rows without text or label, the first at {places[0]}."
+            f"Skipped {counted(len(places), 'row')} without text or label, "
+            f"the first at {places[0]}."
         )
     return [*filter(None, examples)]
 
 
 def _class_of(cell: str, place: str) -> str:
     if "\n\n" in cell:
-        raise InputError(f"{place} has several labels. Give each row one.")
+        raise InputError(f"{place} has several labels. Give it one, or use --task multilabel.")
     return label_of(cell)
 
 

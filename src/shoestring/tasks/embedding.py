@@ -29,6 +29,7 @@ from shoestring.tasks.examples import Cells, Encoded, Example, Fields, Row, Task
 from shoestring.tasks.metrics import number_metrics
 from shoestring.tasks.tabular import held_apart, read_rows, table_files
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -301,7 +302,8 @@ def _pairs(rows: Sequence[Row], fields: Fields) -> list[Example]:
     if len(lacking) == len(rows):
         raise InputError(f"No row has {needed}, from {lacking[0]} on. Fill them in.")
     if lacking:
-        log.warning(f"Skipped {len(lacking):,} rows without {needed}, the first at {lacking[0]}.")
+        rows_skipped = counted(len(lacking), "row")
+        log.warning(f"Skipped {rows_skipped} without {needed}, the first at {lacking[0]}.")
     return [each for each in found if each and each.pair]
 
 

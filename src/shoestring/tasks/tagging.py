@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shoestring.errors import InputError
 from shoestring.events import Scores, UpdatePlan
+from shoestring.models.transformer import Transformer
 from shoestring.protocols import MicroBatches, Term
 from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.schema import Settings
@@ -47,6 +48,10 @@ class TaggedBatch(NamedTuple):
 
 class Tagging(FinetuneTask):
     head, needs_every_example = "tags", True
+
+    def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(model, settings, tokenizer)
+        self._space = tokenizer.encode(" ")
 
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
@@ -107,7 +112,19 @@ class Tagging(FinetuneTask):
     def collate(self, examples: Sequence[Encoded], plan: UpdatePlan) -> MicroBatches:
         """Window by window, so that a long sentence needs no more memory than a short one."""
         windows = [window for example in examples for window in example.target if window.tags]
-        return super().collate([_joined([window]) for window in windows], plan)
+        return super().collate([_joined([self._with_spaces(each)]) for each in windows], plan)
+
+    def _with_spaces(self, window: Window) -> Window:
+        """The stock pipeline takes a space that is a token for a word, so it needs a tag too."""
+        labels = self.model.config.labels
+        if "O" not in labels:
+            return window
+        firsts, tags = [*window.firsts], [*window.tags]
+        for first, tag in zip(window.firsts, window.tags, strict=True):
+            if self._space and window.ids[first - 1 : first] == self._space:
+                firsts.append(first - 1)
+                tags.append(tag if labels[tag].startswith("I-") else labels.index("O"))
+        return Window(window.ids, firsts, tags)
 
     def batch(self, examples: Sequence[Encoded]) -> TaggedBatch:
         windows: list[Window] = [window for example in examples for window in example.target]
