@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from measuring import BASELINES, SHOESTRING, measure, set_flags
+from measuring import BASELINES, SHOESTRING, measure
 
 BERT, FLAN = "google-bert/bert-base-uncased", "google/flan-t5-small"
 PEER = BASELINES / "hf_finetuning.py"
@@ -36,23 +36,6 @@ def small(tasks: Path) -> None:
         print(f"SST-2: {tune(model, 'sst2', tasks, '60s')['valid']['accuracy']:.1%}")
 
 
-def glue(tasks: Path, books: Path) -> None:
-    with tempfile.TemporaryDirectory() as trained, tempfile.TemporaryDirectory() as blank:
-        run("train", books / "train-*", "--recipe", "encoder", "--budget", "10m", "--out", trained)
-        untrained = ["optimizer.lr=0", "model.init=normal", "max_steps=1", "compile=false"]
-        flags = set_flags(untrained)
-        run("train", "--config", Path(trained, "config.yaml"), *flags, "--out", blank)
-        for name, model in (("Pretrained", trained), ("Random", blank)):
-            summary = tune(model, "glue", tasks, "20s")
-            print(f"{name}: average {summary['valid']['average']:.3f}")
-            for task, result in summary["tasks"].items():
-                print(
-                    f"  {task}",
-                    {key: round(v, 3) for key, v in result["valid"].items()},
-                    flush=True,
-                )
-
-
 def sni(tasks: Path) -> None:
     print(f"shoestring: {run('evaluate', FLAN, tasks / 'sni', '--task', 'sni')['rouge_l']:.3f}")
     print("transformers:", measure([PEER, "sni", FLAN, tasks]).output.strip())
@@ -60,13 +43,7 @@ def sni(tasks: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["bert", "small", "glue", "sni"])
+    parser.add_argument("part", choices=["bert", "small", "sni"])
     parser.add_argument("tasks", type=Path, help="holds GLUE's folders, such as SST-2, and sni")
-    parser.add_argument("books", type=Path, nargs="?", help="what the part glue pretrains on")
     args = parser.parse_args()
-    if args.part != "glue":
-        {"bert": bert, "small": small, "sni": sni}[args.part](args.tasks)
-    elif args.books:
-        glue(args.tasks, args.books)
-    else:
-        parser.error("the part glue needs books")
+    {"bert": bert, "small": small, "sni": sni}[args.part](args.tasks)
