@@ -32,7 +32,7 @@ class Optimizers:
         group: ProcessGroup,
         lookahead: Lookahead | None = None,
     ) -> None:
-        self._optimizers, self._lookahead = optimizers, lookahead
+        self.all, self._lookahead = optimizers, lookahead
         self._module, self._group = parallel.module, group
         self._weights = [*self._module.parameters()]
         self.peak_rates = [float(each["lr"]) for each in self._param_groups()]
@@ -64,7 +64,7 @@ class Optimizers:
         for param_group, peak in zip(self._param_groups(), self.peak_rates, strict=True):
             param_group["lr"] = peak * rate
         with self._lookahead.around_step(self._weights) if self._lookahead else nullcontext():
-            for optimizer in self._optimizers:
+            for optimizer in self.all:
                 with self._using(optimizer):
                     optimizer.step()
 
@@ -95,7 +95,7 @@ class Optimizers:
 
     def is_finite(self) -> bool:
         """Of the weights and optimizer state. Buffers may hold infinite masks, but no NaN."""
-        states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
+        states = [state for optimizer in self.all for state in optimizer.state.values()]
         by_weight = (state for state in states if isinstance(state, dict))
         values = [*self._weights, *(value for state in by_weight for value in state.values())]
         finite = all(local(v).isfinite().all() for v in values if isinstance(v, Tensor))
@@ -159,7 +159,7 @@ class Optimizers:
                 getattr(optimizer, mode)()
 
     def _param_groups(self) -> list[Group]:
-        return [each for optimizer in self._optimizers for each in optimizer.param_groups]
+        return [each for optimizer in self.all for each in optimizer.param_groups]
 
 
 class LossScaler:
