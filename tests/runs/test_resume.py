@@ -81,11 +81,11 @@ def test_a_timed_run_spends_its_budget_once_and_replays(corpus):
 
 
 def test_a_resume_keeps_its_sizing_and_records_what_changed(corpus, monkeypatch):
-    monkeypatch.setattr("shoestring.distributed.device.has_native_bf16", lambda _: True)
+    monkeypatch.setattr("shoestring.devices.Backend.best_precision", lambda _: "bf16")
     first = shoestring.train(
         corpus, "1s", out="run", pause_after="1steps", settings={"device": "cpu"}
     )
-    monkeypatch.setattr("shoestring.distributed.device.has_native_bf16", lambda _: False)
+    monkeypatch.setattr("shoestring.devices.Backend.best_precision", lambda _: "fp32")
     monkeypatch.delattr("shoestring.planning.pretrain.flops_per_second")
     monkeypatch.delattr("shoestring.data.raw_corpus.train_tokenizer")  # the run's own copy is used
     changes = {"batch.micro": 99, "eval.every": None, "data.cache": "another-cache"}

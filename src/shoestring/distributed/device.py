@@ -1,19 +1,24 @@
 """The device, the precision that suits it, and timing on it."""
 
+import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
+from shoestring.devices import BACKENDS, Backend, backend_of
 from shoestring.distributed.group import SINGLE_PROCESS, ProcessGroup
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
-from shoestring.utils.units import counted
+
+log = logging.getLogger(__name__)
+_warn_once = cache(log.warning)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,13 +32,22 @@ class Hardware:
     @classmethod
     def choose(cls, settings: Settings, group: ProcessGroup = SINGLE_PROCESS) -> "Hardware":
         device = _choose_device(settings.device, group)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        if settings.precision != "auto":
-            return cls(device, settings.precision, group)
-        if has_native_bf16(device):
-            return cls(device, "bf16", group)
-        return cls(device, "fp16" if device.type == "cuda" else "fp32", group)
+        backend, precision = backend_of(device), settings.precision
+        backend.select(device)
+        return cls(device, backend.best_precision() if precision == "auto" else precision, group)
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.device)
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.device.type != "cpu"
+
+    @property
+    def setting(self) -> str:
+        """The value of `device` that names it."""
+        return str(self.device).replace(self.backend.type, self.backend.name)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,21 +55,20 @@ class Hardware:
 
     def __str__(self) -> str:
         count = f"{self.group.world_size} × " if self.group.world_size > 1 else ""
-        if self.device.type == "cuda":
-            return f"{count}{torch.cuda.get_device_name(self.device)}, {self.precision}"
-        if self.device.type == "cpu":
-            return f"{count}cpu ({counted(torch.get_num_threads(), 'thread')}), {self.precision}"
-        return f"{count}{self.device.type}, {self.precision}"
+        return f"{count}{self.backend.describe(self.device)}, {self.precision}"
+
+    def free_memory(self) -> float:
+        return self.backend.free_memory(self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.precision != "fp32")
 
     def move(self, batch: Any) -> Any:
         """Put every tensor of a nested batch on the device."""
-        if self.device.type == "cpu":
+        if not self.is_accelerator:
             return batch
-        if isinstance(batch, torch.Tensor) and batch.is_cpu and self.device.type == "cuda":
-            return batch.pin_memory().to(self.device, non_blocking=True)  # so the host runs ahead
+        if isinstance(batch, torch.Tensor):
+            return self.backend.transfer(batch, self.device)
         if hasattr(batch, "to"):
             return batch.to(self.device)
         if isinstance(batch, Mapping):
@@ -67,8 +80,8 @@ class Hardware:
 
     def synchronize(self) -> None:
         """Until the device has finished what it was given."""
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).synchronize()
+        if self.is_accelerator:
+            self.backend.module.synchronize()
 
     def now(self) -> float:
         self.synchronize()
@@ -77,7 +90,7 @@ class Hardware:
     @contextmanager
     def fork_rng(self) -> Iterator[None]:
         """Whatever is drawn inside leaves training's generators as they were."""
-        devices = [] if self.device.type == "cpu" else [self.device]
+        devices = [self.device] if self.is_accelerator else []
         with torch.random.fork_rng(devices, device_type=self.device.type):
             yield
 
@@ -92,28 +105,38 @@ class Hardware:
 
     def peak_flops(self) -> float:
         """The best rate of a few large matrix products."""
-        size = {"cpu": 1024, "mps": 2048}.get(self.device.type, 8192)
+        size = self.backend.peak_size
         matrix = torch.full((size, size), 0.5, dtype=self.dtype, device=self.device)
         return 2 * size**3 / min(self.time(lambda: torch.mm(matrix, matrix), 20, 0.2))
 
 
-def has_native_bf16(device: torch.device) -> bool:
-    """Where bfloat16 is only emulated, it is about three times slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    if device.type == "cpu":
-        capabilities = torch.cpu.get_capabilities()
-        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-    return False
-
-
 def _choose_device(name: str, group: ProcessGroup) -> torch.device:
-    found = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    found += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    wanted = {"auto": found[0], "cuda": "cuda:0"}.get(name, name)
-    if group.world_size > 1:  # each takes its own GPU, and Apple's cannot be shared
-        wanted = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if "cuda" in wanted else "cpu"
+    """`auto` takes the best that works, and says why it passed over a better one."""
+    if name != "auto":
+        return _working_device(name, group)
+    for backend in BACKENDS.values():
+        if backend.devices() and group.world_size > 1:  # all must choose alike, so no fall-back
+            return _working_device(backend.name, group)
+        for device in [*backend.devices().values()][:1]:
+            if not (fault := backend.fault(device)):
+                return device
+            _warn_once(f"The GPU cannot be used, so this runs on the CPU. {fault}")
+        if reason := backend.why_none():
+            _warn_once(f"This runs on the CPU, since {reason}")
+    return torch.device("cpu")
+
+
+def _working_device(name: str, group: ProcessGroup) -> torch.device:
+    found = {key: device for each in BACKENDS.values() for key, device in each.devices().items()}
+    backend, wanted = BACKENDS[name.partition(":")[0]], name
+    if group.world_size > 1:  # each takes its own GPU
+        wanted = backend.name if backend.can_be_distributed else "cpu"
         name = f"{name}, for process {group.rank}"
+    if wanted not in found and ":" not in wanted:
+        wanted += f":{os.environ.get('LOCAL_RANK', 0) if group.world_size > 1 else 0}"
     if wanted not in found:
-        raise InputError(f"Setting device={name}: torch finds only {', '.join(found)} here.")
-    return torch.device(wanted)
+        reason = f": {why}" if (why := backend.why_none()) else "."
+        raise InputError(f"Setting device={name}: torch finds only {', '.join(found)} here{reason}")
+    if fault := backend.fault(found[wanted]):
+        raise InputError(f"The device {name} cannot be used. Mend it, or set device=cpu. {fault}")
+    return found[wanted]

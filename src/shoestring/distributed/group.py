@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from shoestring.devices import distributed_backend
 from shoestring.distributed.env import world_size
 from shoestring.errors import ShoestringError
 from shoestring.settings.schema import ParallelSettings
@@ -125,7 +126,7 @@ def init_process_group(settings: ParallelSettings) -> ProcessGroup:
         patience = max(timeout, _MIN_RENDEZVOUS_WAIT)
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
+            distributed_backend(),
             store=dist.PrefixStore(_name_of_attempt(store, rank, size, patience), store),
             rank=rank,
             world_size=size,

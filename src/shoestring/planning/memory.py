@@ -1,27 +1,23 @@
-"""The memory that a run needs at the least, so that a hopeless one is refused before it starts."""
+"""The memory that a run needs: at the least, to refuse a hopeless one, and at its peak."""
 
 import math
-import os
-import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from shoestring.budget.flops import block_weights
-from shoestring.distributed.device import Hardware
+from shoestring.devices import BACKENDS, host_memory
+from shoestring.distributed.device import DTYPES, Hardware
 from shoestring.errors import InputError
-from shoestring.objectives.base import text_tokens
+from shoestring.objectives.base import objective_spec, text_tokens
 from shoestring.optim.build import optimizer_spec
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import as_flat
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import recording
 
-# Float32 tensors kept for each weight. An optimizer that is not listed may keep none.
 _BYTES_PER_ID = 32  # int64, in two prefetched blocks, the update's rows and its targets
+_FULL_PASS = 2**16  # tokens. More would not make any GPU faster
+_USABLE = 0.85  # of free memory. The rest is for fragmentation, and for the estimate's error
 _BLOCKS = "model.width model.layers model.feed_forward model.heads model.head_width"
 
 
@@ -41,11 +37,11 @@ def memory_shortage(settings: Settings, config: Architecture, hardware: Hardware
     """Why the run cannot fit, even one row at a time. None does not promise that it will."""
     with recording(None):  # weighing a setting is not using it
         needs = [*_needs(settings, config, hardware)]
-    places = [("this machine", _host_memory(), needs)]
-    if hardware.device.type == "cuda":
-        on_gpu = torch.cuda.get_device_properties(hardware.device).total_memory
+    places = [("this machine", host_memory(), needs)]
+    if not hardware.backend.shares_host_memory:
+        on_gpu = hardware.backend.total_memory(hardware.device)
         places = [
-            ("this machine", _host_memory(), [need for need in needs if need.on_host]),
+            ("this machine", host_memory(), [need for need in needs if need.on_host]),
             ("the GPU", on_gpu, [need for need in needs if not need.on_host]),
         ]
     for place, capacity, held in places:
@@ -97,15 +93,53 @@ def _needs(settings: Settings, config: Architecture, hardware: Hardware) -> Iter
     yield _Need(activations, "one row's activations", f"data.length {_BLOCKS}")
 
 
-def _host_memory() -> float:
-    """The machine's, or less under a container's limit or `ulimit -v`."""
-    if sys.platform == "win32":
-        return math.inf  # it does not overcommit, so an allocation fails at once
-    import resource
+def micro_batch_for(
+    settings: Settings,
+    config: Architecture,
+    free_bytes: float,
+    *,
+    precision: str,
+    compiled: bool,
+    processes: int = 1,
+) -> int:
+    """The rows of equal passes that fit on an accelerator, or 0 if not even one row does."""
+    share = math.ceil(settings.batch.size / processes)
+    passes = math.ceil(share / max(1, _FULL_PASS // settings.data.length))
+    while True:
+        rows = math.ceil(share / passes)
+        peak = peak_memory(
+            settings, config, rows, precision=precision, compiled=compiled, processes=processes
+        )
+        if peak <= _USABLE * free_bytes:
+            return rows
+        if rows == 1:
+            return 0
+        passes = max(passes + 1, math.ceil(passes * 1.25)) if share % 2 else 2 * passes
 
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(cap)
-    with suppress(OSError, ValueError):  # no such file, or "max"
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
-    return min(limits)
+
+def peak_memory(
+    settings: Settings,
+    config: Architecture,
+    rows: int,
+    *,
+    precision: str,
+    compiled: bool,
+    processes: int = 1,
+) -> float:
+    """The bytes of tensors on one accelerator, when a pass of that many rows reaches its loss."""
+    with recording(None):
+        length, size = settings.data.length, DTYPES[precision].itemsize
+        targets = objective_spec(settings).targets_per_row(settings, length)
+        layers = config.layers + config.decoder_layers
+        matrices = block_weights(config) * (1 if config.shared_blocks else layers)
+        head = config.vocab_size * config.table_width
+        tables = head * (1 if config.tied else 2) * (1.5 if config.spelling else 1)
+        shards = processes if settings.parallel.strategy == "fsdp" else 1
+        moments = optimizer_spec(settings.optimizer).moments
+        state = (8 * (matrices + tables) + 4 * moments * matrices + 8 * tables) / shards
+        per_token = (12 + 5 * size if compiled else 16 + 8 * size) * config.width
+        per_token += (3 if compiled else 4) * size * config.feed_forward
+        kept = 2 if settings.parallel.recompute else config.layers
+        tokens = rows * (length * kept + targets * config.decoder_layers)
+        logits = min(rows * targets * config.vocab_size, BACKENDS["cuda"].logits_per_chunk)
+        return state + per_token * tokens + logits * (2 * size if compiled else size + 8)

@@ -155,7 +155,7 @@ class RunStarter:
             return None  # another process got there while we read the corpus
         complete_extension(folder)
         stored = as_flat(folder.read_settings())
-        in_use = {"device": str(hardware.device), "precision": hardware.precision}
+        in_use = {"device": hardware.setting, "precision": hardware.precision}
         folder.write_settings(updated(resumed_settings(folder, request), in_use))
         settings = folder.read_settings()
         now = as_flat(settings)

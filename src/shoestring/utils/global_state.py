@@ -36,10 +36,6 @@ def float32_by_default() -> Iterator[None]:
 
 def configure_process() -> None:
     """Before training or scoring."""
-    import torch
-
-    if torch.cuda.is_initialized():
-        torch.backends.cuda.matmul.allow_tf32 = True
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands large blocks back after every update, and faults them in again.
         trim_threshold, mmap_threshold = -1, -3
