@@ -5,9 +5,11 @@ import os
 import shutil
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,6 +80,9 @@ class Backend:
 
     def attention_kernels(self, shapes_repeat: bool) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, dynamic=False, fullgraph=True)
 
     def collectives(self) -> str | None:
         """The torch.distributed backend for its tensors, if gloo is not the best at hand."""

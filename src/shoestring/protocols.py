@@ -53,6 +53,19 @@ class UsesCurvature(Protocol):
     def note_curvature(self, targets: float) -> None: ...
 
 
+Region = tuple[object, str]  # an object, and the name of its function to compile
+
+
+@runtime_checkable
+class Compilable(Protocol):
+    """An optimizer with tensor arithmetic that is worth compiling."""
+
+    def regions(self) -> list[Region]: ...
+
+    def rehearse(self) -> None:
+        """Run them as a step would, but change nothing."""
+
+
 class Probe(NamedTuple):
     """A fitted head, and what the forward passes for it cost."""
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from shoestring.data.token_store import TokenStore
 from shoestring.errors import InputError
@@ -42,6 +43,11 @@ class Rows:
         firsts = shuffled(places, self.per_epoch(), keys) * self._length + shifts
         if self._ranking is not None:
             firsts = self._ranking[places] * self._length
+        if (
+            isinstance(self._tokens, np.ndarray)
+            and (firsts < len(self._tokens) - self._length).all()
+        ):
+            return sliding_window_view(self._tokens, self._length + 1)[firsts].astype(np.int64)
         # The stream opens with an end-of-text token, so wrapping round is a document break.
         positions = (firsts[:, None] + np.arange(self._length + 1)) % len(self._tokens)
         return np.asarray(self._tokens[positions], dtype=np.int64)

@@ -1,4 +1,4 @@
-"""Compiling a model's blocks for the shapes that a run has planned, and for no others."""
+"""Compiling a model's regions for the shapes that a run has planned, and for no others."""
 
 import logging
 import warnings
@@ -6,25 +6,43 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
 
+from shoestring.devices import Backend
+from shoestring.engine.step import TrainStep
 from shoestring.errors import ShoestringError
+from shoestring.protocols import Compilable, Region
 from shoestring.utils.global_state import reset_compiler
 
 log = logging.getLogger(__name__)
 
 
-def compile_blocks(blocks: Iterable[nn.Module], warm_up: Callable[[], None]) -> bool:
+def compile_step(step: TrainStep, warm_up: Callable[[], None]) -> bool:
+    """The blocks and, where each launch costs time, also the embedding, loss and optimizer."""
+    regions: list[Region] = [(block, "forward") for block in step.module.blocks()]
+    optimizers = []
+    if step.hardware.is_accelerator:
+        optimizers = [each for each in step.optimizers.all if isinstance(each, Compilable)]
+        for part in (step.module.model, *optimizers):
+            regions += part.regions()
+
+    def rehearse() -> None:
+        warm_up()
+        for optimizer in optimizers:
+            optimizer.rehearse()
+
+    return _compile(regions, rehearse, step.hardware.backend)
+
+
+def _compile(regions: list[Region], warm_up: Callable[[], None], backend: Backend) -> bool:
     """Compile for what `warm_up` runs. Any other shape later runs eagerly, at no cost in time.
 
-    Returns whether it worked. If not, the blocks are left as they were.
+    Returns whether it worked. If not, the regions are left as they were.
     """
-    blocks = list(blocks)
-    eager = [block.forward for block in blocks]
+    eager = [getattr(owner, name) for owner, name in regions]
     try:
         reset_compiler()
-        compiled = [torch.compile(forward, dynamic=False, fullgraph=True) for forward in eager]
-        _set_forwards(blocks, compiled)
+        compiled = [backend.compile(function) for function in eager]
+        _replace(regions, compiled)
         with (
             warnings.catch_warnings(action="ignore"),
             torch._dynamo.config.patch(recompile_limit=64),
@@ -34,13 +52,13 @@ def compile_blocks(blocks: Iterable[nn.Module], warm_up: Callable[[], None]) -> 
         raise
     except Exception as error:  # compilers fail in many ways, and none should end a run
         reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-        log.warning(f"Cannot compile, so training runs eagerly and a little slower: {reason}")
-        _set_forwards(blocks, eager)
+        log.warning(f"Cannot compile, so training runs eagerly and more slowly: {reason}")
+        _replace(regions, eager)
         return False
-    _set_forwards(blocks, map(torch.compiler.set_stance("eager_on_recompile"), compiled))
+    _replace(regions, map(torch.compiler.set_stance("eager_on_recompile"), compiled))
     return True
 
 
-def _set_forwards(blocks: list[nn.Module], forwards: Iterable[Callable[..., Any]]) -> None:
-    for block, forward in zip(blocks, forwards, strict=True):
-        block.forward = forward
+def _replace(regions: list[Region], functions: Iterable[Callable[..., Any]]) -> None:
+    for (owner, name), function in zip(regions, functions, strict=True):
+        setattr(owner, name, function)

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoestring.budget.clock import Bill
-from shoestring.budget.plans import split_evenly
 from shoestring.checkpoint.state import StepState
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.parallelize import Parallel, parallelize
+from shoestring.engine.batches import BatchLoader
 from shoestring.engine.evaluate import MetricSums
 from shoestring.engine.guard import DivergenceGuard
 from shoestring.engine.optimizers import LossScaler, Optimizers
@@ -53,16 +53,18 @@ class TrainStep:
         self.module, self.parallel, self.optimizers = parallel.module, parallel, optimizers
         self.hardware, self.group = hardware, hardware.group
         self.guard, self._clip = guard, clip
+        self._loader = BatchLoader(self.module, hardware)
         self.scaler = LossScaler(enabled=hardware.precision == "fp16")
         self.micro_limit: int | None = None  # once memory has run out
 
     def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
-        return self.update(examples.read(cursor, plan.rows), plan)
+        return self.update(self._loader.read(examples, cursor, plan.rows), plan)
 
     def update(self, rows: Any, plan: UpdatePlan) -> StepResult:
         """Forward, backward, reduce, clip and step."""
         passes = 2 if self._estimate_curvature(rows, plan) else 1
         plan, batches, sums = self.forward_backward_in_memory(rows, plan)
+        self._loader.prefetch(plan)
         norm = self.reduce_and_clip(batches, sums, self._clip)
         metrics = sums.means() if sums.items("loss") else {"loss": 0.0}  # an empty batch is no NaN
         skipped = self.guard.check(plan, metrics["loss"], norm, self.optimizers, self.scaler.scale)
@@ -78,19 +80,20 @@ class TrainStep:
     ) -> tuple[MicroBatches, MetricSums]:
         """Accumulate gradients, normalized by the whole update's counts, whatever the split."""
         self.optimizers.zero_grad()
-        world_size, sums = self.group.world_size, MetricSums()
-        batches = self.module.collate(rows, split_evenly(plan, world_size))
-        turns = self.group.turns(len(batches.batches))
-        for turn in turns:
-            weight = 1 if turn < len(batches.batches) else 0  # an idle process still takes part
-            batch = self.hardware.move(batches.batches[turn % len(batches.batches)])
-            with self.parallel.gradient_sync(sync and turn == turns[-1]):
-                with self.hardware.autocast():
-                    terms = self.parallel.wrapped(batch)
-                losses = [terms[name].total / max(1, n) for name, n in batches.counts.items()]
-                (torch.stack(losses).sum() * (weight * world_size * self.scaler.scale)).backward()
+        hardware, sums = self.hardware, MetricSums()
+        batches, weights, totals = self._loader.share(rows, plan, sync)
+        scale = self.group.world_size * self.scaler.scale  # DDP and FSDP average, and we sum
+        for number, (batch, weight) in enumerate(zip(batches, weights, strict=True), 1):
+            with (
+                self.parallel.gradient_sync(sync and number == len(batches)),
+                hardware.backend.attention_kernels(self.module.shapes_repeat),
+            ):
+                with hardware.autocast():
+                    terms = self.parallel.wrapped(hardware.move(batch))
+                losses = [terms[name].total / max(1, n) for name, n in totals.counts.items()]
+                (torch.stack(losses).sum() * (weight * scale)).backward()
             sums.add(terms, weight)
-        return batches, sums
+        return totals, sums
 
     def reduce_and_clip(self, batches: MicroBatches, sums: MetricSums, clip: float | None) -> float:
         """Returns the gradient norm. This is the update's only wait for a GPU."""
@@ -122,7 +125,7 @@ class TrainStep:
                         "Out of memory, even with the smallest micro-batch. Free some memory, or "
                         "choose a smaller model or shorter rows."
                     ) from error
-            torch.cuda.empty_cache()  # only out here has the traceback released the tensors
+            self.hardware.backend.empty_cache()  # only here has the traceback let go of tensors
             self.micro_limit = (plan.micro + 1) // 2
             log.warning(f"Out of memory: going on with batch.micro={self.micro_limit}.")
 
@@ -198,11 +201,11 @@ def build_train_step(
 ) -> TrainStep:
     """An `optimizer` takes the place of those that the settings name."""
     parallel = parallelize(module.to(hardware.device).train(), settings, hardware)
-    configure_process()  # once CUDA is initialized
+    configure_process()
     if optimizer is not None:
         optimizers = Optimizers(parallel, [optimizer], hardware.group)
     else:
-        is_one_cpu = hardware.device.type == "cpu" and hardware.group.world_size == 1
+        is_one_cpu = not hardware.is_accelerator and hardware.group.world_size == 1
         if settings.optimizer.tables == "rows" and is_one_cpu:
             module.use_sparse_gradients()  # elsewhere a dense one costs less than finding its rows
         scaled = settings.optimizer.model_copy(update={"lr": _scaled_lr(settings)})

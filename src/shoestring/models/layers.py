@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -70,9 +71,17 @@ class FeedForward(nn.Module):
         self.up = Projection(config.width, *outputs, bias=bias)
         self.out = Projection(hidden, config.width, bias=bias, is_output=True)
         self._activation, self._gated = config.activation, config.gated
+        self._outgrows_fp16 = config.design == "t5"  # flan-T5's output reaches 200,000
 
     def forward(self, x: Tensor) -> Tensor:
-        x, activation = self.up(x), ACTIVATIONS[self._activation]
+        x = self.up(x)
+        if self._outgrows_fp16 and x.dtype == torch.float16:
+            with torch.autocast(x.device.type, enabled=False):
+                return self._down(x.float())
+        return self._down(x)
+
+    def _down(self, x: Tensor) -> Tensor:
+        activation = ACTIVATIONS[self._activation]
         if not self._gated:
             return self.out(activation(x))
         if self._activation in GATES and serve(x):

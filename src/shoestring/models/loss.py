@@ -1,16 +1,34 @@
 """Cross-entropy over a large vocabulary: fused for training, and exact for evaluation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoestring.devices import backend_of
 from shoestring.kernels.build import serve
 from shoestring.kernels.elementwise import softmax_errors, softmax_sums
 from shoestring.models.pointer import PointerWeights
 
 _TINY = 1e-30
+_MULTIPLE = 64  # of head rows. Tensor cores are several times slower on an odd vocabulary
+
+Kernel = Callable[[Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor]]
+
+
+def losses_and_errors(
+    logits: Tensor, bias: Tensor | None, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The errors are the gradient of the logits: p − one-hot. Nothing is rounded before them."""
+    if serve(logits):
+        return softmax_errors(logits, bias, targets)
+    biased, wanted = logits if bias is None else logits + bias, targets[:, None]
+    log_chances = biased.log_softmax(dim=1, dtype=torch.float32)
+    losses = -log_chances.gather(1, wanted)
+    errors = log_chances.exp_().to(logits.dtype)
+    return losses[:, 0], errors.scatter_(1, wanted, (-losses).expm1().to(logits.dtype))
 
 
 def summed_cross_entropy(
@@ -19,6 +37,7 @@ def summed_cross_entropy(
     targets: Tensor,
     bias: Tensor | None = None,
     copied: Tensor | None = None,
+    kernel: Kernel = losses_and_errors,
 ) -> Tensor:
     """The summed loss of logits = hidden·headᵀ + bias, for [tokens, width] states.
 
@@ -27,8 +46,11 @@ def summed_cross_entropy(
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    if not head.is_cpu and (padding := -len(head) % _MULTIPLE):
+        bias = F.pad(head.new_zeros(len(head)) if bias is None else bias, (0, padding), value=-1e4)
+        head = F.pad(head, (0, 0, 0, padding))
     with torch.autocast(device, enabled=False):
-        return _CrossEntropy.apply(hidden, head, targets, bias, copied, dtype)
+        return _CrossEntropy.apply(hidden, head, targets, bias, copied, dtype, kernel)
 
 
 @torch.no_grad()
@@ -42,23 +64,7 @@ def drawn_targets(hidden: Tensor, head: Tensor, bias: Tensor | None = None) -> T
 
 
 def _chunk_size(head: Tensor) -> int:
-    logits = 2**20 if head.device.type == "cpu" else 2**26  # fit the cache, or fill the device
-    return max(256, logits // len(head) // 64 * 64)
-
-
-def _losses_and_errors(
-    hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The errors are the gradient of the logits: p − one-hot."""
-    if serve(hidden):
-        return softmax_errors(F.linear(hidden, head), bias, targets)
-    dtype, wanted = hidden.dtype, targets[:, None]
-    logits = F.linear(hidden, head, None if bias is None else bias.to(dtype))
-    # A softmax always sums in float32. Only float16 lacks the range to hold its results.
-    errors = logits.softmax(dim=1, dtype=torch.float32 if dtype == torch.float16 else dtype)
-    likelihoods = errors.gather(1, wanted).float()
-    errors = errors.to(dtype).scatter_(1, wanted, (likelihoods - 1).to(dtype))
-    return -likelihoods[:, 0].clamp(min=1e-37).log(), errors
+    return max(256, backend_of(head.device).logits_per_chunk // len(head) // 64 * 64)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -71,6 +77,7 @@ class _CrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         copied: Tensor | None,
         dtype: torch.dtype,
+        kernel: Kernel,
     ) -> Tensor:
         loss = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient, head_gradient = torch.empty_like(hidden), torch.zeros_like(head)
@@ -80,7 +87,10 @@ class _CrossEntropy(torch.autograd.Function):
         size = _chunk_size(head)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
-            losses, errors = _losses_and_errors(hidden[chunk], head, bias, targets[chunk])
+            logits, wanted = F.linear(hidden[chunk], head), targets[chunk]
+            for each in (logits, wanted):  # so that one compiled kernel serves any chunk
+                torch._dynamo.maybe_mark_dynamic(each, 0)
+            losses, errors = kernel(logits, bias, wanted)
             if copied is not None and copied_gradient is not None:
                 own = (-losses).exp() + _TINY
                 either = own + copied[chunk]
@@ -100,7 +110,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         hidden, head, *others = (None if g is None else g * outer[0] for g in ctx.saved_tensors)
-        return hidden, head, None, *others, None
+        return hidden, head, None, *others, None, None
 
 
 @torch.no_grad()

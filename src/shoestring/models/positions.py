@@ -70,7 +70,8 @@ class RelativeBias(nn.Embedding):
         # Look up each distance once, since the gradient of a look-up is slow.
         distances = torch.arange(1 - start - length, length, device=self.weight.device)
         scores = self(bucket_of(distances, self.causal)).T
-        return scores.unfold(1, start + length, 1).flip(1)[None]
+        # Fused attention refuses a bias whose last stride is not 1.
+        return scores.contiguous().unfold(1, start + length, 1).flip(1).contiguous()[None]
 
 
 def bucket_of(distances: Tensor, causal: bool) -> Tensor:

@@ -15,6 +15,7 @@ class TrainModule(nn.Module):
     """The loss is inside `forward`, so that DDP, FSDP and loss scaling see all of it."""
 
     needs_every_example = False  # in `summarise`
+    shapes_repeat = False  # from one training batch to the next
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()
@@ -24,6 +25,13 @@ class TrainModule(nn.Module):
     def collate(self, examples: Any, plan: UpdatePlan) -> MicroBatches:
         """The examples of one update, as the batches that `forward` takes."""
         raise NotImplementedError
+
+    def collates_by_row(self, plan: UpdatePlan) -> bool:
+        """Does each batch follow from its own rows alone, whatever the update's number?
+
+        Then a process can collate just its share, and ahead of time.
+        """
+        return False
 
     def forward(self, batch: Any) -> dict[str, Term]:
         """The `loss`, and any metrics."""

@@ -11,7 +11,9 @@ from shoestring.models.attention import KeyValueCache
 from shoestring.models.blocks import Depth, Stack
 from shoestring.models.embedding import Embedding, SubwordEmbedding, look_up_unique
 from shoestring.models.layers import Head, HeadTransform, Projection
+from shoestring.models.loss import losses_and_errors
 from shoestring.models.pointer import Pointer, PointerWeights
+from shoestring.protocols import Region
 from shoestring.settings.architecture import Architecture
 
 _SPARSE_FROM = 256  # rows
@@ -45,6 +47,7 @@ class Transformer(nn.Module):
             self.head_bias = nn.Parameter(torch.zeros(config.vocab_size))
         self.pooler = Projection(width, width, bias=True) if config.pooler else None
         self.order = Projection(width, 2, bias=True) if config.order_head else None
+        self.losses_and_errors = losses_and_errors  # here, so that it can be compiled
         self.classifier = None
         if config.labels:
             has_bias = config.tags_tokens or not config.causal
@@ -92,6 +95,12 @@ class Transformer(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         return [*self.stack.blocks, *(self.decoder.blocks if self.decoder else ())]
+
+    def regions(self) -> list[Region]:
+        """What is worth compiling outside the blocks."""
+        norms = [stack.final_norm for stack in (self.stack, self.decoder) if stack is not None]
+        layers = (each for each in (self.embedding, *norms) if not isinstance(each, nn.Identity))
+        return [*((layer, "forward") for layer in layers), (self, "losses_and_errors")]
 
     def hidden(
         self,

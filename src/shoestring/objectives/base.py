@@ -35,6 +35,8 @@ class Targets(NamedTuple):
 
     def candidates(self, rows: slice) -> list[Candidates]:
         """For the targets of these rows, which may begin or end within a group."""
+        if not self.groups:
+            return []
         first, last = ((self.places[:row] != NO_TARGET).sum() for row in (rows.start, rows.stop))
         bounds = np.cumsum([0, *(group.targets for group in self.groups)]).clip(first, last)
         shares = zip(self.groups, np.diff(bounds).tolist(), strict=True)
@@ -43,6 +45,8 @@ class Targets(NamedTuple):
 
 class Objective(TrainModule):
     """A subclass has `collate`, `forward` and `validation`."""
+
+    shapes_repeat = True
 
     def __init__(
         self, model: Transformer, settings: Settings, vocab: Vocabulary, counts: np.ndarray
@@ -54,6 +58,10 @@ class Objective(TrainModule):
             self._softmax = SampledSoftmax(counts, negatives, settings.seed, self.added_targets())
         if model.config.spelling:
             assign_subwords(model, vocab.token_strings)
+
+    def collates_by_row(self, plan: UpdatePlan) -> bool:
+        """A sampled softmax draws its candidates for the whole update."""
+        return plan.progress >= self.settings.softmax.sampled_until
 
     def added_targets(self) -> Sequence[int]:
         """Ids that are targets although the text does not hold them."""

@@ -1,6 +1,7 @@
 """The loss of the head at the positions with a target: exact, or from a sampled softmax."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -94,9 +95,12 @@ def _loss(
         bias = group.bias if bias is None else group.bias + bias[group.ids]
     if sample_labels:
         targets = drawn_targets(hidden, head, bias)
+    loss = partial(
+        summed_cross_entropy, hidden, head, targets, bias, kernel=model.losses_and_errors
+    )
     if copies is None:
-        return summed_cross_entropy(hidden, head, targets, bias)
+        return loss()
     # Among candidates, a target looks likelier than it is by its bias. Copying it must do so too.
     copied = copies.weight_of(group.ids[targets] if group else targets)
     copied = copied * group.bias[targets].exp() if group else copied
-    return summed_cross_entropy(hidden, head, targets, bias, copied) + copies.log_total().sum()
+    return loss(copied) + copies.log_total().sum()

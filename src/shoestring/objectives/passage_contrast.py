@@ -38,9 +38,12 @@ class ContrastBatch(NamedTuple):
     attention_mask: Tensor
     documents: Tensor  # of each passage, counted from 0
     groups: Tensor  # of each document
+    is_paired: Tensor  # whether a passage's document has another
 
 
 class PassageContrast(Objective):
+    shapes_repeat = False
+
     def __init__(
         self, model: Transformer, settings: Settings, vocab: Vocabulary, counts: np.ndarray
     ) -> None:
@@ -58,11 +61,14 @@ class PassageContrast(Objective):
             for block in model.blocks():
                 block.requires_grad_(False)
 
+    def collates_by_row(self, plan: UpdatePlan) -> bool:
+        return False  # but by group
+
     def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         micro = self._group_rows * max(1, plan.micro // self._group_rows)
         parts = (examples[start : start + micro] for start in range(0, len(examples), micro))
         batches = [self._batch(part[:, :-1], part[:, -1], self._group_rows) for part in parts]
-        paired = sum(int((b.documents.bincount()[b.documents] > 1).sum()) for b in batches)
+        paired = sum(int(batch.is_paired.sum()) for batch in batches)
         tokens = len(examples) * self.settings.data.length
         flops = tokens * _flops_per_token(self.settings, self.model.active_config)
         return MicroBatches(batches, {"loss": paired}, tokens, flops)
@@ -83,7 +89,7 @@ class PassageContrast(Objective):
             vectors = pool(hidden, batch.attention_mask)
         with torch.autocast(vectors.device.type, enabled=False):
             logits = self._scale * similarities(vectors.float(), batch.documents, batch.groups)
-        is_paired = batch.documents.bincount()[batch.documents] > 1
+        is_paired = batch.is_paired
         losses = F.cross_entropy(logits, batch.documents, reduction="none") * is_paired
         hits = (logits.argmax(dim=1) == batch.documents) & is_paired
         return {
@@ -93,8 +99,11 @@ class PassageContrast(Objective):
 
     def _mean_of_rows(self, ids: Tensor, attention_mask: Tensor) -> Tensor:
         """What the model gives while its blocks add nothing, from each distinct token once."""
-        distinct, places = ids.unique(return_inverse=True)
         embedding = self.model.embedding
+        if embedding.tokens.sparse:
+            distinct, places = ids.unique(return_inverse=True)
+        else:  # finding them would wait for a GPU
+            distinct, places = torch.arange(self.model.config.vocab_size, device=ids.device), ids
         rows = self.model.stack.final_norm(embedding.norm(embedding.look_up(distinct)))
         shares = attention_mask / attention_mask.sum(dim=1, keepdim=True)
         return F.embedding_bag(places, rows, mode="sum", per_sample_weights=shares)
@@ -112,12 +121,15 @@ class PassageContrast(Objective):
             torch.tensor(mask),
             torch.tensor(documents),
             torch.tensor(rows[np.unique(documents, return_index=True)[1]] // group_rows),
+            torch.tensor(np.bincount(documents)[documents] > 1),
         )
 
 
 def similarities(vectors: Tensor, documents: Tensor, groups: Tensor) -> Tensor:
     """[passages, documents] cosines. A passage's own document counts without that passage."""
-    is_own = F.one_hot(documents, len(groups)).to(vectors.dtype)
+    is_own = (documents[:, None] == torch.arange(len(groups), device=groups.device)).to(
+        vectors.dtype
+    )
     wholes = is_own.T @ vectors
     cosines = F.normalize(vectors) @ F.normalize(wholes).T
     to_the_rest = F.cosine_similarity(vectors, is_own @ wholes - vectors)

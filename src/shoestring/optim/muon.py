@@ -1,17 +1,18 @@
 """Muon (Jordan et al., 2024): momentum, made nearly orthogonal before each step."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoestring.optim.base import OptimizerSpec
 from shoestring.optim.groups import Group
+from shoestring.protocols import Region
 from shoestring.settings.schema import OptimizerSettings
 
-_STACK_ELEMENTS = 2**24  # bounds the memory that one batch of matrices takes
+_STACK_ELEMENTS = 2**25  # bounds the memory that one batch of matrices takes
 
 
 # (a, b, c) for each round. The five are Jordan's. Each of the three is the polynomial nearest to 1
@@ -34,6 +35,15 @@ def orthogonalise(matrices: Tensor, rounds: int = 5) -> Tensor:
     return x
 
 
+class _Kind(NamedTuple):
+    """Matrices of one kind are stepped together, since small products are mostly overhead."""
+
+    shape: torch.Size
+    lr: float
+    weight_decay: float
+    momentum: float
+
+
 class Muon(torch.optim.Optimizer):
     """m ← μm + (1−μ)g;  w ← (1−ηλ)w − η·√max(1, out/in)·orthogonalise((1−μ)g + μm)
 
@@ -42,6 +52,7 @@ class Muon(torch.optim.Optimizer):
     """
 
     has_costly_step = True  # so under DDP the processes share it out
+    moments = ("momentum",)
 
     def __init__(
         self,
@@ -59,37 +70,58 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        # Small products are mostly overhead, so matrices of one shape go through together.
-        by_shape = defaultdict(list)
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                if group["weight_decay"]:
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                parts = group["parts"] or len(weight)
-                directions = self._direction(weight, group["momentum"]).split(parts)
-                for matrix, direction in zip(weight.split(parts), directions, strict=True):
-                    rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
-                    if matrix.shape[0] > matrix.shape[1]:
-                        matrix, direction = matrix.T, direction.T
-                    by_shape[matrix.shape].append((matrix, direction, rate))
-        for shape, alike in by_shape.items():
-            count = max(1, _STACK_ELEMENTS // shape.numel())
-            for start in range(0, len(alike), count):
-                matrices, directions, rates = zip(*alike[start : start + count], strict=True)
-                steps = orthogonalise(torch.stack(directions), self._rounds)
-                for matrix, step, rate in zip(matrices, steps, rates, strict=True):
-                    matrix.sub_(step, alpha=rate)
+        for weight, _ in self._with_gradients():
+            if not self.state[weight]:
+                self.state[weight].update(step=0, momentum=torch.zeros_like(weight))
+        for kind, (matrices, gradients, momenta) in self._stacks():
+            torch._foreach_lerp_(momenta, gradients, 1 - kind.momentum)
+            steps = self._steps(kind, gradients, momenta)
+            if kind.weight_decay:
+                torch._foreach_mul_(matrices, 1 - kind.lr * kind.weight_decay)
+            rate = kind.lr * max(1, kind.shape[0] / kind.shape[1]) ** 0.5
+            torch._foreach_sub_(matrices, steps.unbind(), alpha=rate)
+        for weight, _ in self._with_gradients():
+            self.state[weight]["step"] += 1
 
-    def _direction(self, weight: Tensor, momentum: float) -> Tensor:
-        assert weight.grad is not None
-        state = self.state[weight]
-        if not state:
-            state.update(step=0, momentum=torch.zeros_like(weight))
-        if state["step"] < self._ramp and momentum > 0.85:
-            momentum = 0.85 + (momentum - 0.85) * state["step"] / self._ramp
-        state["step"] += 1
-        state["momentum"].lerp_(weight.grad, 1 - momentum)
-        return weight.grad.lerp(state["momentum"], momentum).to(self._dtype)
+    def regions(self) -> list[Region]:
+        return [(self, "orthogonalised")]
+
+    @torch.no_grad()
+    def rehearse(self) -> None:
+        for kind, (_, gradients, _) in self._stacks():
+            self._steps(kind, gradients, gradients)
+
+    def orthogonalised(self, directions: Tensor) -> Tensor:
+        """Of matrices that may be wide or tall."""
+        x, is_tall = directions.to(self._dtype), directions.shape[1] > directions.shape[2]
+        x = orthogonalise(x.mT.contiguous() if is_tall else x, self._rounds)
+        return (x.mT if is_tall else x).contiguous().to(directions.dtype)
+
+    def _steps(self, kind: _Kind, gradients: list[Tensor], momenta: list[Tensor]) -> Tensor:
+        return self.orthogonalised(
+            torch.stack(gradients).lerp_(torch.stack(momenta), kind.momentum)
+        )
+
+    def _with_gradients(self) -> list[tuple[Tensor, Group]]:
+        return [
+            (w, each) for each in self.param_groups for w in each["params"] if w.grad is not None
+        ]
+
+    def _stacks(self) -> Iterator[tuple[_Kind, list[list[Tensor]]]]:
+        """Lists of matrices, of their gradients and of their momenta."""
+        by_kind = defaultdict(list)
+        for weight, group in self._with_gradients():
+            state, momentum = self.state.get(weight, {}), group["momentum"]
+            if (step := state.get("step", 0)) < self._ramp and momentum > 0.85:
+                momentum = 0.85 + (momentum - 0.85) * step / self._ramp
+            tensors = (weight, weight.grad, state.get("momentum", weight.grad))
+            for parts in zip(*(t.split(group["parts"] or len(t)) for t in tensors), strict=True):
+                kind = _Kind(parts[0].shape, group["lr"], group["weight_decay"], momentum)
+                by_kind[kind].append(parts)
+        for kind, alike in by_kind.items():
+            count = max(1, _STACK_ELEMENTS // kind.shape.numel())
+            for start in range(0, len(alike), count):
+                yield kind, [*map(list, zip(*alike[start : start + count], strict=True))]
 
 
 def _build(groups: list[Group], s: OptimizerSettings, dtype: torch.dtype) -> Muon:

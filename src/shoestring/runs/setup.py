@@ -14,7 +14,8 @@ from shoestring.checkpoint.manager import CheckpointManager
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.distributed.device import Hardware
-from shoestring.engine.compile import compile_blocks
+from shoestring.distributed.dtensor import local
+from shoestring.engine.compile import compile_step
 from shoestring.engine.loop import Loop
 from shoestring.engine.methods import Proxy, with_methods
 from shoestring.engine.recovery import Recovery, TrainState
@@ -132,20 +133,31 @@ def _warm_up_shapes(context: RunContext, step: TrainStep) -> None:
     updates = [*context.data_module.rehearsals(settings, group.world_size)]
 
     def warm_up() -> None:
+        reserved = _reserve_memory(step) if step.hardware.is_accelerator else []
         for rows, plan in updates:
             step.forward_backward_in_memory(rows, plan, sync=is_sharded)
+        reserved.clear()
 
     # FSDP exchanges weights in every pass. Under DDP each process may take its own time.
     with step.hardware.fork_rng(), nullcontext() if is_sharded else group.barrier():
         if settings.compile == "true":
             log.info("Compiling, off the clock.")
-        if settings.compile != "true" or not compile_blocks(step.module.blocks(), warm_up):
+        if settings.compile != "true" or not compile_step(step, warm_up):
             warm_up()
     step.agree_on_micro_limit()
     if group.world_size > 1:  # until its first all-reduce, DDP counts every block run as in use
         with step.hardware.fork_rng():
             step.forward_backward_in_memory(*updates[0])
     step.optimizers.zero_grad()
+
+
+def _reserve_memory(step: TrainStep) -> list[torch.Tensor]:
+    """As much as accumulated gradients and optimizer state will take, so a shortage shows now."""
+    weights = [weight for weight in step.module.parameters() if weight.requires_grad]
+    for optimizer in step.optimizers.all:
+        copies = len(getattr(optimizer, "moments", ("mean", "square")))
+        weights += copies * [w for group in optimizer.param_groups for w in group["params"]]
+    return [torch.empty_like(local(weight)) for weight in weights]
 
 
 def _train_proxy(context: RunContext) -> Proxy:
