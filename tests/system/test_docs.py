@@ -77,7 +77,7 @@ def test_the_guide_lists_each_flag_that_python_names_otherwise():
 
 
 def test_the_guide_has_the_sizes_that_a_cpu_and_a_gpu_get():
-    request = Request.gather({"budget": "1e18flops"})
+    request = Request.gather({"budget": "1e14flops"})
     cpu, gpu = (size_run(request, Resources(1e12, count)).model for count in (0, 1))
     assert (
         f"width {cpu.width} and {cpu.layers} layers on a CPU, and {gpu.width} and {gpu.layers} on"

@@ -17,6 +17,7 @@ from shoestring.planning.probe import random_rows, throwaway
 from shoestring.planning.sizing import (
     Resources,
     size_run,
+    with_micro_batch,
 )
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.registry import OPTIMIZERS
@@ -39,7 +40,8 @@ _AMPLE_TOKENS, _REPEATS = 1e12, 3
 
 def measure_prices(request: Request) -> Prices:
     hardware = Hardware.choose(request.settings)
-    settings = size_run(request, measured(hardware, request, Resources(_AMPLE_TOKENS)))
+    resources = measured(hardware, request, Resources(_AMPLE_TOKENS))
+    settings = with_micro_batch(size_run(request, resources), request, resources)
     require_memory(settings, settings.architecture(), hardware)
     flat, model = as_flat(settings), settings.model
     log.info(f"Timing {settings.recipe} at width {model.width} and up to {model.layers} layers.")

@@ -39,7 +39,7 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     data = spec.load(request.settings, tokenizer)
     request = request.fixing(_for_a_small_encoder(model.config, data, request))
     choices = {"batch.micro": request.settings.batch.size} | _rates(model, data, request.settings)
-    in_use = {"device": str(hardware.device), "precision": hardware.precision}
+    in_use = {"device": hardware.setting, "precision": hardware.precision}
     settings = updated(request.filled(choices), in_use)
     text, pair, label = data.fields
     task, length = str(settings.task.name), settings.data.length

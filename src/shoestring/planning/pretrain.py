@@ -16,32 +16,34 @@ from shoestring.models.embedding import parameter_count
 from shoestring.models.init import meta_model
 from shoestring.objectives.base import objective_spec, text_tokens, with_heads_of
 from shoestring.objectives.data_module import PretrainDataModule
+from shoestring.planning.cards import card_of, share_of_peak
 from shoestring.planning.corpus import fit_corpus
 from shoestring.planning.memory import memory_shortage
+from shoestring.planning.notices import warn_of_memory, warn_of_repetition
 from shoestring.planning.plan import Planned
 from shoestring.planning.probe import flops_per_second
 from shoestring.planning.reference_time import at_reference_speed, checked_prices, for_prices
 from shoestring.planning.sizing import (
-    USEFUL_EPOCHS,
     Resources,
     mean_flops_per_token,
     passes_per_update,
     settings_for,
     size_run,
     tokens_bought,
+    with_micro_batch,
 )
 from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request, read_recipe
 from shoestring.settings.schema import MOST_PROXY_TOKENS, Settings
+from shoestring.settings.usage import recording
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted, format_count
 
 log = logging.getLogger(__name__)
 
-_COMPILE_SECONDS, _COMPILE_GAIN = 90, 1.25
-_TYPICAL_FLOPS = {"cpu": 1e11, "cuda": 2e13}  # per second, for budgets that take no probe
+_COMPILE_SECONDS = 90
 
 # Steps in proportion to each weight suit a model of any origin. The short cuts would harm it.
 _GENTLE = {
@@ -114,7 +116,7 @@ def plan_pretraining(request: Request, hardware: Hardware, must_fit: bool = True
     steps, tokens = _forecast(settings, resources)
     flops = tokens * mean_flops_per_token(settings)
     resolved: Flat = {
-        "device": str(hardware.device),
+        "device": hardware.setting,
         "precision": hardware.precision,
         "parallel.processes": settings.parallel.processes or hardware.group.world_size,
         "compile": worth_compiling(settings, hardware, flops),
@@ -124,8 +126,9 @@ def plan_pretraining(request: Request, hardware: Hardware, must_fit: bool = True
         resolved["selection.proxy_tokens"] = settings.selection.proxy_tokens or min(
             math.ceil(tokens / 2), MOST_PROXY_TOKENS
         )
+    settings = with_micro_batch(updated(settings, resolved), request, resources, config)
     plan = Plan(
-        settings=updated(settings, resolved),
+        settings=settings,
         hardware=str(hardware),
         parameters=parameter_count(meta_model(config)),
         vocab_size=config.vocab_size,
@@ -135,21 +138,23 @@ def plan_pretraining(request: Request, hardware: Hardware, must_fit: bool = True
         epochs=tokens * text_tokens(settings) / settings.data.length / resources.corpus_tokens,
         flops=flops,
     )
-    useful = USEFUL_EPOCHS / objective_spec(settings).sizing.target_share
-    if plan.epochs > 2 * useful:
-        log.warning(
-            f"This budget reads the corpus {plan.epochs:,.0f} times. Passes after about "
-            f"{useful:.0f} add little: more text would help more than more compute."
-        )
+    with recording(None):
+        speed = _usual_speed(hardware) if resources.accelerators else 0
+        warn_of_repetition(request, settings, resources, plan.epochs, speed)
+        warn_of_memory(request, settings, config, resources)
     return Planned(plan.settings, config, PretrainDataModule(store), identity, plan)
 
 
 def measured(hardware: Hardware, request: Request, resources: Resources) -> Resources:
     if request.settings.prices:
         return at_reference_speed(request, resources)
-    resources = replace(
-        resources, accelerators=0 if hardware.device.type == "cpu" else hardware.group.world_size
-    )
+    if hardware.is_accelerator:
+        resources = replace(
+            resources,
+            accelerators=hardware.group.world_size,
+            device_bytes=hardware.free_memory(),
+            precision=hardware.precision,
+        )
     timed = request.settings.required_budget().unit == "seconds"
     return _with_speed(request, resources, hardware) if timed else resources
 
@@ -157,11 +162,11 @@ def measured(hardware: Hardware, request: Request, resources: Resources) -> Reso
 def worth_compiling(settings: Settings, hardware: Hardware, flops: float) -> bool:
     if settings.compile != "auto":
         return settings.compile == "true"
-    has_kernels = hardware.device.type == "cpu" and available(hardware.dtype)
-    if has_kernels or hardware.device.type not in _TYPICAL_FLOPS:
+    has_kernels = not hardware.is_accelerator and available(hardware.dtype)
+    if has_kernels or hardware.backend.compile_gain == 1:
         return False
     budget = settings.required_budget()
-    seconds = flops / _TYPICAL_FLOPS[hardware.device.type] / hardware.group.world_size
+    seconds = flops / hardware.backend.typical_flops / hardware.group.world_size
     if budget.unit == "seconds" and (settings.max_steps is None or seconds >= _COMPILE_SECONDS):
         seconds = budget.size
     return seconds >= _COMPILE_SECONDS
@@ -178,18 +183,30 @@ def _forecast(settings: Settings, resources: Resources) -> tuple[int, float]:
 
 def _with_speed(request: Request, resources: Resources, hardware: Hardware) -> Resources:
     """Speed depends on size and size on speed: start small, and go on until the size holds."""
-    settings = settings_for(1e6, request, resources)
+    if resources.accelerators:  # which a tiny model leaves idle
+        typical = hardware.backend.typical_flops * resources.accelerators
+        settings = size_run(request, replace(resources, flops_per_second=typical))
+    else:
+        settings = settings_for(1e6, request, resources)
     tried: set[tuple[int, int, int]] = set()
     while len(tried) < 4:
         if (size := (settings.model.width, settings.model.layers, settings.batch.size)) in tried:
             break
         tried.add(size)
-        rate = flops_per_second(settings, hardware)
+        eager = updated(settings, {"compile": False})  # as the probe always is
+        rate = flops_per_second(with_micro_batch(eager, request, resources), hardware)
         if worth_compiling(settings, hardware, rate * settings.required_budget().size):
-            rate *= _COMPILE_GAIN
+            rate *= hardware.backend.compile_gain
         resources = replace(resources, flops_per_second=rate)
         settings = size_run(request, resources)
     return resources
+
+
+def _usual_speed(hardware: Hardware) -> float:
+    """FLOPs per second, for a model that keeps the accelerators busy."""
+    card = card_of(hardware.backend.describe(hardware.device))
+    each = card.peak(hardware.precision) * share_of_peak(768) if card else 0
+    return (each or hardware.backend.typical_flops) * hardware.group.world_size
 
 
 def _architecture(

@@ -5,6 +5,7 @@ what the budget buys for the model that the rules give, so `size_run` solves for
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -13,22 +14,32 @@ from shoestring.budget.plans import count_updates, sample_plans
 from shoestring.events import UpdatePlan
 from shoestring.objectives.base import Sizing, objective_spec, text_tokens
 from shoestring.optim.build import optimizer_spec
-from shoestring.planning.hyperparameters import rates, regularization
+from shoestring.planning.hyperparameters import (
+    LARGE_WIDTH,
+    NANOCHAT_BATCH,
+    follows_nanochat,
+    rates,
+    regularization,
+)
+from shoestring.planning.memory import micro_batch_for, peak_memory
 from shoestring.settings.architecture import DESIGNS, Architecture, Design
-from shoestring.settings.keys import Flat
+from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import recording
 from shoestring.settings.validators import LARGEST, SMALLEST
 from shoestring.utils.units import clamp, power_of_two
 
-# (width, layers), each with roughly 1.5 to 2 times the weights of the one before.
+Shape = tuple[int, int]  # width and layers
+# Each has roughly 1.3 to 2 times the weights of the one before.
 SHAPES = [
     (32, 1), (48, 1), (64, 1), (96, 1), (96, 2), (128, 2), (128, 3), (160, 3), (192, 4), (256, 4),
     (256, 6), (320, 6), (384, 7), (448, 8), (512, 8), (640, 10), (768, 12), (896, 14), (1024, 16),
-    (1280, 20), (1536, 24), (1792, 28), (2048, 32), (2560, 40), (3072, 48), (4096, 48),
+    (1152, 18), (1280, 20), (1408, 22), (1536, 24), (1664, 26), (1792, 28), (2048, 32), (2560, 40),
+    (3072, 48), (4096, 48),
 ]  # fmt: skip
 USEFUL_EPOCHS = 16  # beyond these, more passes add next to nothing
+_NANOCHAT_TOKENS = 1.3e9  # that it trains on at the size where it was tuned
 
 
 @dataclass(frozen=True)
@@ -39,16 +50,73 @@ class Resources:
     accelerators: int = 0
     flops_per_second: float = math.nan  # measured for wall budgets alone
     repetition_factor: float = 1.0  # a weighted mixture repeats some of its text sooner
+    device_bytes: float = math.inf  # free on each accelerator
+    precision: str = "bf16"  # on it
 
 
 def size_run(request: Request, resources: Resources) -> Settings:
+    """With the model that suits the budget, or else the largest that the device holds."""
+    shapes = [*SHAPES]
+    best = settings = _solve(request, resources, shapes)
+    while not _fits(settings, resources):
+        tokens = tokens_bought(settings, resources)
+        shapes.pop()
+        while shapes and not _fits(settings_for(tokens, request, resources, shapes), resources):
+            shapes.pop()
+        if not shapes:  # what is fixed is too large
+            return best
+        settings = _solve(request, resources, shapes)
+    return settings
+
+
+def _solve(request: Request, resources: Resources, shapes: Sequence[Shape]) -> Settings:
     """The settings for the most tokens that the budget can pay for under those same settings."""
     low, high = 10.0, 50.0  # powers of two
     while high - low > 0.02:
         middle = (low + high) / 2
-        affordable = tokens_bought(settings_for(2**middle, request, resources), resources)
+        affordable = tokens_bought(settings_for(2**middle, request, resources, shapes), resources)
         low, high = (middle, high) if affordable >= 2**middle else (low, middle)
-    return settings_for(2**low, request, resources)
+    return settings_for(2**low, request, resources, shapes)
+
+
+def _fits(settings: Settings, resources: Resources) -> bool:
+    return resources.device_bytes == math.inf or rows_that_fit(settings, resources) > 0
+
+
+def rows_that_fit(
+    settings: Settings, resources: Resources, config: Architecture | None = None
+) -> int:
+    """In one pass on each accelerator. Until `compile` is settled, the passes count as eager."""
+    with recording(None):  # weighing a setting is not using it
+        return micro_batch_for(
+            settings,
+            config or settings.architecture(),
+            resources.device_bytes,
+            precision=resources.precision,
+            compiled=settings.compile == "true",
+            processes=resources.accelerators,
+        )
+
+
+def device_memory(settings: Settings, resources: Resources, config: Architecture) -> float:
+    """The bytes on each accelerator, at the run's own micro-batch."""
+    return peak_memory(
+        settings,
+        config,
+        min(settings.batch.micro, math.ceil(settings.batch.size / resources.accelerators)),
+        precision=resources.precision,
+        compiled=settings.compile == "true",
+        processes=resources.accelerators,
+    )
+
+
+def with_micro_batch(
+    settings: Settings, request: Request, resources: Resources, config: Architecture | None = None
+) -> Settings:
+    """As large as an accelerator's memory allows, unless it is fixed."""
+    if not resources.accelerators or "batch.micro" in request.fixed:
+        return settings
+    return updated(settings, {"batch.micro": max(1, rows_that_fit(settings, resources, config))})
 
 
 def tokens_bought(settings: Settings, resources: Resources) -> float:
@@ -74,21 +142,27 @@ def _updates(settings: Settings, tokens: float) -> float:
     return count_updates(settings, tokens)[0]
 
 
-def settings_for(tokens: float, request: Request, resources: Resources) -> Settings:
+def settings_for(
+    tokens: float, request: Request, resources: Resources, shapes: Sequence[Shape] = SHAPES
+) -> Settings:
     """Each group of rules sees the choices before it, and gives way to whatever is fixed."""
-    asked = request.settings
-    needs = objective_spec(asked).sizing
+    needs = objective_spec(request.settings).sizing
     epochs = tokens / resources.corpus_tokens * resources.repetition_factor * needs.target_share
     useful = tokens * min(1, USEFUL_EPOCHS / epochs)
-    chosen = _data(useful, resources, needs, request.fixed, asked) | request.fixed
-    chosen = _model(useful, chosen, needs, asked) | chosen
+    chosen = _model(useful, request.fixed, needs, request.settings, shapes) | request.fixed
+    is_large = chosen["model.width"] >= LARGE_WIDTH
+    request = request.at_large_scale() if is_large else request
+    asked, chosen = request.settings, chosen | request.fixed
+    if is_large or resources.accelerators:  # sampling costs the host time, and changes shapes
+        chosen.setdefault("softmax.sampled_until", 0.0)
+    chosen = _data(useful, resources, needs, chosen, asked) | chosen
     chosen = _batch(tokens, chosen, needs, resources, asked) | chosen
     steps = _updates(request.filled(chosen), tokens)
     chosen = rates(chosen, steps, asked) | chosen
     # A decay is divided by its rate, which may be next to nothing, or huge.
     regularizers = {
         key: min(value, LARGEST) if value >= SMALLEST else 0.0
-        for key, value in regularization(chosen, steps, epochs).items()
+        for key, value in regularization(chosen, steps, epochs, asked).items()
     }
     return request.filled(regularizers | chosen)
 
@@ -96,7 +170,8 @@ def settings_for(tokens: float, request: Request, resources: Resources) -> Setti
 def tokens_wanted(width: int, layers: int) -> float:
     """The tokens that a decoder of this shape is the best size for."""
     weights = layers * width * (4 * width + 3 * _feed_forward(width, DESIGNS["qwen3"]))
-    return weights * clamp(20, 30 * (1e5 / weights) ** 0.15, 30)
+    swept = weights * clamp(20, 30 * (1e5 / weights) ** 0.15, 30)
+    return min(swept, 12 * (weights + 32_768 * width))  # nanochat's ratio counts the head
 
 
 def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked: Settings) -> Flat:
@@ -107,6 +182,7 @@ def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked
     if fixed.get("softmax.sampled_until") == 0:  # every target then pays for the whole head
         vocab_size = clamp(4096, 4096 * (tokens / 4e6) ** 0.4, 32_768)
     length = clamp(needs.length, needs.length * (tokens / 3e7) ** 0.4, needs.longest)
+    length = needs.longest if tokens >= 1e9 else length
     longest = fixed.get("model.positions") if fixed.get("from_model") else None
     return {
         "data.vocab_size": power_of_two(
@@ -118,8 +194,10 @@ def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked
     }
 
 
-def _model(tokens: float, fixed: Flat, needs: Sizing, asked: Settings) -> Flat:
-    def around_fixed(width: int, layers: int) -> tuple[int, int]:
+def _model(
+    tokens: float, fixed: Flat, needs: Sizing, asked: Settings, shapes: Sequence[Shape]
+) -> Flat:
+    def around_fixed(width: int, layers: int) -> Shape:
         if "model.width" in fixed:
             width = fixed["model.width"]
             layers = min(layers, max(2, width // 32))
@@ -127,11 +205,11 @@ def _model(tokens: float, fixed: Flat, needs: Sizing, asked: Settings) -> Flat:
             width += -width % (2 * fixed["model.heads"])
         return width, fixed.get("model.layers", max(layers, needs.least_layers))
 
-    def misfit(config: tuple[int, int]) -> float:
+    def misfit(config: Shape) -> float:
         return abs(math.log(needs.tokens_per_parameter * tokens_wanted(*config) / tokens))
 
-    width, layers = min((around_fixed(*config) for config in SHAPES), key=misfit)
-    design, head_width = DESIGNS[asked.model.design], 64 if width < 1024 else 128
+    width, layers = min((around_fixed(*config) for config in shapes), key=misfit)
+    design, head_width = DESIGNS[asked.model.design], 64 if width < 768 else 128
     if not asked.model.family_spec.causal and width < 256:
         head_width = 32 if width >= 64 else 16  # a gap has two sides to look at
     unit = 2 if width % 16 else 16  # as the attention kernel needs
@@ -156,6 +234,10 @@ def _batch(
 ) -> Flat:
     length, table = chosen["data.length"], asked.batch.accumulation
     per_update = max(min(2048, tokens / 100), 0.58 * tokens**0.571)
+    # Under a budget of steps, a batch in proportion to the tokens would buy itself more of them.
+    if follows_nanochat(chosen, asked) and asked.required_budget().unit != "steps":
+        ratio = tokens / _NANOCHAT_TOKENS  # a shorter run keeps its 2,500 updates
+        per_update = max(per_update, NANOCHAT_BATCH * min(ratio, ratio**0.383))
     if table or asked.batch.ramp_until:
         per_update *= 2  # it is the size at the end
     if resources.accelerators and asked.required_budget().unit == "seconds":
@@ -165,9 +247,9 @@ def _batch(
     if table and "batch.micro" in chosen and asked.schedule.steps is None:
         size = chosen["batch.micro"] * table[-1][1]  # the table then counts micro-batches
     size = chosen.get("batch.size", size)
-    # Activations take about 64 bytes per token, channel and layer. Keep them under 4 GB.
+    # For a CPU. Activations take about 64 bytes per token, channel and layer: keep them under 4 GB.
     fitting = 2**26 / (chosen["model.width"] * chosen["model.layers"])
-    most_rows = max(1, int(min(fitting, 2**16 if resources.accelerators else 2**12)) // length)
+    most_rows = max(1, int(min(fitting, 2**12)) // length)
     # Sampling pays while a group leaves most of the vocabulary out.
     targets = size * length * needs.target_share
     group = targets if resources.accelerators else min(targets, max(1024, targets / 8))

@@ -35,6 +35,7 @@ _SELECT_RECIPE = ("recipe", "task.name", "model.size", "optimizer.name", "schedu
 _WORKED_OUT = (
     *("schedule.steps", "schedule.warmup_steps", "schedule.decay_steps", "schedule.decay_every"),
     *("parallel.processes", "model.positions", "data.tokenizer", "data.weights", "compile"),
+    "schedule.cooldown",
 )
 _RECIPES = Path(__file__).parent / "recipes"
 
@@ -73,6 +74,11 @@ class Request:
     def fixing(self, values: Mapping[str, Any]) -> "Request":
         return Request(updated(self.settings, values), self.given, {**self.fixed, **values})
 
+    def at_large_scale(self) -> "Request":
+        """Without the recipe's short cuts for small models, except those that the user gave."""
+        changes = _large_recipe(self.settings.recipe).items()
+        return self.fixing({key: value for key, value in changes if key not in self.given})
+
     def require_corpus_and_budget(self) -> None:
         if not self.settings.corpus:
             raise InputError("There is no corpus. Name files or folders, or `sample`.")
@@ -95,10 +101,11 @@ class Request:
         preset = DEFAULTS | _recipe_under(
             {k: v for k, v in self.given.items() if k in _SELECT_RECIPE}
         )
+        large = preset | _large_recipe(self.settings.recipe)
         return [
             key
             for key, value in self.given.items()
-            if value != preset[key] and key not in (*SIZED, *_WORKED_OUT)
+            if value not in (preset[key], large[key]) and key not in (*SIZED, *_WORKED_OUT)
         ]
 
     def filled(self, choices: Mapping[str, Any]) -> Settings:
@@ -139,6 +146,12 @@ def _recipe_under(given: Flat) -> Flat:
             spared = [f"{section}.{name}" for name in kept]
             recipe = {k: v for k, v in recipe.items() if k in spared or not k.startswith(section)}
     return recipe
+
+
+@cache
+def _large_recipe(name: str) -> Flat:
+    path = _RECIPES / "large" / f"{name}.yaml"
+    return read_settings(path) if path.exists() else {}
 
 
 def read_recipe(name: str) -> Flat:
