@@ -121,8 +121,10 @@ class RolledBack(Event):
 
 @dataclass(frozen=True)
 class Saved(Event):
+    """The folder is whole. If it was written in the background, later updates may come first."""
+
     folder: Path
-    seconds: float
+    seconds: float  # for which training waited
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shoestring.distributed.dtensor import full_tensor
 from shoestring.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -94,7 +93,7 @@ class OptimizerState:
         kind = type(value)
         if isinstance(value, Tensor):
             name = self._names.get(value)
-            return full_tensor(value).cpu() if name is None else {"$weight": name}
+            return value.detach() if name is None else {"$weight": name}
         if isinstance(value, np.ndarray | np.generic):
             return {"$numpy": torch.tensor(value)}
         if isinstance(value, bool | int | float | str | None):

@@ -46,7 +46,7 @@ class Checkpoints:
         try:
             with atomic_directory(self.path(step)) as fresh:
                 (fresh / _STATE).write_bytes(json.dumps(outline).encode())
-                save_file(unshared(tensors), fresh / _TENSORS)
+                save_file(_writable(tensors), fresh / _TENSORS)
                 shutil.copymode(fresh / _STATE, fresh / _TENSORS)  # safetensors ignores the umask
                 sums = {name: file_sha256(fresh / name) for name in (_STATE, _TENSORS)}
                 (fresh / _CHECKSUMS).write_bytes(json.dumps(sums).encode())
@@ -95,7 +95,7 @@ class Checkpoints:
 def split(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     """Move the tensors of `state` into `tensors`, and return the rest with references to them."""
     if isinstance(state, Tensor):
-        tensors[path] = state.detach().cpu().contiguous()
+        tensors[path] = state.detach()
         return {_TENSOR: path}
     if isinstance(state, Mapping):
         return {key: split(value, tensors, f"{path}/{key}") for key, value in state.items()}
@@ -114,10 +114,18 @@ def join(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
     return outline
 
 
-def unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def snapshot(state: Checkpoint) -> Checkpoint:
+    """A copy on the host, which training cannot change."""
+    tensors: dict[str, Tensor] = {}
+    outline = split(state, tensors)
+    return join(outline, {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()})
+
+
+def _writable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses tensors that share memory, as tied weights do."""
     seen, separate = set(), {}
-    for name, tensor in tensors.items():
+    for name, given in tensors.items():
+        tensor = given.cpu().contiguous()
         memory = tensor.untyped_storage().data_ptr()
         separate[name] = tensor.clone() if memory in seen else tensor
         seen.add(memory)

@@ -25,6 +25,12 @@ def full_tensor(value: Any) -> Any:
     return value.full_tensor() if is_sharded(value) else value
 
 
+def row_shards(full: Tensor, processes: int) -> list[Tensor]:
+    """For each process, a view of the rows that FSDP gives it. The last ones may be empty."""
+    rows = -(-len(full) // processes)
+    return [full[rank * rows : (rank + 1) * rows] for rank in range(processes)]
+
+
 def shard_like(weight: Tensor | None, value: Any) -> Any:
     """Shard a full tensor of that weight's shape as the weight is."""
     if not is_sharded(weight) or not isinstance(value, Tensor) or value.shape != weight.shape:

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from shoestring.distributed.device import DTYPES, Hardware
-from shoestring.distributed.dtensor import full_tensor
+from shoestring.distributed.dtensor import local, row_shards
+from shoestring.distributed.out_of_memory import sharing_shortage
 from shoestring.models.train_module import TrainModule
 from shoestring.settings.schema import ParallelSettings, Settings
 
@@ -66,6 +67,8 @@ class DDP(Parallel):
 
 
 class FSDP(Parallel):
+    """Weights are gathered once per update or, where memory counts for more, for each pass."""
+
     is_sharded = True
 
     def __init__(self, module: TrainModule, settings: ParallelSettings, hardware: Hardware) -> None:
@@ -76,12 +79,24 @@ class FSDP(Parallel):
         empty = {id(weight): nn.Parameter(weight.new_empty(0)) for weight in module.parameters()}
         self._unsharded = copy.deepcopy(module, shared | empty)
         mesh = dist.init_device_mesh(hardware.device.type, (hardware.group.world_size,))
-        policy = MixedPrecisionPolicy(reduce_dtype=DTYPES.get(settings.compress))
-        for part in (*module.blocks(), module):
-            fully_shard(part, mesh=mesh, mp_policy=policy)
+        self._group, self._saves_memory = hardware.group, settings.recompute
+        shard = partial(fully_shard, mesh=mesh, reshard_after_forward=self._saves_memory)
+        exchanged = DTYPES.get(settings.compress, torch.float32)
+        # Autocast rounds the blocks' matrices anyway. The CPU's kernels read only float32.
+        narrow = (
+            torch.bfloat16 if hardware.precision == "bf16" and hardware.is_accelerator else None
+        )
+        for block in module.blocks():
+            policy = MixedPrecisionPolicy(narrow, exchanged, cast_forward_inputs=False)
+            shard(block, mp_policy=policy)
+        # The embedding starts the residual stream, which stays in float32.
+        policy = MixedPrecisionPolicy(reduce_dtype=exchanged)
+        shard(module, mp_policy=policy, reshard_after_forward=False)
 
     def gradient_sync(self, now: bool) -> AbstractContextManager[object]:
-        cast("FSDPModule", self.module).set_requires_gradient_sync(now)
+        module = cast("FSDPModule", self.module)
+        module.set_requires_gradient_sync(now)
+        module.set_reshard_after_backward(now or self._saves_memory)
         return nullcontext()
 
     def shards(self, optimizer: Optimizer) -> bool:
@@ -90,10 +105,16 @@ class FSDP(Parallel):
     @contextmanager
     def unsharded(self) -> Iterator[TrainModule]:
         """Evaluation and generation make different numbers of passes in each process."""
-        for empty, sharded in zip(
-            self._unsharded.parameters(), self.module.parameters(), strict=True
-        ):
-            empty.data = full_tensor(sharded)
+        group, sharded = self._group, [*self.module.parameters()]
+        with sharing_shortage(group):
+            wholes = [local(weight).new_empty(weight.shape) for weight in sharded]
+        for empty, whole, weight in zip(self._unsharded.parameters(), wholes, sharded, strict=True):
+            shards = row_shards(whole, group.world_size)
+            shards[group.rank].copy_(local(weight))
+            for rank, shard in enumerate(shards):
+                if shard.numel():
+                    dist.broadcast(shard, rank)
+            empty.data = whole
         try:
             yield self._unsharded
         finally:

@@ -5,6 +5,7 @@ So any optimizer, however it uses norms or products, does on shards what it does
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoestring.distributed.dtensor import is_sharded, local
+from shoestring.distributed.dtensor import is_sharded, local, row_shards
 from shoestring.distributed.group import ProcessGroup
+from shoestring.distributed.out_of_memory import sharing_shortage
 
 
 class ShardedOptimizer:
@@ -21,6 +23,7 @@ class ShardedOptimizer:
 
     def __init__(self, optimizer: Optimizer, group: ProcessGroup) -> None:
         self._group = group
+        self._broadcasts: list[Any] = []
         self._owned: list[list[Any]] = [[] for _ in range(group.world_size)]
         weights = [weight for each in optimizer.param_groups for weight in each["params"]]
         for weight in sorted(weights, key=Tensor.numel, reverse=True):
@@ -37,66 +40,68 @@ class ShardedOptimizer:
 
     @contextmanager
     def stepping(self, every_weight: bool = False) -> Iterator[None]:
-        """Inside, the optimizer has whole weights and gradients. Afterwards all have its result."""
+        """Inside, the optimizer has whole weights and gradients. After `wait`, all have them."""
         owned = [[w for w in each if every_weight or w.grad is not None] for each in self._owned]
-        if not any(is_sharded(weight) for each in owned for weight in each):
-            yield
-            self._broadcast(owned)
+        if any(is_sharded(weight) for each in owned for weight in each):
+            with self._gathered(owned, with_gradients=not every_weight):
+                yield
             return
-        mine = [self.owned_params[weight] for weight in owned[self._group.rank]]
-        for param, weight in zip(mine, self._gather(owned), strict=True):
-            param.data = weight
-        if not every_weight:
-            gradients = self._gather([[weight.grad for weight in each] for each in owned])
-            for param, gradient in zip(mine, gradients, strict=True):
-                param.grad = gradient
         yield
-        self._scatter(owned, mine)
-        for param in mine:
-            param.grad, param.data = None, param.new_empty(0)
-
-    def _broadcast(self, owned: list[list[Tensor]]) -> None:
-        for rank, weights in enumerate(owned):
-            if weights:
-                flat = _flat([*map(local, weights)], weights[0])
-                dist.broadcast(flat, rank)
-                _fill([*map(local, weights)], flat)
-
-    def _gather(self, owned: list[list[Tensor]]) -> list[Tensor]:
-        """This process's tensors, whole, from everyone's shards of them."""
-        full = [local(each).new_empty(each.shape) for each in owned[self._group.rank]]
-        _exchange([[*map(local, each)] for each in owned], self._as_shards(full))
-        return full
-
-    def _scatter(self, owned: list[list[Tensor]], full: list[Tensor]) -> None:
-        _exchange(self._as_shards([*map(local, full)]), [[*map(local, each)] for each in owned])
-
-    def _as_shards(self, full: list[Tensor]) -> list[list[Tensor]]:
-        """For each process, views of the rows that FSDP gives it."""
-        rows = [-(-len(each) // self._group.world_size) for each in full]
-        return [
-            [each[rank * n : (rank + 1) * n] for each, n in zip(full, rows, strict=True)]
-            for rank in range(self._group.world_size)
+        # In place, so they take no memory, and beside the steps of the other optimizers.
+        self._broadcasts += [
+            dist.broadcast(local(weight), rank, async_op=True)
+            for rank, weights in enumerate(owned)
+            for weight in weights
         ]
 
+    def wait(self) -> None:
+        while self._broadcasts:
+            self._broadcasts.pop().wait()
 
-def _exchange(outgoing: list[list[Tensor]], incoming: list[list[Tensor]]) -> None:
+    @contextmanager
+    def _gathered(self, owned: list[list[Any]], with_gradients: bool) -> Iterator[None]:
+        """Under FSDP: from everyone's shards to this process's whole weights, and back."""
+        shards, mine = [[*map(local, each)] for each in owned], owned[self._group.rank]
+        sizes = [sum(map(Tensor.numel, tensors)) for tensors in (chain(*shards), mine)]
+        with sharing_shortage(self._group):
+            buffers = next(chain(*shards)).new_empty(2, max(sizes))
+            weights = [local(each).new_empty(each.shape) for each in mine]
+            gradients = [torch.empty_like(each) for each in weights if with_gradients]
+        _exchange(shards, self._as_shards(weights), buffers)
+        if with_gradients:
+            theirs = [[local(weight.grad) for weight in each] for each in owned]
+            _exchange(theirs, self._as_shards(gradients), buffers)
+        params = [self.owned_params[weight] for weight in mine]
+        for param, weight, gradient in zip_longest(params, weights, gradients):
+            param.data, param.grad = weight, gradient
+        yield
+        _exchange(self._as_shards([*map(local, params)]), shards, buffers)
+        for param in params:
+            param.grad, param.data = None, param.new_empty(0)
+
+    def _as_shards(self, full: list[Tensor]) -> list[list[Tensor]]:
+        """For each process, its rows of each."""
+        size = self._group.world_size
+        shards = [row_shards(each, size) for each in full]
+        return [[each[rank] for each in shards] for rank in range(size)]
+
+
+def _exchange(outgoing: list[list[Tensor]], incoming: list[list[Tensor]], buffers: Tensor) -> None:
     """Send each process its list, and fill in the lists from each, in one call."""
-    sources, targets = ([t for each in side for t in each] for side in (outgoing, incoming))
     sent, received = (
         [sum(map(Tensor.numel, each)) for each in side] for side in (outgoing, incoming)
     )
-    flat = _flat(sources, [*sources, *targets][0])
-    result = flat.new_empty(sum(received))
+    flat, result = buffers[0, : sum(sent)], buffers[1, : sum(received)]
+    for tensor, place in _places(outgoing, flat):
+        place.copy_(tensor)
     dist.all_to_all_single(result, flat, received, sent)
-    _fill(targets, result)
+    for tensor, place in _places(incoming, result):
+        tensor.copy_(place)
 
 
-def _flat(tensors: list[Tensor], like: Tensor) -> Tensor:
-    return torch.cat([like.new_empty(0), *(tensor.flatten() for tensor in tensors)])
-
-
-def _fill(tensors: list[Tensor], flat: Tensor) -> None:
-    parts = flat.split([*map(Tensor.numel, tensors)]) if tensors else ()
-    for tensor, part in zip(tensors, parts, strict=True):
-        tensor.copy_(part.view_as(tensor))
+def _places(lists: list[list[Tensor]], flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor, and the part of `flat` that stands for it."""
+    start = 0
+    for tensor in chain(*lists):
+        yield tensor, flat[start : start + tensor.numel()].view_as(tensor)
+        start += tensor.numel()

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoestring.distributed.dtensor import full_tensor
+from shoestring.checkpoint.gather import unshard
+from shoestring.distributed.dtensor import local
+from shoestring.distributed.out_of_memory import reporting_shortage, sharing_shortage
 from shoestring.engine.loop import Loop
+from shoestring.engine.out_of_memory import within_memory
 from shoestring.events import EpochEnded, Event, Histogram, Inspected, Sampled, Updated
 from shoestring.models.train_module import eval_mode
 from shoestring.models.transformer import Transformer
@@ -37,7 +40,7 @@ class Diagnostics:
             self._close_epoch(epochs, metrics)
 
     def __iter__(self) -> Iterator[Event]:
-        clock = self._loop.clock
+        clock, hardware = self._loop.clock, self._loop.core.hardware
         before, self._epoch = clock.usage, _completed(clock.usage.epochs)
         for event in self._loop:
             yield event
@@ -48,11 +51,12 @@ class Diagnostics:
             if means:
                 yield EpochEnded(event.progress, event.usage, self._epoch, means)
             if clock.crossed(self._inspect_every, before):
-                yield self._inspect(event)
-            if self._sample and clock.crossed(self._sample_every, before) and not event.skipped:
-                with self._loop.core.eval_module() as module, eval_mode(module):
-                    text = self._loop.group.on_main(partial(self._sample, module.model))
-                yield Sampled(event.progress, event.usage, text)
+                inspect = partial(self._inspect, event)
+                if inspected := within_memory("the weights' statistics", inspect, hardware):
+                    yield inspected
+            wants_sample = clock.crossed(self._sample_every, before) and not event.skipped
+            if wants_sample and (sampled := within_memory("a sample", self._draw, hardware)):
+                yield sampled
             before = event.usage
 
     def _close_epoch(self, epochs: float, metrics: dict[str, float]) -> dict[str, float] | None:
@@ -68,15 +72,29 @@ class Diagnostics:
         self._counts.clear()
         return means
 
+    def _draw(self) -> Sampled:
+        assert self._sample is not None
+        core, clock, sample = self._loop.core, self._loop.clock, reporting_shortage()(self._sample)
+        core.optimizers.zero_grad()
+        with core.eval_module() as module, eval_mode(module):
+            text = core.group.on_main(partial(sample, module.model))
+        return Sampled(clock.progress, clock.usage, text)
+
     @torch.no_grad()
     def _inspect(self, event: Updated) -> Inspected:
-        named = {k.removeprefix("model."): w for k, w in self._loop.core.module.named_parameters()}
-        norm = float(full_tensor(nn.utils.get_total_norm(named.values())))
+        """Only the norm is worked out on the device. The main process alone sees whole tensors."""
+        core, group = self._loop.core, self._loop.group
+        named = {k.removeprefix("model."): w for k, w in core.module.named_parameters()}
+        with sharing_shortage(group):
+            norm = float(nn.utils.get_total_norm([*map(local, named.values())]))
+        if core.parallel.is_sharded:
+            norm = math.hypot(*group.all_gather(norm))
         shown = named if self._histograms or self._tensors else {}
-        weights = {name: full_tensor(weight) for name, weight in shown.items()}
-        gradients = {
-            name: full_tensor(w.grad).to_dense() for name, w in shown.items() if w.grad is not None
-        }
+        grads = {name: weight.grad for name, weight in shown.items() if weight.grad is not None}
+        weights, gradients = (
+            {name: t.detach().cpu().to_dense() for name, t in tensors.items() if group.is_main}
+            for tensors in unshard([shown, grads], group)
+        )
         kinds: dict[str, Mapping[str, Tensor]] = {"weights": weights, "gradients": gradients}
         histograms = {
             f"{kind}/{name}": _histogram(tensor)
@@ -85,7 +103,7 @@ class Diagnostics:
             if self._histograms
         }
         copies = (
-            {name: t.detach().to("cpu", copy=True) for name, t in tensors.items() if self._tensors}
+            {name: t.clone() for name, t in tensors.items() if self._tensors}
             for tensors in kinds.values()
         )
         seconds = {f"p{n}": float(np.percentile(self._seconds, n)) for n in (50, 90, 99)}
@@ -94,7 +112,7 @@ class Diagnostics:
 
 
 def _histogram(tensor: Tensor) -> Histogram:
-    counts, edges = torch.histogram(tensor[tensor.isfinite()].cpu().double(), _BINS)
+    counts, edges = torch.histogram(tensor[tensor.isfinite()].double(), _BINS)
     return Histogram(edges.tolist(), counts.long().tolist())
 
 

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoestring.devices import backend_of
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.group import ProcessGroup
+from shoestring.distributed.out_of_memory import reporting_shortage
 from shoestring.events import Scores
 from shoestring.models.train_module import TrainModule, eval_mode
 from shoestring.protocols import FromSource, Term
@@ -31,7 +33,8 @@ def evaluate(
     group, examples = hardware.group, Counter[str | None]()  # None stands for all sources
     per_example |= module.needs_every_example
     scored: list[tuple[str | None, dict[str, Term]]] = []
-    with eval_mode(module), hardware.fork_rng(), group.barrier():
+    shortage = reporting_shortage("lower eval.batch")
+    with eval_mode(module), hardware.fork_rng(), group.barrier(), shortage:
         for number, (batch, size) in enumerate(batches):
             source, batch = batch if isinstance(batch, FromSource) else (None, batch)
             examples.update(dict.fromkeys({None, source}, size))
@@ -70,8 +73,8 @@ class MetricSums:
 
     def add(self, terms: dict[str, Term], weight: int = 1) -> None:
         for name, term in terms.items():
-            # Sums stay on the device, so that adding never waits for it. MPS lacks float64.
-            dtype = torch.float32 if term.total.is_mps else torch.float64
+            # Sums stay on the device, so that adding never waits for it.
+            dtype = backend_of(term.total.device).widest_float
             self._totals[name] += term.total.detach().to(dtype) * weight
             self._items[name] += term.items * weight
 

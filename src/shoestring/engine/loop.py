@@ -1,16 +1,23 @@
 """The training loop."""
 
+import logging
 from collections.abc import Iterator
 
 from shoestring.budget.clock import Clock
 from shoestring.distributed.group import ProcessGroup
+from shoestring.distributed.out_of_memory import is_shared_shortage
 from shoestring.engine.evaluate import evaluate
+from shoestring.engine.out_of_memory import free_memory, within_memory
 from shoestring.engine.recovery import Recovery, TrainState
 from shoestring.engine.stopwatch import Stopwatch
 from shoestring.events import Evaluated, Event, Finished, Scores, Started, Status, Updated, Usage
 from shoestring.protocols import Examples, Validation
 from shoestring.settings.schema import Settings
 from shoestring.utils.signals import Control
+
+log = logging.getLogger(__name__)
+
+_RETRIES = 2  # of an update that ran out of memory where no smaller micro-batch helps
 
 
 class Loop:
@@ -48,21 +55,52 @@ class Loop:
     def replace_validation(self, validation: Validation) -> None:
         self.validation = validation
 
+    def score(self, job: str, limit: int | None) -> Scores | None:
+        """On the held-out data. None, with a warning that names the `job`, if memory runs out."""
+
+        def work() -> Scores:
+            assert self.validation is not None
+            with self.core.eval_module() as module:
+                return evaluate(module, self.validation(limit), self.core.hardware)
+
+        self.core.optimizers.zero_grad()
+        return within_memory(job, work, self.core.hardware, self.core.module)
+
     def _train(self) -> Iterator[Event]:
         clock = self.clock
         yield Started(clock.progress, clock.usage, clock.budget)
         yield from self._save_if_due(clock.usage)
         while not self._status() and not self.control.stop:
             before = clock.usage
-            yield self._update()
+            yield from self._update_within_memory()
             yield from self.recovery.respond(self.core.guard.response)
             if self._is_evaluation_due(before) and not self._status():
                 yield from self._evaluate(final=False)
             yield from self._save_if_due(before)
         yield from self._finish()
 
-    def _update(self) -> Updated:
-        clock, state, start = self.clock, self.state, self._stopwatch.read()
+    def _update_within_memory(self) -> Iterator[Event]:
+        """Several processes do not try again, since a step that was cut off leaves them unequal."""
+        start, number = self._stopwatch.read(), self.clock.usage.steps + 1
+        for retries in range(_RETRIES if self.group.world_size == 1 else 0, -1, -1):
+            try:
+                updated = self._update(start)
+                break
+            except Exception as error:
+                if not is_shared_shortage(error, self.group):
+                    raise
+                self.core.optimizers.zero_grad()
+                if not retries:
+                    yield from self.recovery.save_before_failing()
+                    raise
+            free_memory(self.core.hardware)
+            log.warning(
+                f"Out of memory: repeating update {number:,}, so some weights may get it twice."
+            )
+        yield updated
+
+    def _update(self, start: float) -> Updated:
+        clock, state = self.clock, self.state
         result = state.step(self._examples, state.cursor, clock.next_plan(self.settings))
         plan, bill = result.plan, result.bill
         state.cursor += plan.rows
@@ -93,6 +131,7 @@ class Loop:
         return "stopped_early" if self.core.guard.is_hopeless(self.clock.progress) else None
 
     def _save_if_due(self, before: Usage) -> Iterator[Event]:
+        yield from self.recovery.finish_save(wait=False)
         if self.recovery.is_save_due(before):
             yield from self.recovery.save()
         if self.control.take_save_request():
@@ -106,14 +145,13 @@ class Loop:
         if self.validation is None:
             return
         start = self._now()
-        scores = self._score(self.validation, self._final_limit if final else self._interim_limit)
+        job = "the final evaluation" if final else "an evaluation"
+        scores = self.score(job, self._final_limit if final else self._interim_limit)
+        if scores is None:
+            return
         if not final:
             self.recovery.note_score(self.core.module.badness(scores))
         yield Evaluated(self.clock.progress, self.clock.usage, scores, self._now() - start, final)
-
-    def _score(self, validation: Validation, limit: int | None) -> Scores:
-        with self.core.eval_module() as module:
-            return evaluate(module, validation(limit), self.core.hardware)
 
     def _finish(self) -> Iterator[Event]:
         if self._status() != "diverged":
@@ -123,8 +161,9 @@ class Loop:
             yield from self.recovery.give_up()
         elif status == "interrupted" or self.settings.checkpoint.enabled:
             yield from self.recovery.save()
-        if status == "finished" and self._exports_best and self.validation:
-            last = self._score(self.validation, self._interim_limit)
+        yield from self.recovery.finish_save()
+        compares = status == "finished" and self._exports_best
+        if compares and (last := self.score("the choice of the best step", self._interim_limit)):
             self.recovery.restore_better_than(self.core.module.badness(last))
         if status != "interrupted" and self.core.optimizers.is_finite():
             yield from self._evaluate(final=True)

@@ -11,6 +11,7 @@ import torch
 from shoestring.budget.plans import plan_update, split_evenly
 from shoestring.checkpoint.state import Stateful, StepState
 from shoestring.distributed.device import Hardware
+from shoestring.distributed.out_of_memory import reporting_shortage
 from shoestring.engine.step import Step, StepResult, TrainStep
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan, Usage
@@ -70,7 +71,7 @@ class WithLinearProbe:
         with self.core.eval_module() as module, eval_mode(module), torch.no_grad():
             assert isinstance(module, FitsProbe)
             probe = self.core.group.on_main(
-                lambda: module.fit_probe(examples, self.core.hardware.move)
+                reporting_shortage()(lambda: module.fit_probe(examples, self.core.hardware.move))
             )
         self.core.optimizers.load_weights(probe.weights, strict=False)
         result = self.core(examples, cursor, plan)
@@ -98,9 +99,10 @@ class WithDepthPolicy:
         if isinstance(self._policy, Grows):
             if 0 < self._grown < len(active):
                 originals = self._policy.originals(self._grown, len(active))
-                state = self.state_dict()  # unsharded, so the same under any parallelism
+                # Unsharded, so the same under any parallelism.
+                state = self.core.optimizers.state_dict(everywhere=True)
                 copy_blocks(state, originals, self._optimizer_state)
-                self.core.load_state_dict(state)
+                self.core.optimizers.load_state_dict(state)
             self._grow_to(max(self._grown, len(active)))
         return self._inner(examples, cursor, plan)
 

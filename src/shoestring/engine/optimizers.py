@@ -1,17 +1,24 @@
 """A module's optimizers as one, with its weights: stepping, checking, saving and loading them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from operator import methodcaller
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoestring.checkpoint.gather import gather, unshard
 from shoestring.checkpoint.optimizer_state import OptimizerState
 from shoestring.checkpoint.state import OptimizersState
-from shoestring.distributed.dtensor import full_tensor, local, shard_like
+from shoestring.distributed.dtensor import local, shard_like
 from shoestring.distributed.group import ProcessGroup
+from shoestring.distributed.out_of_memory import (
+    OutOfMemoryError,
+    reporting_shortage,
+    sharing_shortage,
+)
 from shoestring.distributed.parallelize import Parallel
 from shoestring.distributed.sharded_optimizer import ShardedOptimizer
 from shoestring.errors import InputError
@@ -61,62 +68,80 @@ class Optimizers:
         return [each.values() if each.is_sparse else each for each in gradients]
 
     def step(self, rate: float) -> None:
+        """After an `OutOfMemoryError`, only some of the weights may have been stepped."""
         for param_group, peak in zip(self._param_groups(), self.peak_rates, strict=True):
             param_group["lr"] = peak * rate
-        with self._lookahead.around_step(self._weights) if self._lookahead else nullcontext():
-            for optimizer in self.all:
-                with self._using(optimizer):
-                    optimizer.step()
+        with ExitStack() as stack:
+            if self._lookahead:
+                with sharing_shortage(self._group):
+                    stack.enter_context(self._lookahead.around_step(self._weights))
+            self._call(self.all, methodcaller("step"))
 
     def wants_curvature(self, step: int) -> bool:
         return any(optimizer.wants_curvature(step) for optimizer in self._second_order)
 
     def note_curvature(self, targets: float) -> None:
-        for optimizer in self._second_order:
-            with self._using(optimizer):
-                optimizer.note_curvature(targets)
+        self._call(self._second_order, methodcaller("note_curvature", targets))
 
     @contextmanager
     def eval_weights(self) -> Iterator[None]:
         """Inside, the weights are those to score and export. Training is not affected."""
-        trained = [local(weight).clone() for weight in self._weights] if self._averaging else None
+        weights = [*map(local, self._weights)] if self._averaging else []
+        trained = [weight.to("cpu", copy=True) for weight in weights]
         self._switch("eval")
         try:
             yield
         finally:
             self._switch("train")
-            if trained:  # the way there and back is not exact
-                torch._foreach_copy_([*map(local, self._weights)], trained)
+            for weight, exact in zip(weights, trained, strict=True):
+                weight.copy_(exact)  # the way there and back is not exact
 
     def keep_eval_weights(self) -> None:
         """Permanently, once training is over."""
         self._switch("eval")
         self._averaging = []
 
+    def release(self) -> None:
+        """Keep the weights to export, and free all else. There can be no further step."""
+        self.zero_grad()
+        self.keep_eval_weights()
+        for optimizer in self.all:
+            optimizer.state.clear()
+        if self._lookahead:
+            self._lookahead.load({})
+
     def is_finite(self) -> bool:
         """Of the weights and optimizer state. Buffers may hold infinite masks, but no NaN."""
         states = [state for optimizer in self.all for state in optimizer.state.values()]
         by_weight = (state for state in states if isinstance(state, dict))
         values = [*self._weights, *(value for state in by_weight for value in state.values())]
-        finite = all(local(v).isfinite().all() for v in values if isinstance(v, Tensor))
-        is_bad = not finite or any(buffer.isnan().any() for buffer in self._module.buffers())
-        return not self._group.all_reduce_max(is_bad)[0]
+        tensors = [local(value) for value in values if isinstance(value, Tensor)]
+        return not self._group.all_reduce_max(not _is_finite(tensors, [*self._module.buffers()]))[0]
 
-    def state_dict(self) -> OptimizersState:
+    def state_dict(self, everywhere: bool = False) -> OptimizersState:
+        """A collective. Whole only in the main process, unless `everywhere`. It is no copy."""
         states, groups = {}, []
         for optimizer, held in self._states.items():
             own = held.per_weight(), held.shared()
-            parts = self._group.all_gather(own) if optimizer in self._sharded else [own]
+            parts = gather(own, self._group, everywhere) if optimizer in self._sharded else [own]
             for per_weight, _ in parts:
                 states.update(per_weight)
             groups.append([shared for _, shared in parts])
         slow = self._lookahead.state if self._lookahead else {}
-        return {
-            "weights": _on_host(self._module.state_dict()),
+        state: OptimizersState = {
+            "weights": self._module.state_dict(),
             "optimizer": states,
             "optimizer_groups": groups,
-            "lookahead": {self._names[w]: _on_host(state) for w, state in slow.items()},
+            "lookahead": {self._names[weight]: dict(own) for weight, own in slow.items()},
         }
+        return unshard(state, self._group, everywhere)
+
+    def load_eval_state(self, state: OptimizersState) -> None:
+        """No more than scoring and exporting need, since the rest would take memory to load."""
+        if self._averaging:
+            self.load_state_dict(state)
+        else:
+            self.load_weights(state["weights"])
 
     def load_state_dict(self, state: OptimizersState) -> None:
         if "lookahead" not in state:
@@ -141,8 +166,28 @@ class Optimizers:
         except RuntimeError as error:
             raise InputError(f"The checkpoint is of another model: {error}") from error
 
+    def _call(
+        self, optimizers: Sequence[Any], method: Callable[[Any], object], every_weight: bool = False
+    ) -> None:
+        """A process that runs out of memory still does its part of each exchange."""
+        fresh = [(o, w) for o in optimizers for w in _params(o) if w not in o.state]
+        completed = 0
+        for optimizer in optimizers:
+            with self._using(optimizer, every_weight), suppress(OutOfMemoryError):
+                with reporting_shortage():
+                    method(optimizer)
+                completed += 1
+        for sharded in self._sharded.values():
+            sharded.wait()
+        if optimizers and self._group.all_reduce_max(len(optimizers) - completed)[0]:
+            for optimizer, weight in fresh:
+                optimizer.state.pop(weight, None)  # it may be half made
+            raise OutOfMemoryError(
+                "Out of memory in the optimizer's step. Free some, or choose a smaller model."
+            )
+
     @contextmanager
-    def _using(self, optimizer: Any, every_weight: bool = False) -> Iterator[None]:
+    def _using(self, optimizer: Any, every_weight: bool) -> Iterator[None]:
         sharded = self._sharded.get(optimizer)
         with sharded.stepping(every_weight) if sharded else nullcontext():
             try:
@@ -154,9 +199,7 @@ class Optimizers:
                 ) from error
 
     def _switch(self, mode: str) -> None:
-        for optimizer in self._averaging:
-            with self._using(optimizer, every_weight=True):
-                getattr(optimizer, mode)()
+        self._call(self._averaging, methodcaller(mode), every_weight=True)
 
     def _param_groups(self) -> list[Group]:
         return [each for optimizer in self.all for each in optimizer.param_groups]
@@ -187,10 +230,25 @@ class LossScaler:
             self.scale, self._good_updates = state["scale"], int(state["_growth_tracker"])
 
 
-def _on_host(values: Mapping[str, Any]) -> dict[str, Any]:
-    """One at a time, since unsharded they may not fit on the device together."""
-    full = ((key, full_tensor(value)) for key, value in values.items())
-    return {key: value.cpu() if torch.is_tensor(value) else value for key, value in full}
+def _params(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def _is_finite(tensors: list[Tensor], buffers: list[Tensor]) -> bool:
+    """A finite norm proves it with one wait for the device, and almost no memory."""
+    dense = [each.coalesce().values() if each.is_sparse else each for each in tensors]
+    floats = [each for each in dense if each.is_floating_point() or each.is_complex()]
+
+    def is_proven(device: torch.device) -> bool:
+        norm = nn.utils.get_total_norm([each for each in floats if each.device == device])
+        nans = [each.isnan().any() for each in buffers if each.device == device]
+        return not torch.stack([~norm.to(device).isfinite(), *nans]).any()
+
+    with suppress(OutOfMemoryError), reporting_shortage():
+        if all(map(is_proven, {each.device for each in (*floats, *buffers)})):
+            return True
+    finite = all(each.cpu().isfinite().all() for each in floats)  # their norm may overflow
+    return finite and not any(each.cpu().isnan().any() for each in buffers)
 
 
 def _placed_like(weight: Tensor, tensor: Tensor) -> Tensor:

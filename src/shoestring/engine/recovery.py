@@ -8,9 +8,10 @@ from shoestring.budget.clock import Clock
 from shoestring.checkpoint.manager import CheckpointManager
 from shoestring.checkpoint.rng import rng_states, set_rng_states
 from shoestring.checkpoint.state import Checkpoint
+from shoestring.distributed.device import Hardware
 from shoestring.engine.guard import GuardState, Response
 from shoestring.engine.step import Step
-from shoestring.events import Event, RolledBack, Saved, Usage
+from shoestring.events import Event, RolledBack, Usage
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,11 @@ class TrainState:
     step: Step
     clock: Clock
     cursor: int = 0  # examples read so far
+
+
+def saves_in_background(hardware: Hardware) -> bool:
+    """On a CPU, the thread would take cores from the updates, which are on the clock."""
+    return hardware.is_accelerator
 
 
 class Recovery:
@@ -65,13 +71,27 @@ class Recovery:
         """Once the last weights are saved, so that they are not lost."""
         if self._manager and (found := self._manager.load_better_than(loss)):
             log.info(f"Keeping the weights of step {found[0]:,}, which scored best.")
-            self._core.load_state_dict(found[1]["updater"])
+            self._core.optimizers.load_eval_state(found[1]["updater"])
 
     def save(self) -> Iterator[Event]:
-        """Only finite weights are ever saved."""
+        """Only finite weights are ever saved. `finish_save` reports one in the background."""
         if self._has_unsaved_steps():
             yield from self.check_weights()
             yield from self._write()
+
+    def save_before_failing(self) -> Iterator[Event]:
+        yield from self.save()
+        yield from self.finish_save()
+        if self._manager and (step := self._manager.last_step):
+            log.warning(f"The run is saved at step {step:,}. The same command goes on from there.")
+
+    def finish_save(self, wait: bool = True) -> Iterator[Event]:
+        if self._manager and (saved := self._manager.finish_save(wait)):
+            yield saved
+
+    def close(self) -> None:
+        if self._manager:
+            self._manager.close()
 
     def check_weights(self) -> Iterator[Event]:
         if not self._core.optimizers.is_finite():
@@ -91,6 +111,8 @@ class Recovery:
 
     def _roll_back(self) -> Iterator[Event]:
         """To the last weights known to be good. The clock and the data are not rewound."""
+        yield from self.finish_save()
+        self._core.optimizers.zero_grad()
         clock, proven_step = self._clock, self._guard.state.proven_step
         found = self._manager.load_good(proven_step) if self._manager else None
         if found is None:
@@ -109,13 +131,21 @@ class Recovery:
     def _write(self) -> Iterator[Event]:
         if self._manager is None or not self._has_unsaved_steps():
             return
-        clock, hardware = self._clock, self._core.hardware
-        checkpoint: Checkpoint = {
+        yield from self.finish_save()
+        in_background = saves_in_background(self._core.hardware)
+        self._manager.begin_save(self._checkpoint, in_background)
+        if not in_background:
+            yield from self.finish_save()
+
+    def _checkpoint(self) -> Checkpoint:
+        """A collective. It is whole only in the main process."""
+        assert self._manager is not None
+        hardware = self._core.hardware
+        return {
             "updater": self._state.step.state_dict(),
-            "clock": clock.state_dict(),
+            "clock": self._clock.state_dict(),
             "cursor": self._state.cursor,
             "guard": asdict(self._guard.state),
             "saver": self._manager.state_dict(),
             "random": hardware.group.all_gather(rng_states(hardware.device)),
         }
-        yield Saved(clock.progress, clock.usage, *self._manager.save(checkpoint))

@@ -13,6 +13,7 @@ from typing import Any
 from shoestring.checkpoint.load_model import open_model
 from shoestring.distributed.group import SINGLE_PROCESS
 from shoestring.engine.evaluate import evaluate
+from shoestring.engine.out_of_memory import within_memory
 from shoestring.events import ScoresJSON
 from shoestring.models.init import inherited, init_model
 from shoestring.models.train_module import TrainModule
@@ -57,6 +58,7 @@ def score_baselines(
     jobs: dict[str, Callable[[float], ScoresJSON | None]] = {
         name: partial(simple, baseline) for name, baseline in spec.baselines.items()
     }
+    context = context._replace(settings=module.settings)  # with the eval.batch that fitted
     jobs.setdefault("before", partial(_before, context, data_module, examples))
     found: dict[str, ScoresJSON] = {}
     for name, job in jobs.items():
@@ -102,7 +104,8 @@ def _before(
     if model.load_state_dict(inherited(config, start), strict=False).missing_keys:
         return None
     del start
-    module = data_module.scorer(model, settings).to(hardware.device)
+    module = data_module.scorer(model, settings)
+    alone = replace(hardware, group=SINGLE_PROCESS)
 
     def in_time() -> Iterator[tuple[Any, int]]:
         for batch in data_module.batches_as_scored(module, examples):
@@ -110,7 +113,10 @@ def _before(
                 raise TimeoutError
             yield batch
 
-    return evaluate(module, in_time(), replace(hardware, group=SINGLE_PROCESS)).as_json()
+    def score() -> ScoresJSON:
+        return evaluate(module.to(alone.device), in_time(), alone).as_json()
+
+    return within_memory("the baseline 'before'", score, alone, module)
 
 
 def _with_one_error(scores: ScoresJSON, metric: str) -> ScoresJSON:

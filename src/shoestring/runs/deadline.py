@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from shoestring.engine.evaluate import evaluate
 from shoestring.engine.loop import Loop
 from shoestring.events import Event, Started, Updated, Usage
 from shoestring.settings.request import Request
@@ -65,16 +64,20 @@ class Deadline:
         validation = loop.validation
         if validation is None:
             return
-        start = time.perf_counter()
-        some = validation(loop.settings.eval.batch * loop.group.world_size)
-        with loop.core.eval_module() as module:
-            scored = evaluate(module, some, loop.core.hardware).examples
-        each = 1.25 * (time.perf_counter() - start) / scored
-        most = max(scored, int(loop.group.broadcast(_SCORING_SHARE * self.seconds_left() / each)))
-        self._scoring_seconds = each * sum(size for _, size in validation(most))
+        some = loop.settings.eval.batch * loop.group.world_size
+        for _ in range(2 if loop.core.hardware.is_accelerator else 1):  # the first loads kernels
+            start = time.perf_counter()
+            if (trial := loop.score("the deadline's trial evaluation", some)) is None:
+                break
+        most = None  # without a trial, scoring simply ends when the time is up
+        if trial:
+            each = 1.25 * (time.perf_counter() - start) / trial.examples
+            fit = loop.group.broadcast(max(0.0, _SCORING_SHARE * self.seconds_left() / each))
+            most = max(trial.examples, int(fit))
+            self._scoring_seconds = each * sum(size for _, size in validation(most))
 
         def in_time(limit: int | None) -> Iterator[tuple[Any, int]]:
-            batches = iter(validation(min(most, limit or most)))
+            batches = iter(validation(min(filter(None, (most, limit)), default=None)))
             yield next(batches)
             yield from takewhile(lambda _: self.seconds_left() > self._writing_seconds(), batches)
 

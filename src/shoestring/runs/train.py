@@ -4,29 +4,34 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
+from shoestring.checkpoint.gather import unshard
 from shoestring.checkpoint.run_folder import NEW_FOLDER, VERSION, Run, RunFolder
-from shoestring.distributed.group import init_process_group, reporting_lost_contact
+from shoestring.distributed.group import SINGLE_PROCESS, init_process_group, reporting_lost_contact
+from shoestring.distributed.out_of_memory import reporting_shortage
 from shoestring.engine.diagnostics import Diagnostics
 from shoestring.engine.loop import Loop
+from shoestring.engine.out_of_memory import within_memory
 from shoestring.errors import InputError
 from shoestring.events import Evaluated, Event, Finished, Saved, ScoresJSON, Status
 from shoestring.hub.card import training_section
 from shoestring.hub.folder import WEIGHTS, save_model
 from shoestring.inference.generate import sample_text
 from shoestring.models.embedding import parameter_count
-from shoestring.models.train_module import TrainModule
+from shoestring.models.init import model_from_weights
+from shoestring.models.train_module import TrainModule, eval_mode
 from shoestring.observers.background import BackgroundObserver
 from shoestring.observers.console import ProgressDisplay, report_trouble
 from shoestring.observers.files import MetricsFile, past_updates
 from shoestring.observers.trackers import build_trackers, require_packages
 from shoestring.optim.build import optimizer_spec
-from shoestring.protocols import Observer
+from shoestring.protocols import Observer, Validation
 from shoestring.records import Summary
 from shoestring.runs.baselines import score_baselines
 from shoestring.runs.deadline import Deadline, Pause
@@ -95,6 +100,9 @@ def _run(request: Request, command: Command) -> Run:
             if command.dry_run:  # only now, so that the plan on show is the real one
                 context = context._replace(settings=updated(context.settings, _DRY_RUN))
             loop = set_up_run(context, command.control)
+            stack.callback(loop.recovery.close)
+            if loop.validation:
+                loop.replace_validation(_following_eval_batch(context, loop.core.module))
             resumed_from = resume_or_load(context, loop)
             if deadline:
                 deadline.attach(loop)
@@ -137,6 +145,12 @@ def _in_time(deadline: Deadline | None) -> AbstractContextManager[None]:
         return nullcontext()
     late = InputError(f"--deadline {deadline.allowed} ran out during set-up. Allow more time.")
     return failing_after(deadline.seconds_left(), late)
+
+
+def _following_eval_batch(context: RunContext, module: Any) -> Validation:
+    """Made anew if a shortage of memory has lowered the module's eval.batch."""
+    made: Callable[[int], Any] = cache(lambda _: context.data_module.validation(module))
+    return lambda limit: made(module.settings.eval.batch)(limit)
 
 
 def _observers(
@@ -216,11 +230,13 @@ def _finish(context: RunContext, loop: Loop, outcome: _Outcome) -> Summary:
         "valid": outcome.valid,
         **loop.state.step.summary(),
     }
-    exports = outcome.status != "interrupted" and loop.core.optimizers.is_finite()
-    with loop.core.eval_module() as module, loop.group.barrier():
-        if loop.group.is_main:
-            summary = _export(context, module, summary) if exports else summary
-            write_json(context.folder.summary, summary)
+    if outcome.status != "interrupted" and loop.core.optimizers.is_finite():
+        summary["weights_sha256"] = _export(context, loop, summary)
+        if outcome.status == "finished":
+            _warn_if_worse_than_a_guess(loop.core.module, summary["valid"])
+            use = partial(_use_model, context, loop)
+            summary["sample"] = within_memory("predictions or a sample", use, context.hardware)
+    loop.group.on_main(partial(write_json, context.folder.summary, summary))
     return loop.group.all_gather(summary)[0]
 
 
@@ -246,16 +262,43 @@ def _add_baselines(
     return summary
 
 
-def _export(context: RunContext, module: TrainModule, summary: Summary) -> Summary:
+def _export(context: RunContext, loop: Loop, summary: Summary) -> str:
+    """From a copy on the host, so that it takes no device memory. Returns the weights' hash."""
+    (folder, settings, data_module, hardware), module = context, loop.core.module
+    loop.core.optimizers.release()
+    state = unshard(module.state_dict(), loop.group)
+
+    @reporting_shortage("run the same command to export from the last checkpoint")
+    def write() -> str:
+        own = {
+            k.removeprefix("model."): w.cpu() for k, w in state.items() if k.startswith("model.")
+        }
+        model = model_from_weights(module.model.config, own)
+        card = training_section(settings, summary, str(hardware))
+        save_model(folder.model, model, data_module.tokenizer, card)
+        return file_sha256(folder.model / WEIGHTS)
+
+    return loop.group.on_main(write)
+
+
+def _warn_if_worse_than_a_guess(module: TrainModule, valid: ScoresJSON | None) -> None:
+    config = module.model.config
+    if valid and config.token_head and valid["loss"] > 1.05 * math.log(config.vocab_size):
+        log.warning("The model is worse than a blind guess. Try a lower optimizer.lr.")
+
+
+def _use_model(context: RunContext, loop: Loop) -> str | None:
+    """Write the predictions for any test split, and return the sample."""
     folder, settings, data_module, hardware = context
-    model, card = module.eval().model, training_section(settings, summary, str(hardware))
-    save_model(folder.model, model, data_module.tokenizer, card)
-    summary["weights_sha256"] = file_sha256(folder.model / WEIGHTS)
-    if summary["status"] == "finished":
-        valid, uniform_loss = summary["valid"], math.log(model.config.vocab_size)
-        if valid and model.config.token_head and valid["loss"] > 1.05 * uniform_loss:
-            log.warning("The model is worse than a blind guess. Try a lower optimizer.lr.")
-        data_module.write_predictions(folder.predictions, module, hardware)
-        if _ends_with_a_sample(settings):
-            summary["sample"] = sample_text(model, data_module.tokenizer, settings.log.prompt)
-    return summary
+    alone = replace(hardware, group=SINGLE_PROCESS)
+
+    def use(module: TrainModule) -> str | None:
+        predict = partial(data_module.write_predictions, folder.predictions, module, hardware)
+        within_memory("the test predictions", predict, alone, module)
+        if not _ends_with_a_sample(settings):
+            return None
+        sample = partial(sample_text, module.model, data_module.tokenizer, settings.log.prompt)
+        return within_memory("the sample", sample, alone)
+
+    with loop.core.eval_module() as module, eval_mode(module):
+        return loop.group.on_main(partial(use, module))

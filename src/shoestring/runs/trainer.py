@@ -114,6 +114,7 @@ class Trainer:
     def __iter__(self) -> Iterator[Event]:
         loop, folder = self._loop, self._folder
         with folder.locked() if folder else nullcontext(), ExitStack() as stack:
+            stack.callback(loop.recovery.close)
             if folder and not loop.clock.usage.steps:
                 folder.write_settings(loop.settings)
                 loop.recovery.resume()
