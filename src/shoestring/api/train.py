@@ -17,12 +17,14 @@ from shoestring.api.arguments import (
 from shoestring.data.reading.sources import HUB, matches
 from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
+from shoestring.planning.cards import parse_hardware
 from shoestring.protocols import Observer
 from shoestring.settings.keys import DEFAULTS, SIZED, Flat
-from shoestring.settings.request import read_recipe, recipe_summaries
+from shoestring.settings.request import Request, read_recipe, recipe_summaries
 from shoestring.utils.files import PathLike
 from shoestring.utils.global_state import float32_by_default
 from shoestring.utils.signals import Control
+from shoestring.utils.units import parse_budget
 
 if TYPE_CHECKING:
     from shoestring.checkpoint.run_folder import Run
@@ -129,10 +131,20 @@ def plan(
     settings: Overrides | None = None,
     from_model: PathLike | None = None,
     prices: PathLike | None = None,
+    hardware: str | None = None,
+    corpus_tokens: str | float | None = None,
 ) -> "Plan":
-    """What `train` would do with the same arguments."""
+    """What `train` would do with the same arguments.
+
+    With `hardware`, such as "8xh100", it is an estimate for those cards, and `corpus_tokens`,
+    such as "100B", may stand for the corpus.
+    """
     flags = _pretraining_flags(budget, recipe, seed, from_model, prices)
     request = to_request(corpus, valid, config, settings, **flags)
+    if hardware is not None:
+        return _estimate(request, hardware, corpus_tokens)
+    if corpus_tokens is not None:
+        raise InputError("--corpus-tokens goes with --hardware, such as --hardware 8xh100.")
     request.require_corpus_and_budget()
     from shoestring.distributed.device import Hardware
     from shoestring.planning.pretrain import plan_pretraining
@@ -172,6 +184,27 @@ def recipes(name: str | None = None) -> Flat:
     if name is None:
         return recipe_summaries()
     return DEFAULTS | dict.fromkeys(SIZED, "auto") | {"recipe": name} | read_recipe(name)
+
+
+def _estimate(request: Request, hardware: str, corpus_tokens: str | float | None) -> "Plan":
+    count, card = parse_hardware(str(hardware))
+    tokens = None if corpus_tokens is None else _token_count(corpus_tokens)
+    request.settings.required_budget()
+    if request.settings.prices:
+        raise InputError("--prices are those of another machine than --hardware. Leave one out.")
+    from shoestring.planning.estimate import estimate
+
+    return estimate(request, count, card, tokens)
+
+
+def _token_count(written: str | float) -> float:
+    number = re.sub(r"(?i)tokens?$", "", str(written).replace(",", ""))
+    try:
+        return parse_budget(f"{number}tokens").size
+    except InputError:
+        raise InputError(
+            f"--corpus-tokens {written} is not a count from 1 to 1e18. Write it like 500M or 100B."
+        ) from None
 
 
 def _pretraining_flags(

@@ -119,6 +119,12 @@ def plan(
     assignments: options.Set = None,
     from_model: options.From = None,
     prices: options.Prices = None,
+    hardware: Annotated[
+        str | None, Option(metavar="CARDS", help="Estimate for these GPUs: 8xh100, rtx4090, t4...")
+    ] = None,
+    corpus_tokens: Annotated[
+        str | None, Option(metavar="COUNT", help="With --hardware, the text's size, such as 100B.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the model that train would choose, and how much it would read."""
@@ -133,6 +139,8 @@ def plan(
         from_model=from_model,
         prices=prices,
         settings=settings,
+        hardware=hardware,
+        corpus_tokens=corpus_tokens,
     )
     show(chosen.as_json(), str(chosen), as_json)
 

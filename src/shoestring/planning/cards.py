@@ -16,9 +16,10 @@ class Card(NamedTuple):
     link: float  # GB/s to another card of the machine, each way: NVLink or PCIe
     precision: str = "bf16"  # the 16-bit type that it trains in
 
-    def peak(self, precision: str = "bf16") -> float:
-        """FLOPs per second."""
-        return 1e12 * (self.fp32_teraflops if precision == "fp32" else self.teraflops)
+    def peak(self, precision: str | None = None) -> float:
+        """FLOPs per second. A card without bf16 of its own emulates it in float32."""
+        is_fast = precision in (None, "fp16", self.precision)
+        return 1e12 * (self.teraflops if is_fast else self.fp32_teraflops)
 
 
 CARDS = {

@@ -42,7 +42,8 @@ def warn_of_repetition(
     if settings.max_steps:
         enough = f"{format_count(useful * resources.corpus_tokens)}tokens"
     elif budget.unit == "seconds":
-        enough = format_duration(max(1, budget.size * share))
+        seconds = budget.size * share
+        enough = format_duration(seconds) if seconds >= 10 else f"{seconds:.2g}s"
     elif budget.unit == "flops":
         enough = f"{budget.size * share:.2g}flops".replace("+", "")
     else:

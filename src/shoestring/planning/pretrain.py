@@ -19,7 +19,7 @@ from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.cards import card_of, share_of_peak
 from shoestring.planning.corpus import fit_corpus
 from shoestring.planning.memory import memory_shortage
-from shoestring.planning.notices import warn_of_memory, warn_of_repetition
+from shoestring.planning.notices import AMPLE_TOKENS, warn_of_memory, warn_of_repetition
 from shoestring.planning.plan import Planned
 from shoestring.planning.probe import flops_per_second
 from shoestring.planning.reference_time import at_reference_speed, checked_prices, for_prices
@@ -39,7 +39,7 @@ from shoestring.settings.schema import MOST_PROXY_TOKENS, Settings
 from shoestring.settings.usage import recording
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
-from shoestring.utils.units import counted, format_count
+from shoestring.utils.units import counted, format_count, format_duration
 
 log = logging.getLogger(__name__)
 
@@ -68,15 +68,23 @@ class Plan:
     steps: int
     epochs: float
     flops: float
+    # Only in an estimate for other hardware:
+    memory_bytes: int | None = None  # on each device
+    seconds: float | None = None
+    assumptions: tuple[str, ...] | None = None
 
     def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"settings": self.settings.model_dump(mode="json")}
+        known = {name: value for name, value in vars(self).items() if value is not None}
+        return known | {"settings": self.settings.model_dump(mode="json")}
 
     def __str__(self) -> str:
         settings, model, data = self.settings, self.settings.model, self.settings.data
         compiled = ", compiled" if settings.compile == "true" else ""
         is_plain = (settings.depth.policy, settings.selection.policy) == ("fixed", "all")
         caveat = "" if is_plain else ", not allowing for skipped blocks or scored rows"
+        text = f"{self.epochs:,.2f} epochs of {format_count(self.corpus_tokens)} tokens"
+        if self.corpus_tokens == AMPLE_TOKENS:
+            text = "a single pass"
         return (
             f"Budget    {settings.budget} on {self.hardware}{compiled}\n"
             f"Model     {settings.recipe}, {format_count(self.parameters)} parameters: width "
@@ -86,7 +94,18 @@ class Plan:
             f"{settings.optimizer.lr:g}, weight decay {settings.optimizer.weight_decay:g}, "
             f"dropout {model.dropout:g}\n"
             f"Forecast  {counted(self.steps, 'update')}, {format_count(self.tokens)} tokens: "
-            f"{self.epochs:,.2f} epochs of {format_count(self.corpus_tokens)} tokens{caveat}"
+            f"{text}{caveat}{self._estimate()}"
+        )
+
+    def _estimate(self) -> str:
+        if self.seconds is None or self.memory_bytes is None:
+            return ""
+        batch, assumed = self.settings.batch, ("\n" + " " * 10).join(self.assumptions or ())
+        return (
+            f"\nEstimate  {format_duration(self.seconds)} of training, and "
+            f"{self.memory_bytes / 1e9:,.1f} GB on each device at "
+            f"{counted(min(batch.micro, batch.size), 'row')} a pass. Nothing was timed\n"
+            f"Assuming  {assumed}"
         )
 
 
@@ -113,31 +132,20 @@ def plan_pretraining(request: Request, hardware: Hardware, must_fit: bool = True
         if must_fit:
             raise InputError(shortage)
         log.warning(shortage)
-    steps, tokens = _forecast(settings, resources)
-    flops = tokens * mean_flops_per_token(settings)
+    plan = forecast(settings, config, resources, str(hardware))
     resolved: Flat = {
         "device": hardware.setting,
         "precision": hardware.precision,
         "parallel.processes": settings.parallel.processes or hardware.group.world_size,
-        "compile": worth_compiling(settings, hardware, flops),
+        "compile": worth_compiling(settings, hardware, plan.flops),
     }
     if settings.selection.policy == "rho":
         training_rows(store, settings, text_tokens(settings), "proxy")  # refuses too little text
         resolved["selection.proxy_tokens"] = settings.selection.proxy_tokens or min(
-            math.ceil(tokens / 2), MOST_PROXY_TOKENS
+            math.ceil(plan.tokens / 2), MOST_PROXY_TOKENS
         )
     settings = with_micro_batch(updated(settings, resolved), request, resources, config)
-    plan = Plan(
-        settings=settings,
-        hardware=str(hardware),
-        parameters=parameter_count(meta_model(config)),
-        vocab_size=config.vocab_size,
-        corpus_tokens=len(store.train.tokens),
-        tokens=round(tokens),
-        steps=steps,
-        epochs=tokens * text_tokens(settings) / settings.data.length / resources.corpus_tokens,
-        flops=flops,
-    )
+    plan = replace(plan, settings=settings, corpus_tokens=len(store.train.tokens))
     with recording(None):
         speed = _usual_speed(hardware) if resources.accelerators else 0
         warn_of_repetition(request, settings, resources, plan.epochs, speed)
@@ -165,20 +173,35 @@ def worth_compiling(settings: Settings, hardware: Hardware, flops: float) -> boo
     has_kernels = not hardware.is_accelerator and available(hardware.dtype)
     if has_kernels or hardware.backend.compile_gain == 1:
         return False
+    speed = hardware.backend.typical_flops * hardware.group.world_size
+    return repays_compiling(settings, flops / speed)
+
+
+def repays_compiling(settings: Settings, seconds: float) -> bool:
+    """`seconds` is a guess at the run's length, for where the budget does not give it."""
     budget = settings.required_budget()
-    seconds = flops / hardware.backend.typical_flops / hardware.group.world_size
     if budget.unit == "seconds" and (settings.max_steps is None or seconds >= _COMPILE_SECONDS):
         seconds = budget.size
     return seconds >= _COMPILE_SECONDS
 
 
-def _forecast(settings: Settings, resources: Resources) -> tuple[int, float]:
-    """The updates and their tokens."""
+def forecast(settings: Settings, config: Architecture, resources: Resources, hardware: str) -> Plan:
     is_charged_twice = settings.required_budget().unit == "tokens"  # for an extra pass
     tokens = tokens_bought(settings, resources)
     passes = passes_per_update(settings) if is_charged_twice else 1
     steps, read = count_updates(settings, tokens / passes, settings.max_steps or math.inf)
-    return steps, read * passes
+    tokens = read * passes
+    return Plan(
+        settings=settings,
+        hardware=hardware,
+        parameters=parameter_count(meta_model(config)),
+        vocab_size=config.vocab_size,
+        corpus_tokens=round(resources.corpus_tokens),
+        tokens=round(tokens),
+        steps=steps,
+        epochs=tokens * text_tokens(settings) / settings.data.length / resources.corpus_tokens,
+        flops=tokens * mean_flops_per_token(settings),
+    )
 
 
 def _with_speed(request: Request, resources: Resources, hardware: Hardware) -> Resources:
