@@ -4,6 +4,7 @@ Each returns something for JSON, and each process writes what it got.
 """
 
 import hashlib
+import itertools
 import json
 import os
 import signal
@@ -31,6 +32,7 @@ from shoestring.models.init import init_model
 from shoestring.objectives.base import objective_spec
 from shoestring.objectives.causal_lm import CausalLM
 from shoestring.objectives.masked_lm import MaskedLM
+from shoestring.optim.muon import Muon
 from shoestring.settings.keys import build
 from shoestring.tokenizer.special_tokens import Vocabulary
 
@@ -142,6 +144,30 @@ def full_disk(**arguments):
             return train(**arguments)
         except shoestring.ShoestringError as error:
             return str(error)
+
+
+def short_of_memory(stage, **arguments):
+    """In the second process alone. Returns the summary, or the error's message."""
+    owner, name = {"scoring": (CausalLM, "forward"), "step": (Muon, "step")}[stage]
+    work, calls = getattr(owner, name), itertools.count(1)
+
+    def limited(self, *given):
+        fits = next(calls) < 3 if stage == "step" else self.training or len(given[0].inputs) < 5
+        if RANK == 1 and not fits:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return work(self, *given)
+
+    with patch.object(owner, name, limited):
+        try:
+            return train(**arguments)
+        except shoestring.ShoestringError as error:
+            return str(error)
+
+
+def in_background(scenario, **arguments):
+    """With checkpoints written as on a GPU."""
+    with patch("shoestring.engine.recovery.saves_in_background", return_value=True):
+        return globals()[scenario](**arguments)
 
 
 def play(scenarios):

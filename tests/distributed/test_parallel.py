@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from support import (
     ALICE,
     TINY,
+    checkpoint_steps,
     flags,
     metrics,
     python,
@@ -105,6 +106,11 @@ def test_faults_in_one_process_are_met_by_all(corpus):
             out: run_of(corpus, out, budget, settings, "on_second_process", fault=name, step=step)
         }
 
+    def short(stage, out, strategy):
+        settings = {"parallel.strategy": strategy, "log.histograms": True, "log.every": "2steps"}
+        more = {"scenario": "short_of_memory", "stage": stage}
+        return {out: run_of(corpus, out, "4steps", settings, "in_background", **more)}
+
     dropout = {"model.dropout": 0.1}
     first, second = together(
         2,
@@ -117,7 +123,11 @@ def test_faults_in_one_process_are_met_by_all(corpus):
             "resumed": run_of(corpus, "stopped", settings=dropout),
             "whole": run_of(corpus, "whole", settings=dropout),
         }
-        | {"disk": run_of(corpus, "disk", kind="full_disk")},
+        | {"disk": run_of(corpus, "disk", kind="full_disk")}
+        | {"late": run_of(corpus, "late", kind="in_background", scenario="full_disk")}
+        | short("scoring", "scoring", "fsdp")
+        | short("step", "step-ddp", "ddp")
+        | short("step", "step-fsdp", "fsdp"),
     )
     assert first["skewed"] == second["skewed"] and first["skewed"]["budget"]["spent"] < 2
     assert first["skip"]["own"] == second["skip"]["own"] and first["skip"]["status"] == "finished"
@@ -127,6 +137,15 @@ def test_faults_in_one_process_are_met_by_all(corpus):
     assert (first["stopped"]["status"], first["stopped"]["steps"]) == ("interrupted", 5)
     assert first["resumed"]["weights_sha256"] == first["whole"]["weights_sha256"]
     assert first["disk"] == second["disk"] and "No space" in first["disk"]
+    assert first["late"] == second["late"] and "No space" in first["late"]
+    assert first["scoring"] == second["scoring"] and first["scoring"]["valid"]["loss"] > 0
+    for out in ("step-ddp", "step-fsdp"):
+        assert first[out] == second[out] and "Out of memory" in first[out]
+        assert checkpoint_steps(out)[-1] == 2
+    sharded, whole = (metrics(out, "inspection")[0] for out in ("step-fsdp", "step-ddp"))
+    assert sharded["weight_norm"] == pytest.approx(whole["weight_norm"], rel=1e-4)
+    for name, histogram in whole["histograms"].items():
+        assert sum(sharded["histograms"][name]["counts"]) == sum(histogram["counts"])
 
 
 def test_rows_tokens_and_examples_are_each_counted_once(corpus, trained):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -171,15 +172,13 @@ class Optimizers:
     ) -> None:
         """A process that runs out of memory still does its part of each exchange."""
         fresh = [(o, w) for o in optimizers for w in _params(o) if w not in o.state]
-        completed = 0
+        is_short = False
         for optimizer in optimizers:
-            with self._using(optimizer, every_weight), suppress(OutOfMemoryError):
-                with reporting_shortage():
-                    method(optimizer)
-                completed += 1
+            with self._using(optimizer, every_weight):
+                is_short = is_short or not _fits(partial(method, optimizer))
         for sharded in self._sharded.values():
             sharded.wait()
-        if optimizers and self._group.all_reduce_max(len(optimizers) - completed)[0]:
+        if optimizers and self._group.all_reduce_max(is_short)[0]:
             for optimizer, weight in fresh:
                 optimizer.state.pop(weight, None)  # it may be half made
             raise OutOfMemoryError(
@@ -228,6 +227,13 @@ class LossScaler:
     def load_state_dict(self, state: dict[str, float]) -> None:
         if state and self._enabled:
             self.scale, self._good_updates = state["scale"], int(state["_growth_tracker"])
+
+
+def _fits(work: Callable[[], object]) -> bool:
+    with suppress(OutOfMemoryError), reporting_shortage():
+        work()
+        return True
+    return False
 
 
 def _params(optimizer: Optimizer) -> Iterator[Tensor]:
