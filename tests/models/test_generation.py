@@ -1,16 +1,75 @@
 """Sampling and the key-value cache."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
-from support import ALICE, random_decoder, train_tiny
+from support import ALICE, random_decoder, randomise, stock_model, tiny_settings, train_tiny
 
 import shoestring
-from shoestring.hub.folder import load_model, suppressed_ids
-from shoestring.models.generation import SamplingConfig, continuation
+from shoestring.hub.folder import load_model, save_model, suppressed_ids
+from shoestring.models import generation
+from shoestring.models.generation import SamplingConfig, answers, continuation
+from shoestring.models.init import init_model
+
+DECODERS = {
+    "qwen3": {"key_heads": 1},
+    "gpt2": {},
+    "stablelm": {},
+    "gpt-max": {"pair_rows": 97},
+}
+PROMPTS = [[*range(20 + 7 * size, 20 + 8 * size)] for size in (9, 1, 2, 31, 32, 40, 17, 5)]
+
+
+def random_model(design):
+    settings = tiny_settings(
+        **{"recipe": "seq2seq" if design == "t5" else "gpt", "model.design": design}
+    )
+    config = dataclasses.replace(settings.architecture(512), **DECODERS.get(design, {}))
+    return randomise(init_model(config)).eval()
+
+
+def early_ends(rows):
+    """No end at all, and the ids that end the most rows."""
+    return [-1, *sorted({*itertools.chain(*rows)}, key=lambda t: -sum(t in r for r in rows))[:2]]
+
+
+def until(end, tokens):
+    return [*itertools.takewhile(end.__ne__, tokens)]
+
+
+@pytest.fixture(params=[1, 4])
+def tokens_per_wait(request, monkeypatch):
+    monkeypatch.setattr(generation, "_tokens_per_wait", lambda _: request.param)
+
+
+@pytest.mark.parametrize("design", DECODERS)
+@pytest.mark.usefixtures("tokens_per_wait")
+def test_a_batch_answers_as_each_prompt_does_alone_even_past_the_context(design):
+    model, greedy = random_model(design), SamplingConfig(0, 0, 1, 0)
+    alone = [[*itertools.islice(continuation(model, each, greedy), 37)] for each in PROMPTS]
+    for end in early_ends(alone):
+        assert answers(model, PROMPTS, (0, end), 37) == [until(end, row) for row in alone]
+    assert answers(model, PROMPTS, (0, -1), 0) == [[]] * len(PROMPTS)
+
+
+@pytest.mark.parametrize("design", [*DECODERS, "t5"])
+@pytest.mark.usefixtures("tokens_per_wait")
+def test_a_batch_answers_as_the_stock_class_does(design, trained):
+    model, prompts = random_model(design), [each for each in PROMPTS if len(each) < 20]
+    save_model(Path("model"), model, load_model(trained.model)[1])
+    stock = stock_model("model", model.config.family)
+    stock.generation_config.update(eos_token_id=None, suppress_tokens=None)
+    start, expected = stock.config.pad_token_id, []
+    for prompt in prompts:
+        ids = torch.tensor([prompt])
+        written = stock.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=10)
+        expected.append(written[0, -10:].tolist())
+    for end in early_ends(expected):
+        assert answers(model, prompts, (start, end), 10) == [until(end, row) for row in expected]
 
 
 def test_greedy_text_matches_hf_generate(trained):

@@ -31,9 +31,12 @@ def generate_text(
         return prompt + _after(tokenizer, ids, [*ended])
     vocab = Vocabulary.of(tokenizer)
     typed = with_typed_gaps(tokenizer).encode(_numbered_gaps(prompt)).ids
-    row = torch.tensor([[*typed, vocab.end]], device=model.device)
-    bounds = (vocab.pad, vocab.end)
-    [answer] = answers(model, row, None, bounds, max_tokens, sampling.sampler(banned))
+    draw = sampling.sampler(banned)
+
+    def choose(logits: torch.Tensor) -> torch.Tensor:
+        return torch.full([1], draw(logits[0]), device=logits.device)
+
+    [answer] = answers(model, [[*typed, vocab.end]], (vocab.pad, vocab.end), max_tokens, choose)
     return tokenizer.backend.decode(
         answer, skip_special_tokens="<extra_id_" not in _numbered_gaps(prompt)
     )

@@ -47,6 +47,15 @@ class KeyValueCache:
         self._cross = self._cross or project()
         return self._cross
 
+    def keep(self, rows: Tensor) -> None:
+        """Forget all other rows."""
+        if self._cross is not None:
+            self._cross = self._cross[0][rows], self._cross[1][rows]
+        if self._held is not None:
+            keys, values = self._held[:, :, :, : self.length].index_select(1, rows)
+            self._held, self.length = None, 0
+            self.extend(keys, values)
+
 
 def causal_bias(count: int, seen: int, like: Tensor) -> Tensor:
     """For queries that are the last `count` of `seen` positions."""

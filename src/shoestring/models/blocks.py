@@ -92,19 +92,22 @@ class Stack(nn.Module):
         source: Tensor | None = None,
         source_mask: Tensor | None = None,
     ) -> Tensor:
-        """`attention_mask` is false at padding, which stands at the end of a row."""
+        """`attention_mask` is false at padding, which stands at the end of a row.
+
+        After cached tokens it covers those too, and padding among them takes up no position.
+        """
         start, length = caches[0].length if caches else 0, x.shape[1]
         if self._window and length > _CHUNK_REACHES * self._window * self.layers:
             return self._in_chunks(x, attention_mask, reach=self._window * self.layers)
         biases = [] if self.relative is None else [self.relative.between(start, length)]
-        if attention_mask is not None and not self._causal:
+        if attention_mask is not None and (start or not self._causal):
             biases.append(_padding_bias(attention_mask))
         if self._window and length > self._window + 1:
             biases.append(_window_bias(length, self._window, x))
         if self._causal and (biases or start):
             biases.append(causal_bias(length, start + length, x))
         context = AttentionContext(
-            angles=None if self.rotary is None else self.rotary(start, length),
+            angles=self._angles(start, length, attention_mask),
             bias=sum(biases[1:], biases[0]) if biases else None,
             causal=self._causal and not biases,
             source=source,
@@ -114,6 +117,15 @@ class Stack(nn.Module):
             block = self.blocks[layer % len(self.blocks)]
             x = block(x, context, caches[layer] if caches else None)
         return self.final_norm(x)
+
+    def _angles(
+        self, start: int, length: int, attention_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor] | None:
+        if self.rotary is None:
+            return None
+        if start and attention_mask is not None:
+            return self.rotary.at(attention_mask.cumsum(dim=1)[:, None, start:] - 1)
+        return self.rotary(start, length)
 
     def _in_chunks(self, x: Tensor, attention_mask: Tensor | None, reach: int) -> Tensor:
         """The same result in linear time, as no token is affected by any beyond its `reach`."""
@@ -126,9 +138,13 @@ class Stack(nn.Module):
         masks = F.pad(mask, margins).unfold(1, size, core).flatten(0, 1)
         chunks = F.pad(x, (0, 0, *margins)).unfold(1, size, core).mT.flatten(0, 1)
         is_used = masks[:, reach]
-        cores = self.forward(chunks[is_used], masks[is_used])[:, reach:-reach]
-        whole = cores.new_zeros(len(chunks), core, width).index_put((is_used,), cores)
-        return whole.view(rows, -1, width)[:, :length]
+        if x.is_cpu:
+            cores = self.forward(chunks[is_used], masks[is_used])[:, reach:-reach]
+            whole = cores.new_zeros(len(chunks), core, width).index_put((is_used,), cores)
+        else:  # to leave out the chunks of mere padding, the host would have to wait
+            cores = self.forward(chunks, masks | ~is_used[:, None])[:, reach:-reach]
+            whole = cores.where(is_used[:, None, None], 0)
+        return whole.reshape(rows, -1, width)[:, :length]
 
 
 def _padding_bias(attention_mask: Tensor) -> Tensor:

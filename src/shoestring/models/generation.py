@@ -1,12 +1,15 @@
-"""Sampling tokens from a model."""
+"""Drawing tokens from a model: as a stream for one prompt, or for a batch of prompts."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from shoestring.devices import backend_of
 from shoestring.errors import InputError
 from shoestring.models.attention import KeyValueCache
 from shoestring.models.transformer import Transformer
@@ -58,14 +61,22 @@ def continuation(
     model: Transformer, prompt: Sequence[int], sampling: SamplingConfig, banned: Sequence[int] = ()
 ) -> Iterator[int]:
     """A decoder's tokens, without end. When the context is full, go on from its later half."""
-    context, draw = min(model.config.length, len(prompt) + _MOST_CACHED), sampling.sampler(banned)
+    context, draw = _context(model, prompt), sampling.sampler(banned)
     window, score = list(prompt[-context:]), model.scorer()
     while True:
         caches = [KeyValueCache(context) for _ in range(model.config.layers)]
         while len(window) <= context:
             window.append(draw(_next_logits(model, score, window, caches)))
             yield window[-1]
-        window = window[-max(1, context // 2) :]
+        window = _later_half(window, context)
+
+
+def _context(model: Transformer, prompt: Sequence[int]) -> int:
+    return min(model.config.length, len(prompt) + _MOST_CACHED)
+
+
+def _later_half(window: list[int], context: int) -> list[int]:
+    return window[-max(1, context // 2) :]
 
 
 def _next_logits(
@@ -93,24 +104,175 @@ def fillings(
         yield token
 
 
+def likeliest(logits: Tensor) -> Tensor:
+    return logits.argmax(dim=1)
+
+
 @torch.inference_mode()
 def answers(
     model: Transformer,
-    ids: Tensor,
-    attention_mask: Tensor | None,
+    prompts: Sequence[Sequence[int]],
     bounds: tuple[int, int],
     max_tokens: int,
-    draw: Callable[[Tensor], int],
+    choose: Callable[[Tensor], Tensor] = likeliest,
 ) -> list[list[int]]:
-    """An encoder-decoder's output for each row, between the two ids of `bounds`."""
-    source, (start, end) = model.hidden(ids, attention_mask), bounds
-    caches = [KeyValueCache(max_tokens) for _ in range(model.config.decoder_layers)]
-    rows, score = [[start] for _ in ids], model.scorer()
-    for step in range(max_tokens):
-        last = torch.tensor([row[-1:] for row in rows], device=model.device)
-        all_logits = score(model.decoded(last, source, attention_mask, caches)[:, 0])
-        for row, logits in zip(rows, all_logits, strict=True):
-            row.append(end if step and row[-1] == end else draw(logits))
-        if all(row[-1] == end for row in rows):
-            break
-    return [[token for token in row[1:] if token != end] for row in rows]
+    """What follows each prompt, up to the end id, and all in one batch.
+
+    `bounds` are the id that an encoder-decoder's output starts from, and the end id. A decoder
+    treats a full context as `continuation` does.
+    """
+    start, end = bounds
+    if model.decoder is not None:
+        decoding = _EncoderDecoderBatch(model, prompts, start, max_tokens)
+        written = _decode(decoding, [max_tokens] * len(prompts), end, choose)
+    else:
+        written = _continued(model, prompts, end, max_tokens, choose)
+    return [row[:-1] if row[-1:] == [end] else row for row in written]
+
+
+def _continued(
+    model: Transformer,
+    prompts: Sequence[Sequence[int]],
+    end: int,
+    max_tokens: int,
+    choose: Callable[[Tensor], Tensor],
+) -> list[list[int]]:
+    """Rows that fill their context sit out until the rest are done, and then go on together."""
+    contexts = [_context(model, prompt) for prompt in prompts]
+    windows = {row: [*prompt[-contexts[row] :]] for row, prompt in enumerate(prompts) if max_tokens}
+    written: list[list[int]] = [[] for _ in prompts]
+    while windows:
+        limits = [
+            min(max_tokens - len(written[row]), contexts[row] + 1 - len(window))
+            for row, window in windows.items()
+        ]
+        found = _decode(_DecoderBatch(model, [*windows.values()], max(limits)), limits, end, choose)
+        for row, tokens in zip([*windows], found, strict=True):
+            written[row] += tokens
+            windows[row] = _later_half(windows[row] + tokens, contexts[row])
+            if tokens[-1] == end or len(written[row]) == max_tokens:
+                del windows[row]
+    return written
+
+
+def _decode(
+    batch: "_DecoderBatch | _EncoderDecoderBatch",
+    limits: list[int],
+    end: int,
+    choose: Callable[[Tensor], Tensor],
+) -> list[list[int]]:
+    """Each row's tokens, up to its limit or to the end id, which is included."""
+    written: list[list[int]] = [[] for _ in limits]
+    rows, tokens = [*range(len(limits))], None
+
+    def room(row: int) -> int:
+        return 0 if written[row][-1:] == [end] else limits[row] - len(written[row])
+
+    while going := [place for place, row in enumerate(rows) if room(row)]:
+        if tokens is not None and 2 * len(going) <= len(rows):  # worth copying the caches
+            places = _on(batch.device, torch.tensor(going))
+            batch.keep(places)
+            rows, tokens = [rows[place] for place in going], tokens[places]
+        steps = []
+        for _ in range(min(_tokens_per_wait(batch.device), max(map(room, rows)))):
+            tokens = choose(batch.logits_after(tokens))
+            steps.append(tokens)
+        for row, chosen in zip(rows, torch.stack(steps, dim=1).tolist(), strict=True):
+            for token in chosen:
+                if room(row):
+                    written[row].append(token)
+    return written
+
+
+def _tokens_per_wait(device: torch.device) -> int:
+    """To see which rows have ended, the host must wait for an accelerator."""
+    return 1 if device.type == "cpu" else 4
+
+
+class _DecoderBatch:
+    """Prompts are padded at their ends, and later tokens attend past the padding in the cache."""
+
+    def __init__(self, model: Transformer, prompts: Sequence[Sequence[int]], steps: int) -> None:
+        self._model, self._score, self.device = model, model.scorer(), model.device
+        self._shortest, self._longest = min(map(len, prompts)), max(map(len, prompts))
+        self._caches = [KeyValueCache(self._longest + steps) for _ in range(model.config.layers)]
+        ids, self._mask = _padded(prompts, self.device)
+        self._ids = F.pad(ids, (0, steps))  # by position, so with no padding inside a row
+        self._last = self._mask.sum(dim=1, keepdim=True) - 1  # each row's latest position
+        self._states: Tensor | None = None  # by position, for a pointer
+
+    def logits_after(self, tokens: Tensor | None) -> Tensor:
+        """Of the next token in each row. The first call takes None, and reads the prompts."""
+        state = self._read_prompts() if tokens is None else self._read(tokens)
+        logits = self._score(state[:, 0])
+        if self._states is None:
+            return logits
+        size = self._longest
+        copies = self._model.pointer_weights(self._states[:, :size], self._ids[:, :size])
+        assert copies is not None
+        firsts = size * torch.arange(len(logits), device=self.device)
+        return copies.at(firsts + self._last[:, 0]).mixed_into(logits)
+
+    def _read_prompts(self) -> Tensor:
+        hidden = self._model.hidden(self._ids[:, : self._longest], caches=self._caches)
+        if self._model.pointer is not None:
+            self._states = F.pad(hidden, (0, 0, 0, self._ids.shape[1] - self._longest))
+        return _at(hidden, self._last)
+
+    def _read(self, tokens: Tensor) -> Tensor:
+        model, context = self._model, self._model.config.length
+        # A row that has filled the context stays at its end, and what it writes is not used.
+        self._shortest, self._longest = self._shortest + 1, min(self._longest + 1, context)
+        self._last = (self._last + 1).clamp(max=context - 1)
+        self._ids.scatter_(1, self._last, tokens[:, None])
+        self._mask = F.pad(self._mask, (0, 1), value=True)
+        # The span that holds each row's new token and, for bigrams, the one before it.
+        first = self._shortest - 2
+        x = _at(model.embedding(self._ids[:, first : self._longest], first), self._last - first)
+        state = model.stack(x, self._mask, self._caches)
+        if self._states is not None:
+            self._states.scatter_(1, self._last[..., None].expand_as(state), state)
+        return state
+
+    def keep(self, rows: Tensor) -> None:
+        self._ids, self._mask, self._last = self._ids[rows], self._mask[rows], self._last[rows]
+        self._states = None if self._states is None else self._states[rows]
+        for cache in self._caches:
+            cache.keep(rows)
+
+
+class _EncoderDecoderBatch:
+    def __init__(
+        self, model: Transformer, prompts: Sequence[Sequence[int]], start: int, steps: int
+    ) -> None:
+        self._model, self._score, self.device = model, model.scorer(), model.device
+        self._caches = [KeyValueCache(steps) for _ in range(model.config.decoder_layers)]
+        ids, mask = _padded(prompts, self.device)
+        self._mask = mask if len({*map(len, prompts)}) > 1 else None
+        self._source = model.hidden(ids, self._mask)
+        self._starts = ids.new_full((len(ids),), start)
+
+    def logits_after(self, tokens: Tensor | None) -> Tensor:
+        ids = (self._starts if tokens is None else tokens)[:, None]
+        return self._score(self._model.decoded(ids, self._source, self._mask, self._caches)[:, 0])
+
+    def keep(self, rows: Tensor) -> None:
+        self._source = self._source[rows]
+        self._mask = None if self._mask is None else self._mask[rows]
+        for cache in self._caches:
+            cache.keep(rows)
+
+
+def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The ids, and where they are not padding."""
+    ids = _on(device, pad_sequence([*map(torch.tensor, rows)], batch_first=True, padding_value=-1))
+    return ids.clamp(min=0), ids >= 0
+
+
+def _at(states: Tensor, positions: Tensor) -> Tensor:
+    """[rows, 1, width], for one position in each row."""
+    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[2]))
+
+
+def _on(device: torch.device, tensor: Tensor) -> Tensor:
+    return backend_of(device).transfer(tensor, device)

@@ -27,8 +27,10 @@ class RotaryAngles(nn.Module):
         self.register_buffer("frequencies", frequencies, persistent=False)
 
     def forward(self, start: int, length: int) -> tuple[Tensor, Tensor]:
-        positions = torch.arange(start, start + length, device=self.frequencies.device)
-        angles = positions[:, None] * self.frequencies  # [length, r/2]
+        return self.at(torch.arange(start, start + length, device=self.frequencies.device))
+
+    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = positions[..., None] * self.frequencies  # [..., length, r/2]
         return angles.cos(), angles.sin()
 
 

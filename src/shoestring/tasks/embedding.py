@@ -175,7 +175,7 @@ def cosent_loss(cosines: Tensor, scores: Tensor) -> Tensor:
     """log(1 + Σ exp(20·(cosine j − cosine i))), over all i and j where j has the lower score."""
     scores, order = scores.sort(stable=True)
     logits, lower = _SCALE * cosines[order], torch.searchsorted(scores, scores)
-    terms = (logits.logcumsumexp(dim=0)[lower - 1] - logits)[lower > 0]
+    terms = (logits.logcumsumexp(dim=0)[lower - 1] - logits).masked_fill(lower == 0, -torch.inf)
     return F.pad(terms, (1, 0)).logsumexp(dim=0)
 
 

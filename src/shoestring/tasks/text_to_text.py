@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch import Tensor
 from shoestring.budget.flops import head_flops, row_flops
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
-from shoestring.models.generation import SamplingConfig, answers, continuation
+from shoestring.models.generation import answers
 from shoestring.objectives.base import NO_TARGET
 from shoestring.objectives.loss import token_terms
 from shoestring.protocols import Term
@@ -25,7 +24,6 @@ from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.tokenizer import Tokenizer
 
-_GREEDY = SamplingConfig(0, 0, 1, 0)
 _FIGURES = ("rouge_l", "exact_match")
 
 
@@ -125,18 +123,9 @@ class TextToText(FinetuneTask):
         return [{"prediction": answer} for answer in self._answers(batch)]
 
     def _answers(self, batch: AnswerBatch) -> list[str]:
-        model, vocab, most = self.model, self.vocab, self.settings.task.max_answer
-        if model.decoder is None:
-            prompts = (
-                row[attention_mask].tolist() for row, attention_mask in zip(*batch[:2], strict=True)
-            )
-            endless = (continuation(model, prompt, _GREEDY) for prompt in prompts)
-            rows = [[*takewhile(vocab.end.__ne__, islice(ids, most))] for ids in endless]
-        else:
-            bounds = (vocab.pad, vocab.end)
-            rows = answers(
-                model, batch.prompts, batch.attention_mask, bounds, most, _GREEDY.sampler([])
-            )
+        sizes, bounds = batch.attention_mask.sum(dim=1).tolist(), (self.vocab.pad, self.vocab.end)
+        prompts = [row[:size] for row, size in zip(batch.prompts.tolist(), sizes, strict=True)]
+        rows = answers(self.model, prompts, bounds, self.settings.task.max_answer)
         return [self.tokenizer.decode(row).strip() for row in rows]
 
 
