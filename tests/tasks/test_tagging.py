@@ -1,6 +1,8 @@
 """Tagging words, checked against worked examples and the stock classes."""
 
+import csv
 import gzip
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -176,3 +178,12 @@ def test_the_stock_pipeline_finds_no_entity_in_a_space(corpus):
     spaces = [token for token in tag(" ".join(words)) if token["word"] == "Ġ"]
     assert len(spaces) >= 2
     assert all(token["entity"] == "O" and token["score"] > 0.8 for token in spaces)
+
+
+def test_lists_in_a_table_of_predictions_are_json_that_reads_back(tagger, cli):
+    data = write_rows("new.jsonl", [{"tokens": ["Zoë", "didn't", "see", "New York"]}])
+    assert cli("predict", tagger.folder, data, "--out", "tagged.csv").status == 0
+    [cells] = csv.DictReader(Path("tagged.csv").read_text("utf-8-sig").splitlines())
+    assert [{name: json.loads(cells[name]) for name in cells}] == shoestring.predict(tagger, data)
+    as_truth = {"task.label_field": "prediction"}
+    assert shoestring.evaluate(tagger, "tagged.csv", settings=as_truth)["accuracy"] == 1

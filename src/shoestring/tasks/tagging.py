@@ -52,6 +52,13 @@ class Tagging(FinetuneTask):
     def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model, settings, tokenizer)
         self._space = tokenizer.encode(" ")
+        labels = model.config.labels
+        outside = labels.index("O") if "O" in labels else None
+        self._tags_of_spaces = (  # by the tag of the next word
+            []
+            if outside is None
+            else [tag if label.startswith("I-") else outside for tag, label in enumerate(labels)]
+        )
 
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
@@ -116,14 +123,13 @@ class Tagging(FinetuneTask):
 
     def _with_spaces(self, window: Window) -> Window:
         """The stock pipeline takes a space that is a token for a word, so it needs a tag too."""
-        labels = self.model.config.labels
-        if "O" not in labels:
+        if not (self._space and self._tags_of_spaces):
             return window
         firsts, tags = [*window.firsts], [*window.tags]
         for first, tag in zip(window.firsts, window.tags, strict=True):
-            if self._space and window.ids[first - 1 : first] == self._space:
+            if window.ids[first - 1 : first] == self._space:
                 firsts.append(first - 1)
-                tags.append(tag if labels[tag].startswith("I-") else labels.index("O"))
+                tags.append(self._tags_of_spaces[tag])
         return Window(window.ids, firsts, tags)
 
     def batch(self, examples: Sequence[Encoded]) -> TaggedBatch:
@@ -169,7 +175,7 @@ class Tagging(FinetuneTask):
         return Scores(scores.examples, {"loss": scores.metrics["loss"]} | metrics)
 
     def predictions(self, batch: TaggedBatch) -> list[Cells]:
-        chances, best = self._logits(batch).softmax(dim=1).max(dim=1)
+        chances, best = (each.cpu() for each in self._logits(batch).softmax(dim=1).max(dim=1))
         labels, sizes = self.model.config.labels, batch.sizes.tolist()
         return [
             {"prediction": [labels[n] for n in tags.tolist()], "confidence": chance.tolist()}

@@ -207,6 +207,8 @@ def to_csv(names: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool
 
 
 def _inert(cell: Any) -> Any:
-    """Text that would be run as a formula gets an apostrophe before it."""
+    """Text that would be run as a formula gets an apostrophe before it. A list is JSON."""
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
