@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -281,3 +283,19 @@ def test_a_published_decoder():
     scores = shoestring.evaluate(name, quiz, task="choice")
     expected = expected_accuracies(lambda *texts: score(*texts)[0], quiz)
     assert (scores["accuracy"], scores["accuracy_norm"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "task"),
+    [
+        (ANIMALS | {"answer": 1}, "choice"),
+        ({"text": "Which barks?", "A": "a cat", "B": "a dog", "label": "B"}, "choice"),
+        ({"goal": "To be heard", "sol1": "bark", "sol2": "nod"}, "piqa"),
+        (PAIRS[0], "blimp"),
+        ({"text": "A dog barks.", "label": "true"}, None),
+    ],
+)
+def test_questions_scored_as_plain_text_get_a_hint(trained, caplog, row, task):
+    with suppress(InputError):  # where no column is clearly the text
+        shoestring.evaluate(trained, write_rows("rows.jsonl", [row] * 3))
+    assert re.findall(r"add --task (\w+)", caplog.text) == ([task] if task else [])

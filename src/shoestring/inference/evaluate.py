@@ -12,6 +12,7 @@ from shoestring.distributed.device import Hardware
 from shoestring.engine.evaluate import evaluate
 from shoestring.errors import InputError
 from shoestring.events import Scores
+from shoestring.inference.zero_shot_data import hint_at_task
 from shoestring.models.loss import token_scores
 from shoestring.models.transformer import Transformer
 from shoestring.objectives.base import objective_spec
@@ -41,6 +42,7 @@ def score_text(model: Transformer, tokenizer: Tokenizer, request: Request) -> Sc
     )
     if length > config.length:
         raise InputError(f"Setting data.length={length}: the model takes {config.length} at most.")
+    hint_at_task(settings)
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
     heads: Flat = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
     heads |= {"objective.name": "passage_contrast"} if config.is_embedder else {}

@@ -5,11 +5,13 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from string import ascii_lowercase
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from shoestring.data.reading.context import Reading
+from shoestring.data.reading.documents import read_documents
 from shoestring.data.reading.fields import is_prose, plain
 from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
@@ -64,6 +66,49 @@ def read_questions(task: str, request: Request) -> list[Question]:
     if len(questions) < total:
         log.info(f"Taking {len(questions):,} of {total:,} rows, as task.max_instances={most}.")
     return questions
+
+
+def hint_at_task(settings: Settings) -> None:
+    """Say so if what is about to be scored as plain text looks like questions with choices."""
+    path = Path(settings.corpus[0]).expanduser()
+    file = next(iter(split_files(path, DEV)), path) if path.is_dir() else path
+    if settings.data.text_field or not file.is_file():
+        return
+    with suppress(InputError):  # reading it as text will say what is wrong
+        if (rows := _first_row(file, settings)) and (task := _likely_task(Columns(rows))):
+            log.warning(
+                f"{file} looks like multiple-choice questions, but is taken for plain text. To "
+                f"score the answers, add --task {task}."
+            )
+
+
+def _likely_task(columns: Columns) -> str | None:
+    names = {*map(plain, columns.values)}
+    if names >= {"sentence_good", "sentence_bad"}:
+        return "blimp"
+    if names >= {"goal", "sol1", "sol2"}:
+        return "piqa"
+    answer = columns.first_of(_ANSWERS_ALL)
+    return "choice" if answer and _choice_columns(columns, answer) else None
+
+
+class _EnoughError(Exception):
+    """Stops a reader."""
+
+
+class _FirstRow(list[Row]):
+    def __iadd__(self, rows: Iterable[Row]) -> NoReturn:  # type: ignore[override, misc]
+        self.extend(islice(rows, 1))
+        raise _EnoughError
+
+
+def _first_row(file: Path, settings: Settings) -> list[Row]:
+    """Without reading the rest, which may be a whole corpus. Plain text has none."""
+    rows = _FirstRow()
+    reading = Reading(settings.data, rows=rows, columns=_HEADERS, keeps_lists=True)
+    with suppress(_EnoughError):
+        next(read_documents(file, reading), None)
+    return rows
 
 
 def _files(names: Sequence[str]) -> list[Path]:
