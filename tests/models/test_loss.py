@@ -1,9 +1,11 @@
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shoestring.models.loss import summed_cross_entropy, token_scores
+from shoestring.models.loss import losses_and_errors, summed_cross_entropy, token_scores
 from shoestring.models.pointer import PointerWeights
 
 
@@ -78,3 +80,12 @@ def test_the_loss_never_holds_all_logits():
     with LargestTensor() as largest:
         summed_cross_entropy(hidden, head, targets).backward()
     assert largest.elements <= 4096 * 5000 / 16
+
+
+def test_probabilities_are_not_rounded_to_bf16(monkeypatch):
+    monkeypatch.setenv("SHOESTRING_KERNELS", "0")
+    logits, targets = torch.tensor([[8.0, 0.0]], dtype=torch.bfloat16), torch.tensor([0])
+    losses, errors = losses_and_errors(logits, None, targets)
+    missed = 1 / (1 + math.exp(8))  # in bf16, 1 - this is 1
+    assert losses.item() == pytest.approx(missed, rel=1e-2)
+    assert errors[0].tolist() == pytest.approx([-missed, missed], rel=1e-2)
