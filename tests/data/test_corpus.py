@@ -124,7 +124,7 @@ def test_a_cut_short_cache_is_rebuilt(corpus, damaged):
 )
 def test_a_killed_preparation_goes_on_where_it_was(monkeypatch, stage, calls):
     monkeypatch.setattr("shoestring.data.cache._NOTE_SECONDS", 0)
-    monkeypatch.setattr("shoestring.data.tokenize._BATCH", 700)
+    monkeypatch.setattr("shoestring.data.tokenize._TASK_BYTES", 700)
     monkeypatch.setattr("shoestring.data.tokenize._PIECE", 200)
     names = [write_rows(f"{n}.jsonl", ["", *PARAGRAPHS[n::4]]) for n in range(4)]
     real, made = pkgutil.resolve_name(f"shoestring.{stage}"), []
@@ -182,12 +182,34 @@ def test_a_short_run_prepares_little_of_a_huge_corpus(monkeypatch):
     for shard in range(200):
         write_rows(f"shards/{shard:03}.jsonl", [f"{shard} {text}" for text in PARAGRAPHS[:100]])
     report, kept = prepared("shards", budget="5000tokens")
-    assert 5000 < report["tokens"] < 50_000
+    assert 5500 < report["tokens"] < 7200
     assert report["dropped"]["files_beyond_budget"] == 168
     assert {int(text.split()[0]) // 20 for text in kept} == set(range(10))
     run = train_tiny("shards", "5000tokens", pause_after="5steps")
-    assert run.settings.data.max_bytes == 2**16
+    assert run.settings.data.max_bytes < 20_000
+    monkeypatch.setattr("shoestring.planning.corpus._SPARE", 2.5)  # the run keeps its own text
     assert shoestring.train(out=run, quiet=True).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("kind", ["long tokens", "short tokens", "mostly metadata", "mixture"])
+def test_a_run_gets_a_little_more_text_than_it_reads(monkeypatch, kind):
+    monkeypatch.setattr("shoestring.planning.corpus._ALWAYS_TOKENIZED", 1000)
+    monkeypatch.setattr("shoestring.data.raw_corpus._ALWAYS_READ", 1000)
+    long, short = ["incomprehensibilities " * 10] * 2000, PARAGRAPHS * 10
+    train_tokenizer(long[:9], 512).save(Path("tokenizer.json"))
+    extra = {"notes": "x" * 2000} if kind == "mostly metadata" else {}
+    names = [write_rows("short.jsonl", [{"text": text} | extra for text in short])]
+    settings = {"data.tokenizer": "tokenizer.json"}
+    if kind == "long tokens":
+        names = [write_rows("long.jsonl", long)]
+    elif kind == "mixture":
+        names.append(write_rows("long.jsonl", long))
+        settings["data.weights"] = [1, 1]
+    report, _ = prepared(names, settings, budget="8000tokens")
+    if kind == "mixture":
+        assert 1.05 < report["sources"]["long.jsonl"]["tokens"] / 4000 < 1.45
+    else:
+        assert 1.05 < report["tokens"] / 8000 < 1.45
 
 
 def test_the_table_and_examples(cli, corpus):

@@ -137,16 +137,29 @@ def crc32(path: Path) -> str:
 
 def verify(files: Sequence[Path], check: Callable[[], None]) -> None:
     """Run `check`, unless the files are large, have passed it, and were not touched since."""
-    stats = [file.stat() for file in files]
-    if sum(stat.st_size for stat in stats) <= _ALWAYS_VERIFIED:
-        check()
-        return
-    state = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    passed = cache_root() / "verified" / fingerprint(state)
+    passed = _note_of(files)
     with suppress(OSError):
-        if passed.exists():
+        if passed and passed.exists():
             return
     check()
-    with suppress(OSError):  # without a place for the note, they are read again next time
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
+    _leave(passed)
+
+
+def vouch_for(files: Sequence[Path]) -> None:
+    """Their checksums have just been worked out, so `verify` need not read large ones again."""
+    _leave(_note_of(files))
+
+
+def _note_of(files: Sequence[Path]) -> Path | None:
+    stats = [file.stat() for file in files]
+    if sum(stat.st_size for stat in stats) <= _ALWAYS_VERIFIED:
+        return None
+    state = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return cache_root() / "verified" / fingerprint(state)
+
+
+def _leave(note: Path | None) -> None:
+    if note:
+        with suppress(OSError):  # without a place for the note, the files are read again
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()

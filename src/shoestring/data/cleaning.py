@@ -10,7 +10,8 @@ import numpy as np
 from shoestring.data.cache import Journal, cached, entry
 from shoestring.data.dedup import find_repeats, first_copies
 from shoestring.data.text_store import FILES, Passages, TextStore, append_document, seal_text_store
-from shoestring.data.tokenize import encoded_pieces
+from shoestring.data.tokenize import encoded
+from shoestring.data.workers import Workers
 from shoestring.errors import InputError
 from shoestring.settings.schema import CleanSettings, Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -21,7 +22,9 @@ from shoestring.utils.files import remove
 _FILTER_VOCAB_SIZE, _FILTER_SAMPLE_BYTES = 32_768, 16_000_000
 
 
-def cleaned(store: TextStore, settings: Settings, tokenizer: Tokenizer | None) -> TextStore:
+def cleaned(
+    store: TextStore, settings: Settings, tokenizer: Tokenizer | None, workers: Workers
+) -> TextStore:
     """The filter counts with `tokenizer`, or with one that it trains for the purpose."""
     clean = settings.clean
     asked = clean.max_tokens_per_character, clean.duplicates, clean.repeats
@@ -36,11 +39,15 @@ def cleaned(store: TextStore, settings: Settings, tokenizer: Tokenizer | None) -
         asked,
         tokenizer and tokenizer.identity,
     )
-    return cached(folder, TextStore, lambda fresh: _write(fresh, store, clean, tokenizer))
+    return cached(folder, TextStore, lambda fresh: _write(fresh, store, clean, tokenizer, workers))
 
 
 def _write(
-    folder: Path, store: TextStore, clean: CleanSettings, tokenizer: Tokenizer | None
+    folder: Path,
+    store: TextStore,
+    clean: CleanSettings,
+    tokenizer: Tokenizer | None,
+    workers: Workers,
 ) -> None:
     documents, dropped = store.documents, Counter(store.dropped)
 
@@ -52,7 +59,7 @@ def _write(
         tokenizer = tokenizer or train_tokenizer(
             documents.sample(_FILTER_SAMPLE_BYTES), _FILTER_VOCAB_SIZE
         )
-        documents = keep(compressible(documents, tokenizer, cutoff), "filtered")
+        documents = keep(compressible(documents, tokenizer, cutoff, workers), "filtered")
         if not len(documents):
             raise InputError(
                 f"Setting clean.max_tokens_per_character={cutoff} drops every document. Raise it."
@@ -123,15 +130,14 @@ def _whole_characters(text: bytes, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-def compressible(documents: Passages, tokenizer: Tokenizer, cutoff: float) -> np.ndarray:
+def compressible(
+    documents: Passages, tokenizer: Tokenizer, cutoff: float, workers: Workers
+) -> np.ndarray:
     """tokens < cutoff × characters. Markup, tables of numbers and noise need many more."""
-    tokens, characters = np.zeros((2, len(documents)), dtype=np.int64)
-    meter, index = Meter("Filtering", documents.size), -1
-    for batch in encoded_pieces(documents, tokenizer):
-        for piece in batch:
-            if piece.opens:
-                index += 1
-            tokens[index] += len(piece.ids)
-            characters[index] += len(piece.text)
-        meter.advance(sum(len(piece.text.encode()) for piece in batch))
-    return tokens < cutoff * characters
+    meter, kept = Meter("Filtering", documents.size), []
+    workers.start(documents.size)
+    for batch in encoded([documents], tokenizer, workers):
+        tokens = np.diff(batch.starts, append=len(batch.ids)) - 1
+        kept.append(tokens < cutoff * batch.characters)
+        meter.advance(batch.bytes)
+    return np.concatenate(kept)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from shoestring.data.reading.sources import SAMPLE
 from shoestring.data.sources import gather, locate
 from shoestring.data.token_store import Stream, TokenStore, is_token_store
 from shoestring.data.tokenize import write_token_store
+from shoestring.data.workers import Workers
 from shoestring.errors import InputError
 from shoestring.settings.schema import TOKENIZER_KINDS, CleanSettings, DataSettings, Settings
 from shoestring.tokenizer.load import open_tokenizer
@@ -36,6 +38,12 @@ class Corpus(Protocol):
 
     def read(self, most_bytes: int | None) -> tuple[str, int]:
         """A name that is equal for equal text, split alike; and the bytes to train on."""
+
+    def likely_tokens(self, vocab_size: int) -> float | None:
+        """How many a run can read before it repeats a source of which there is more.
+
+        None if all the text was taken. Otherwise, `read` may be called again.
+        """
 
     def tokenize(self, vocab_size: int) -> TokenStore: ...
 
@@ -80,6 +88,9 @@ class PreparedCorpus:
             identity = fingerprint(identity, hashlib.sha256(valid.tokens.data).hexdigest())
         return identity, store.train.bytes
 
+    def likely_tokens(self, vocab_size: int) -> float | None:
+        return None
+
     def tokenize(self, vocab_size: int) -> TokenStore:
         if self._tokenizer and self._tokenizer.identity != self._store.tokenizer.identity:
             raise InputError(
@@ -112,11 +123,12 @@ def tokenize_for_scoring(
     names: Sequence[str], tokenizer: Tokenizer, data: DataSettings, apart: bool = False
 ) -> Stream:
     sources = locate(names, apart, cache=data.cache)
-    texts = gather(sources, data, tokenizer)
-    for notice in texts.notices:
-        log.warning(notice)
-    split = by_name(sources, texts)
-    folder = entry(data, "tokens", "scoring", texts.identity, tokenizer.identity, list(split))
-    return cached(
-        folder, TokenStore, lambda fresh: write_token_store(fresh, tokenizer, {}, split, {})
-    ).valid
+    with closing(Workers()) as workers:
+        texts = gather(sources, data, tokenizer, workers)
+        for notice in texts.notices:
+            log.warning(notice)
+        split = by_name(sources, texts)
+        folder = entry(data, "tokens", "scoring", texts.identity, tokenizer.identity, list(split))
+        return cached(
+            folder, TokenStore, lambda new: write_token_store(new, tokenizer, {}, split, workers)
+        ).valid

@@ -4,6 +4,8 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from shoestring.data.split import draw, hold_out
 from shoestring.data.text_store import Passages, TextStore
 from shoestring.data.token_store import Provenance, TokenStore
 from shoestring.data.tokenize import Split, split_bytes, write_token_store
+from shoestring.data.workers import Workers
 from shoestring.errors import InputError
 from shoestring.settings.schema import TOKENIZER_KINDS, Settings
 from shoestring.tokenizer.load import open_tokenizer
@@ -28,6 +31,8 @@ from shoestring.utils.units import format_count
 log = logging.getLogger(__name__)
 
 _ALWAYS_READ = 2**28  # bytes: runs of any budget then hold out the same text
+_SAMPLE_BYTES, _SAMPLE_STRETCH = 2**18, 1024  # to find the bytes per token from
+_HASHED_BYTES = 2**20  # at a time
 
 
 class RawCorpus:
@@ -59,13 +64,19 @@ class RawCorpus:
         self._shares = np.array(data.weights or [1]) / sum(data.weights or [1])
         self.vocab_sizes = (self._existing.size,) if self._existing else ()
         self.weights = data.weights
+        self._workers = Workers()  # from reading until the end of tokenizing
+        self._gathered: Sequence[Source] = ()
 
     def likely_bytes(self) -> float:
         return sum(source.likely_bytes() for source in self._sources)
 
     def read(self, most_bytes: int | None) -> tuple[str, int]:
-        self._stores = self._gather(most_bytes)
-        self._whole, self._valid = self._split()
+        if (sources := self._limited(most_bytes)) != self._gathered:
+            with self._workers.closed_on_error():
+                self._gathered, self._stores = sources, self._gather(sources)
+            self._whole, self._valid = self._split()
+            self._dropped = sum((Counter(store.dropped) for store in self._stores), Counter[str]())
+            self._warn()
         self._train = self._whole
         if most_bytes:
             parts = zip(self._whole.items(), self._shares, strict=True)
@@ -74,20 +85,25 @@ class RawCorpus:
             }
         self._text = fingerprint([store.identity for store in self._stores], _digest(self._valid))
         self._identity = fingerprint(self._text, _digest(self._train))
-        self._dropped = sum((Counter(store.dropped) for store in self._stores), Counter[str]())
-        for notice in dict.fromkeys(chain.from_iterable(store.notices for store in self._stores)):
-            log.warning(notice)
-        if losses := [f"{n:,} {why}" for why, n in self._dropped.items() if "budget" not in why]:
-            log.warning(f"Dropped: {', '.join(losses)}.")
+        return self._identity, split_bytes(self._train)
+
+    def likely_tokens(self, vocab_size: int) -> float | None:
+        tokenizer, supplies = self._tokenizer or self._trained(vocab_size), []
+        for source, name, share in zip(self._gathered, self._train, self._shares, strict=True):
+            part = self._train[name]
+            if part.size < self._whole[name].size or source.has_more(self._dropped):
+                sample = part.sample(_SAMPLE_BYTES, _SAMPLE_STRETCH)
+                tokens = sum(map(len, tokenizer.encode_all([*sample])))
+                supplies.append(float(tokens * part.size / max(1, sample.size) / share))
+        return min(supplies, default=None)
+
+    def tokenize(self, vocab_size: int) -> TokenStore:
         size, whole = split_bytes(self._train), split_bytes(self._whole)
         if size < whole:
             log.info(
                 f"Using {format_count(size)} of the {format_count(whole)} bytes read "
                 "(see data.max_bytes)."
             )
-        return self._identity, size
-
-    def tokenize(self, vocab_size: int) -> TokenStore:
         tokenizer, data = self._tokenizer or self._trained(vocab_size), self._settings.data
         names = [list(split) for split in (self._train, self._valid) if len(split) > 1]
         made_by: Provenance = {
@@ -99,26 +115,27 @@ class RawCorpus:
         folder = entry(
             data, "tokens", self._identity, tokenizer.identity, names, made_by, self._dropped
         )
-        return cached(
-            folder,
-            TokenStore,
-            lambda fresh: write_token_store(
-                fresh, tokenizer, self._train, self._valid, self._describe_text() | made_by
-            ),
-        )
+        with closing(self._workers):
+            return cached(folder, TokenStore, partial(self._write_tokens, tokenizer, made_by))
 
-    def _gather(self, most_bytes: int | None) -> list[TextStore]:
-        data, sources = self._settings.data, self._sources
-        if most_bytes:  # with room for what cleaning drops, and for misjudged sizes
-            limits = max(_ALWAYS_READ, 2 * most_bytes) * self._shares
-            sources = [
-                source.limited(round(limit)) for source, limit in zip(sources, limits, strict=True)
-            ]
-        valid = [gather(self._valid_sources, data, self._existing)] if self._valid_sources else []
-        return [
-            cleaned(gather(sources, data, self._existing), self._settings, self._existing),
-            *valid,
-        ]
+    def _limited(self, most_bytes: int | None) -> list[Source]:
+        if not most_bytes:
+            return self._sources
+        # With room for what cleaning drops, and for misjudged sizes.
+        limits = max(_ALWAYS_READ, 2 * most_bytes) * self._shares
+        pairs = zip(self._sources, limits, strict=True)
+        return [source.limited(round(limit)) for source, limit in pairs]
+
+    def _gather(self, sources: Sequence[Source]) -> list[TextStore]:
+        data, using = self._settings.data, (self._existing, self._workers)
+        valid = [gather(self._valid_sources, data, *using)] if self._valid_sources else []
+        return [cleaned(gather(sources, data, *using), self._settings, *using), *valid]
+
+    def _warn(self) -> None:
+        for notice in dict.fromkeys(chain.from_iterable(store.notices for store in self._stores)):
+            log.warning(notice)
+        if losses := [f"{n:,} {why}" for why, n in self._dropped.items() if "budget" not in why]:
+            log.warning(f"Dropped: {', '.join(losses)}.")
 
     def _split(self) -> tuple[Split, Split]:
         data = self._settings.data
@@ -153,25 +170,47 @@ class RawCorpus:
         )
         return cached(folder, _load_tokenizer, write)
 
-    def _describe_text(self) -> Provenance:
-        train, valid = list(self._train.values()), list(self._valid.values())
-        digest, kept = hashlib.sha256(), 0
+    def _write_tokens(self, tokenizer: Tokenizer, made_by: Provenance, folder: Path) -> None:
+        train, valid, workers = [*self._train.values()], [*self._valid.values()], self._workers
+        workers.start(split_bytes(self._train))
+        texts, kept = [], 0
         for store in self._stores:
             spans = np.concatenate(
                 [part.spans for part in train + valid if part.file == store.documents.file]
             )
             spans = spans[np.argsort(spans[:, 0], kind="stable")]
-            kept += len(np.unique(store.documents.spans[:, 1].searchsorted(spans[:, 0], "right")))
-            for text in store.documents.with_spans(spans).encoded():
-                digest.update(text)
+            owners = store.documents.spans[:, 1].searchsorted(spans[:, 0], "right")
+            kept += int(np.count_nonzero(np.diff(owners, prepend=-1)))
+            texts.append(store.documents.with_spans(spans))
         unread = sum(len(store.documents) for store in self._stores) - kept
-        return {
-            "identity": self._identity,
-            "documents": kept,
-            "text_sha256": digest.hexdigest(),
-            "dropped": self._dropped + Counter(beyond_budget=unread),
-            "valid_overlap": shared_fraction(train, valid),
-        }
+        with workers.closed_on_error():  # before the files that they read are removed
+            digest = workers.submit(_sha256, texts)
+            overlap = shared_fraction(train, valid, workers)
+
+            def provenance() -> Provenance:
+                return {
+                    "identity": self._identity,
+                    "documents": kept,
+                    "text_sha256": digest.result(),
+                    "dropped": self._dropped + Counter(beyond_budget=unread),
+                    "valid_overlap": overlap,
+                    **made_by,
+                }
+
+            write_token_store(folder, tokenizer, self._train, self._valid, workers, provenance)
+
+
+def _sha256(texts: Sequence[Passages]) -> str:
+    """Of them all, joined end to end."""
+    digest = hashlib.sha256()
+    for text in texts:
+        for batch in text.batches(_HASHED_BYTES):
+            starts, ends = batch.spans.T
+            gaps = starts[1:] != ends[:-1]
+            runs = np.stack([starts[np.append(True, gaps)], ends[np.append(gaps, True)]], axis=1)
+            for run in batch.with_spans(runs).encoded():
+                digest.update(run)
+    return digest.hexdigest()
 
 
 def by_name(sources: Sequence[Source], store: TextStore) -> dict[str, Passages]:

@@ -2,9 +2,14 @@
 
 import math
 import os
+import shutil
+import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +17,20 @@ from shoestring.data.cache import Journal, cached, entry
 from shoestring.data.reading.context import Reading
 from shoestring.data.reading.documents import read_documents
 from shoestring.data.reading.fields import Document
-from shoestring.data.reading.hub_datasets import Dataset
+from shoestring.data.reading.hub_datasets import SHARD_COUNTS, Dataset
 from shoestring.data.reading.kinds import is_packed
 from shoestring.data.reading.sources import HUB, absolute, find_files
 from shoestring.data.split import turn
-from shoestring.data.text_store import FILES, TextStore, Tokenized, append_document, seal_text_store
+from shoestring.data.text_store import (
+    FILES,
+    TextStore,
+    Tokenized,
+    append_document,
+    append_store,
+    seal_text_store,
+)
 from shoestring.data.token_store import MANIFEST, TokenStore, is_token_store, read_manifest
+from shoestring.data.workers import Workers, usable_cores
 from shoestring.errors import InputError
 from shoestring.settings.schema import DataSettings
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -26,6 +39,7 @@ from shoestring.utils.files import file_sha256
 
 _PACKING = 3  # the usual ratio of text to its compressed size
 _FEWEST_FILES = 32  # that a part of a huge corpus is drawn from
+_GROUP_BYTES = 2**21  # small files go to a worker together
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,13 @@ class Source:
 
     def likely_bytes(self) -> float:
         return sum(part.likely_bytes() for part in self.parts)
+
+    def has_more(self, dropped: Mapping[str, int]) -> bool:
+        """Than was read, given what reading it `dropped`."""
+        is_cut = any(why in dropped for why in SHARD_COUNTS)
+        return bool(self.left_out) or any(
+            part.share < 1 or (part.most_bytes and is_cut) for part in self.parts
+        )
 
     def limited(self, size: int) -> "Source":
         """Some of its files, and some of their documents, that hold about `size` bytes."""
@@ -126,49 +147,142 @@ def short_names(sources: Sequence[Source]) -> list[str]:
     return [f"{number}: {path[-1]}" for number, path in enumerate(paths, 1)]
 
 
-def gather(sources: Sequence[Source], data: DataSettings, tokenizer: Tokenizer | None) -> TextStore:
+def gather(
+    sources: Sequence[Source], data: DataSettings, tokenizer: Tokenizer | None, workers: Workers
+) -> TextStore:
     """`tokenizer` is the one that made any rows of ids."""
-    contents = [([part.content() for part in source.parts], source.left_out) for source in sources]
+    with ThreadPoolExecutor(usable_cores(), "hashing") as threads:
+        contents = [([*threads.map(Part.content, s.parts)], s.left_out) for s in sources]
     how = data.text_field, data.encoding, tokenizer and tokenizer.identity
     folder = entry(data, "texts", contents, how)
-    return cached(folder, TextStore, lambda fresh: _read(fresh, sources, data, tokenizer))
+    return cached(folder, TextStore, lambda fresh: _read(fresh, sources, data, tokenizer, workers))
+
+
+Parts = Sequence[tuple[int, Part]]  # each with the number of its source
+
+
+@dataclass
+class _Progress:
+    reading: Reading
+    counts: list[int]  # of the documents kept, by source
+    seen: int = 0  # documents, kept or not
+    parts: int = 0
+    cursor: dict[str, Any] = field(default_factory=dict)  # within a dataset
+
+    def note(self, journal: Journal) -> None:
+        state = {name: getattr(self, name) for name in ("parts", "cursor", "counts", "seen")}
+        journal.note(state | {"dropped": self.reading.dropped, "notes": self.reading.notes})
 
 
 def _read(
-    folder: Path, sources: Sequence[Source], data: DataSettings, tokenizer: Tokenizer | None
+    folder: Path,
+    sources: Sequence[Source],
+    data: DataSettings,
+    tokenizer: Tokenizer | None,
+    workers: Workers,
 ) -> None:
     parts = [(index, part) for index, source in enumerate(sources) for part in source.parts]
+    scratch = folder / "scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
     with Journal(folder, FILES) as journal:
-        start = journal.state or {"parts": 0, "counts": [0] * len(sources), "seen": 0}
-        counts, seen = start["counts"], start["seen"]
-        sizes = [part.stored_bytes() for _, part in parts]
-        done, cursor = start["parts"], start.get("cursor", {})
-        meter = Meter("Reading", sum(sizes), sum(sizes[:done]))
-        reading = Reading(data, Counter(start.get("dropped")), start.get("notes", {}), meter)
-
-        def checkpoint() -> None:
-            state = {"parts": done, "cursor": cursor, "counts": counts, "seen": seen}
-            journal.note(state | {"dropped": reading.dropped, "notes": reading.notes})
-
-        for index, part in parts[done:]:
-            for document in part.documents(reading, cursor, checkpoint):
-                is_drawn = turn(seen) < part.share
-                seen += 1
-                if not is_drawn:
-                    reading.dropped["beyond_budget"] += 1
-                elif (text := _as_text(document, part, tokenizer)) and not text.isspace():
-                    append_document(journal, text)
-                    counts[index] += 1
-                else:
-                    reading.dropped["empty"] += 1
-            done, cursor = done + 1, {}
-            checkpoint()
-    for source, count in zip(sources, counts, strict=True):
+        start = {"parts": 0, "counts": [0] * len(sources)} | journal.state
+        sizes, rest = [part.stored_bytes() for _, part in parts], parts[start["parts"] :]
+        meter = Meter("Reading", sum(sizes), sum(sizes[: start["parts"]]))
+        reading = Reading(data, Counter(start.pop("dropped", {})), start.pop("notes", {}), meter)
+        progress = _Progress(reading, **start)
+        are_files = all(isinstance(part.place, Path) for _, part in rest)
+        if len(groups := [*_groups(rest)] if are_files else []) > 1:
+            workers.start(sum(part.likely_bytes() for _, part in rest))
+        if len(groups) > 1 and len(workers):
+            with workers.closed_on_error():  # before the files that they write are removed
+                _append_at_once(journal, groups, progress, tokenizer, workers, scratch)
+        else:
+            _append(journal, rest, progress, tokenizer, partial(progress.note, journal))
+    for source, count in zip(sources, progress.counts, strict=True):
         if not count:
             why = " ".join(reading.notices())
             raise InputError(f"{source.name} is empty. Name files that hold text. {why}".strip())
     reading.dropped["files_beyond_budget"] = sum(source.left_out for source in sources)
-    seal_text_store(folder, counts, reading.dropped, reading.notices())
+    seal_text_store(folder, progress.counts, reading.dropped, reading.notices())
+
+
+def _append(
+    journal: Journal,
+    parts: Parts,
+    progress: _Progress,
+    tokenizer: Tokenizer | None,
+    checkpoint: Callable[[], None] = lambda: None,
+) -> None:
+    reading = progress.reading
+    for index, part in parts:
+        for document in part.documents(reading, progress.cursor, checkpoint):
+            is_drawn = turn(progress.seen) < part.share
+            progress.seen += 1
+            if not is_drawn:
+                reading.dropped["beyond_budget"] += 1
+            elif (text := _as_text(document, part, tokenizer)) and not text.isspace():
+                append_document(journal, text)
+                progress.counts[index] += 1
+            else:
+                reading.dropped["empty"] += 1
+        progress.parts, progress.cursor = progress.parts + 1, {}
+        checkpoint()
+
+
+def _append_at_once(
+    journal: Journal,
+    groups: Sequence[Parts],
+    progress: _Progress,
+    tokenizer: Tokenizer | None,
+    workers: Workers,
+    scratch: Path,
+) -> None:
+    """Workers read each group into a store of its own, and those are joined in order."""
+    data, sources = progress.reading.settings, len(progress.counts)
+    sizes = [sum(part.stored_bytes() for _, part in group) for group in groups]
+    counts = [0] * len(groups)
+    if any(part.share < 1 for group in groups for _, part in group):
+        # Whether a document is drawn depends on how many came before it.
+        meter = Meter("Counting documents", sum(sizes))
+        for number, count in enumerate(workers.map(partial(_count, data), groups)):
+            counts[number] = count
+            meter.advance(sizes[number])
+    firsts = [*accumulate(counts[:-1], initial=progress.seen)]
+    starts = (_Progress(Reading(data), [0] * sources, first) for first in firsts)
+    scratch.mkdir(exist_ok=True)
+    stores = workers.map(partial(_read_apart, scratch, tokenizer), zip(groups, starts, strict=True))
+    for (store, found), first, size in zip(stores, firsts, sizes, strict=True):
+        append_store(journal, store)
+        shutil.rmtree(store)
+        progress.reading.add(found.reading)
+        progress.counts = [sum(both) for both in zip(progress.counts, found.counts, strict=True)]
+        progress.seen += found.seen - first
+        progress.parts += found.parts
+        progress.note(journal)
+        progress.reading.meter.advance(size)
+    shutil.rmtree(scratch)
+
+
+def _groups(parts: Parts) -> Iterator[Parts]:
+    first, size = 0, 0.0
+    for last, (_, part) in enumerate(parts, 1):
+        size += part.likely_bytes()
+        if size >= _GROUP_BYTES or last == len(parts):
+            yield parts[first:last]
+            first, size = last, 0
+
+
+def _count(data: DataSettings, parts: Parts) -> int:
+    return sum(1 for _, part in parts for _ in part.documents(Reading(data), {}, lambda: None))
+
+
+def _read_apart(
+    scratch: Path, tokenizer: Tokenizer | None, task: tuple[Parts, _Progress]
+) -> tuple[Path, _Progress]:
+    (parts, progress), folder = task, Path(tempfile.mkdtemp(dir=scratch))
+    with Journal(folder, FILES) as journal:
+        _append(journal, parts, progress, tokenizer)
+    return folder, progress
 
 
 def _as_text(document: Document, part: Part, tokenizer: Tokenizer | None) -> str:

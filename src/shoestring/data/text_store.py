@@ -3,7 +3,9 @@
 Reading the user's files once into this form lets every later step pick documents at random.
 """
 
+import shutil
 import struct
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import TypedDict, cast
 
 import numpy as np
 
-from shoestring.data.cache import Journal, verify
+from shoestring.data.cache import Journal, verify, vouch_for
 from shoestring.utils.files import file_sha256, fingerprint, read_json, write_json
 
 VERSION = 1
@@ -51,7 +53,7 @@ class Passages:
         return len(self.spans)
 
     def __iter__(self) -> Iterator[str]:
-        places = np.fromfile(self.file.with_name(_ID_PLACES), "<i8").reshape(-1, 4)
+        places = self._id_places()
         starts = places[:, 0].copy()
         with self.file.with_name(_IDS).open("rb") as ids:
             for (start, end), encoded in zip(self.each_span(), self.encoded(), strict=True):
@@ -63,6 +65,16 @@ class Passages:
                         ids.seek(place[2])
                         text = Tokenized(text, np.frombuffer(ids.read(place[3]), "<u4").tolist())
                 yield text
+
+    def _id_places(self) -> np.ndarray:
+        """Of the `Tokenized` documents here: start, end, and the offset and size of the ids."""
+        path = self.file.with_name(_ID_PLACES)
+        if not len(self) or not path.stat().st_size:
+            return np.empty((0, 4), "<i8")
+        places = np.memmap(path, "<i8", mode="r").reshape(-1, 4)
+        bounds = self.spans.min(), self.spans.max()
+        first, last = (bisect_left(places, bound, key=lambda place: place[0]) for bound in bounds)
+        return np.array(places[first:last])
 
     def encoded(self) -> Iterator[bytes]:
         with self.file.open("rb", buffering=2**16) as file:
@@ -84,6 +96,14 @@ class Passages:
 
     def with_spans(self, spans: np.ndarray) -> "Passages":
         return Passages(self.file, spans)
+
+    def batches(self, size: int) -> Iterator["Passages"]:
+        """Each ends with the passage that brings it to `size` bytes."""
+        ends, first, reached = self.lengths.cumsum(), 0, 0
+        while first < len(self):
+            last = min(int(ends.searchsorted(reached + size)) + 1, len(self))
+            yield self.with_spans(self.spans[first:last])
+            first, reached = last, ends[last - 1]
 
     def sample(self, size: int, stretch: int = 16_384) -> "Passages":
         """About `size` bytes, taken at even distances from all over."""
@@ -130,6 +150,17 @@ def append_document(journal: Journal, document: str) -> None:
         journal.files[_IDS].write(ids)
 
 
+def append_store(journal: Journal, folder: Path) -> None:
+    """The documents that another journal of `FILES` left in `folder`."""
+    text, ids = journal.files[_TEXT].tell(), journal.files[_IDS].tell()
+    for name, shift in ((_ENDS, [text]), (_ID_PLACES, [text, text, ids, 0])):
+        numbers = np.fromfile(folder / name, "<i8").reshape(-1, len(shift)) + shift
+        journal.files[name].write(numbers.astype("<i8").tobytes())
+    for name in (_TEXT, _IDS):
+        with (folder / name).open("rb") as file:
+            shutil.copyfileobj(file, journal.files[name], 2**20)
+
+
 def seal_text_store(
     folder: Path, sources: list[int], dropped: dict[str, int], notices: list[str]
 ) -> None:
@@ -143,6 +174,7 @@ def seal_text_store(
         "notices": notices,
     }
     write_json(folder / "texts.json", manifest)
+    vouch_for([folder / name for name in ("texts.json", *FILES)])
 
 
 def _identity(folder: Path, sources: Sequence[int]) -> str:

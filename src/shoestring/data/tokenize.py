@@ -3,17 +3,18 @@
 import logging
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from shoestring.data.cache import Journal, crc32
+from shoestring.data.cache import Journal, crc32, vouch_for
 from shoestring.data.text_store import Passages, Tokenized
 from shoestring.data.token_store import ARRAYS, MANIFEST, VERSION, Manifest, Provenance, StreamInfo
+from shoestring.data.workers import Workers
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import Meter
 from shoestring.utils.files import file_sha256, write_json
@@ -27,18 +28,26 @@ _STREAMS = ("train", "valid")
 
 _PIECE, _BATCH = 16_384, 1_000_000  # characters per call of a thread, and of the tokenizer
 _MOST_PIECES = 8192
+_TASK_BYTES, _COUNTED_IDS = 2**19, 2**22  # that a worker is given at a time
 
-_MOST_WORDS = 500_000
+_MOST_WORDS, _LINE = 500_000, 256  # words kept, and encoded together
+_SPACE_BYTE = "Ġ"  # as byte-level tokens spell it
 _LONGEST_MEAN = 16  # characters. Text with longer words seldom repeats them
 # A space starts a new token, unless it follows other white space.
 _SPACE_AFTER_SPACE = re.compile(r" (?<=\s )")
 
 
 def write_token_store(
-    folder: Path, tokenizer: Tokenizer, train: Split, valid: Split, provenance: Provenance
+    folder: Path,
+    tokenizer: Tokenizer,
+    train: Split,
+    valid: Split,
+    workers: Workers,
+    provenance: Callable[[], Provenance] = Provenance,
 ) -> None:
+    """`provenance` is called last, so that workers can find it out meanwhile."""
     tokenizer.save(folder / "tokenizer.json")
-    dtype = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
+    dtype = _dtype(tokenizer)
     splits = dict(zip(_STREAMS, (train, valid), strict=True))
     files = [f"{name}{kind}.bin" for name in _STREAMS for kind in ("", "-offsets")]
     with Journal(folder, files) as journal:
@@ -49,12 +58,21 @@ def write_token_store(
         resumed = f"the last {format_count(left)} of " if journal.state else ""
         log.info(f"Tokenizing {resumed}{format_count(total)} bytes of text.")
         meter = Meter("Tokenizing", total, total - left)
-        for name in _STREAMS:
-            _write_stream(journal, name, rest[name], done, tokenizer, dtype, meter)
+        workers.start(left)
+        streams = [name for name in _STREAMS for part in rest[name].values() for _ in _tasks(part)]
+        parts = [part for name in _STREAMS for part in rest[name].values()]
+        for name, batch in zip(streams, encoded(parts, tokenizer, workers), strict=True):
+            tokens = journal.files[f"{name}.bin"]
+            starts = batch.starts + tokens.tell() // dtype.itemsize
+            tokens.write(batch.ids.tobytes())
+            journal.files[f"{name}-offsets.bin"].write(starts.astype("<i8").tobytes())
+            done[name] += len(starts)
+            journal.note(done)
+            meter.advance(batch.bytes)
         lengths = {name: journal.files[f"{name}.bin"].tell() // dtype.itemsize for name in _STREAMS}
         for name in _STREAMS:
             journal.files[f"{name}-offsets.bin"].write(np.array(lengths[name], "<i8").tobytes())
-    (folder / "counts.bin").write_bytes(_counts(folder, train, dtype, tokenizer.size).tobytes())
+    (folder / "counts.bin").write_bytes(_counts(folder, train, tokenizer, workers).tobytes())
     manifest: Manifest = {
         "version": VERSION,
         "dtype": dtype.str,
@@ -64,35 +82,12 @@ def write_token_store(
         "train": _describe(train, lengths["train"]),
         "valid": _describe(valid, lengths["valid"]),
     }
-    write_json(folder / MANIFEST, {**manifest, **provenance})
+    write_json(folder / MANIFEST, {**manifest, **provenance()})
+    vouch_for([folder / name for name in (MANIFEST, *ARRAYS)])
 
 
-def _write_stream(
-    journal: Journal,
-    name: str,
-    split: Split,
-    done: dict[str, int],
-    tokenizer: Tokenizer,
-    dtype: np.dtype,
-    meter: Meter,
-) -> None:
-    tokens, offsets = journal.files[f"{name}.bin"], journal.files[f"{name}-offsets.bin"]
-    for batch in encoded_pieces(chain.from_iterable(split.values()), tokenizer):
-        whole = max((count for count, piece in enumerate(batch, 1) if piece.closes), default=0)
-        for run in filter(None, (batch[:whole], batch[whole:])):
-            ids = array("I")
-            starts, written = [], tokens.tell() // dtype.itemsize
-            for piece in run:
-                if piece.opens:
-                    starts.append(written + len(ids))
-                    ids.append(tokenizer.end_id)
-                ids.extend(piece.ids)
-            tokens.write(np.asarray(ids).astype(dtype).tobytes())
-            offsets.write(np.array(starts, "<i8").tobytes())
-            done[name] += len(starts)
-            if run[-1].closes:
-                journal.note(done)
-        meter.advance(sum(len(piece.text.encode()) for piece in batch))
+def _dtype(tokenizer: Tokenizer) -> np.dtype:
+    return np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4")
 
 
 def _after(split: Split, documents: int) -> Split:
@@ -103,16 +98,22 @@ def _after(split: Split, documents: int) -> Split:
     return rest
 
 
-def _counts(folder: Path, train: Split, dtype: np.dtype, size: int) -> np.ndarray:
-    counts = np.zeros((len(train) or 1, size), dtype="<i8")
+def _counts(folder: Path, train: Split, tokenizer: Tokenizer, workers: Workers) -> np.ndarray:
+    counts = np.zeros((len(train) or 1, tokenizer.size), dtype="<i8")
     offsets = np.memmap(folder / "train-offsets.bin", "<i8", mode="r")
-    bounds = offsets[np.cumsum([0, *map(len, train.values())])]
-    with (folder / "train.bin").open("rb") as file:
-        for source, left in enumerate(np.diff(bounds)):
-            while len(ids := np.fromfile(file, dtype, min(left, 2**20))):
-                counts[source] += np.bincount(ids, minlength=size)
-                left -= len(ids)
+    bounds = offsets[np.cumsum([0, *map(len, train.values())])].tolist()
+    count = partial(_count, folder / "train.bin", _dtype(tokenizer), tokenizer.size)
+    for source, (first, last) in enumerate(pairwise(bounds)):
+        counts[source] = sum(
+            workers.map(count, pairwise([*range(first, last, _COUNTED_IDS), last]))
+        )
     return counts
+
+
+def _count(file: Path, dtype: np.dtype, size: int, span: tuple[int, int]) -> np.ndarray:
+    first, last = span
+    ids = np.fromfile(file, dtype, last - first, offset=first * dtype.itemsize)
+    return np.bincount(ids, minlength=size)
 
 
 def _describe(split: Split, ids: int) -> StreamInfo:
@@ -129,39 +130,56 @@ def split_bytes(split: Split) -> int:
     return sum(part.size for part in split.values())
 
 
+class Encoded(NamedTuple):
+    """Whole documents, each after an end-of-text token."""
+
+    ids: np.ndarray
+    starts: np.ndarray  # in `ids`
+    characters: np.ndarray  # of each
+    bytes: int
+
+
+def encoded(parts: Iterable[Passages], tokenizer: Tokenizer, workers: Workers) -> Iterator[Encoded]:
+    return workers.map(_Encoder(tokenizer), (task for part in parts for task in _tasks(part)))
+
+
+def _tasks(documents: Passages) -> Iterator[Passages]:
+    return documents.batches(_TASK_BYTES)
+
+
+class _Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._word_cache = tokenizer, WordCache(tokenizer)
+
+    def __call__(self, documents: Passages) -> Encoded:
+        tokenizer, ids, starts, characters = self._tokenizer, array("I"), [], []
+        for batch in _batches(documents, _PIECE if tokenizer.cuts_cleanly else _BATCH):
+            fresh = iter(self._word_cache.encode_all([p.text for p in batch if not p.ids]))
+            for piece in batch:
+                if piece.opens:
+                    starts.append(len(ids))
+                    characters.append(0)
+                    ids.append(tokenizer.end_id)
+                ids.extend(piece.ids or next(fresh))
+                characters[-1] += len(piece.text)
+        stored = np.asarray(ids).astype(_dtype(tokenizer))
+        return Encoded(stored, np.array(starts, np.int64), np.array(characters), documents.size)
+
+
 class Piece(NamedTuple):
     text: str
     opens: bool  # a document
-    closes: bool
-    ids: Sequence[int] = ()
-
-
-def encoded_pieces(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[Piece]]:
-    """Batch by batch. The tokenizer works on the next ones while Python deals with this."""
-    word_cache = WordCache(tokenizer)
-
-    def encode(batch: list[Piece]) -> list[Piece]:
-        fresh = iter(word_cache.encode_all([p.text for p in batch if not p.ids]))
-        return [Piece(*piece[:3], piece.ids or next(fresh)) for piece in batch]
-
-    longest = _PIECE if tokenizer.cuts_cleanly else _BATCH
-    with ThreadPoolExecutor(2, "tokenizing") as workers:
-        pending = []
-        for batch in _batches(texts, longest):
-            pending.append(workers.submit(encode, batch))
-            if len(pending) > 2:
-                yield pending.pop(0).result()
-        yield from (future.result() for future in pending)
+    ids: Sequence[int]  # if it came with them
 
 
 def _batches(texts: Iterable[str], longest: int) -> Iterator[list[Piece]]:
-    """Pieces of even size, so that one long document neither idles cores nor fills memory."""
+    """Pieces of even size, so that one long document does not fill memory."""
     batch: list[Piece] = []
     size = 0
     for text in texts:
         given, done = text.ids if isinstance(text, Tokenized) else (), 0
         for part in [text] if given or len(text) <= longest else pieces(text, longest):
-            batch.append(Piece(part, done == 0, done + len(part) == len(text), given))
+            batch.append(Piece(part, done == 0, given))
             done += len(part)
             size += len(part)
             if size >= _BATCH or len(batch) >= _MOST_PIECES:
@@ -181,16 +199,36 @@ class WordCache:
     def encode_all(self, texts: Sequence[str]) -> list[Sequence[int]]:
         known = self._known
         if len(known) > _MOST_WORDS:
-            known = self._known = {}  # another thread may still be reading the old one
+            known.clear()
         split = [self._words(text) for text in texts]
-        new = [*set().union(*(words for _, words in split)).difference(known)]
-        encoded = self._tokenizer.encode_all([f" {word}" for word in new])
-        known.update(zip(new, (array("I", ids).tobytes() for ids in encoded), strict=True))
+        new = set().union(*(words for _, words in split)).difference(known)
+        known.update(self._in_one_go([word for word in new if word and not word[-1].isspace()]))
+        left = [*new.difference(known)]
+        alone = self._tokenizer.encode_all([f" {word}" for word in left])
+        known.update(zip(left, (array("I", ids).tobytes() for ids in alone), strict=True))
         firsts = self._tokenizer.encode_all([first for first, _ in split])
         return [
             array("I", first) + array("I", b"".join(map(known.__getitem__, words)))
             for first, (_, words) in zip(firsts, split, strict=True)
         ]
+
+    def _in_one_go(self, words: Sequence[str]) -> Iterable[tuple[str, bytes]]:
+        """Twice as fast as one by one. It gives nothing if the ids do not show every space."""
+        if not words or not self._tokenizer.is_exact:
+            return ()
+        lines = (" " + " ".join(words[n : n + _LINE]) for n in range(0, len(words), _LINE))
+        ids = np.array([*chain(*self._tokenizer.encode_all([*lines]))], np.uint32)
+        starts = np.flatnonzero(self._follows_space[ids]) * ids.itemsize
+        if len(starts) != len(words):
+            return ()
+        whole = ids.tobytes()
+        each = (whole[start:end] for start, end in pairwise([*starts.tolist(), len(whole)]))
+        return zip(words, each, strict=True)
+
+    @cached_property
+    def _follows_space(self) -> np.ndarray:
+        tokens = map(self._tokenizer.backend.id_to_token, range(self._tokenizer.size))
+        return np.array([(token or "").startswith(_SPACE_BYTE) for token in tokens])
 
     def _words(self, text: str) -> tuple[str, list[str]]:
         """What comes before the first space, and the words after it."""

@@ -4,28 +4,34 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shoestring.data.corpus import Corpus, open_corpus
 from shoestring.data.sampler import repetition_factor
 from shoestring.data.token_store import TokenStore
 from shoestring.errors import InputError
-from shoestring.planning.sizing import Resources, size_run, tokens_bought
 from shoestring.settings.request import Request
-from shoestring.settings.schema import SMALLEST_VOCABULARY
+from shoestring.settings.schema import SMALLEST_VOCABULARY, Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # sizing imports torch, which takes seconds that `prepare` can often save
+    from shoestring.planning.sizing import Resources
 
 log = logging.getLogger(__name__)
 
-_BYTES_PER_TOKEN = 4  # until there is a tokenizer
-_SPARE, _ALWAYS_TOKENIZED, _ENDLESS = 2.5, 2**24, 1e15  # a factor, then bytes
+# Until there is a tokenizer. The second is that of English with a vocabulary of the usual size.
+_SIZING_BYTES_PER_TOKEN, _BYTES_PER_TOKEN = 4, 4.5
+_LEAST_SPARE, _SPARE, _MOST_SPARE = 1.1, 1.2, 1.4  # times the text that a run needs
+_TIMED_SPARE = 1.1  # on top of that, since a run may be faster than its probe
+_SIZES_PER_DOUBLING, _CORRECTIONS = 8, 4
+_ALWAYS_TOKENIZED, _ENDLESS = 2**24, 1e15  # bytes
 _SUSPECT_OVERLAP = 0.1
-Measure = Callable[[Request, Resources], Resources]
+Measure = Callable[[Request, "Resources"], "Resources"]
 
 
 class Fitted(NamedTuple):
     request: Request
-    resources: Resources
+    resources: "Resources"
     store: TokenStore
     identity: str
 
@@ -39,13 +45,63 @@ def fit_corpus(
 
     `measure` adds what is known of the hardware.
     """
+    return _fit(*_opened(request, tokenizer), measure)
+
+
+def tokenize_corpus(request: Request, measure: Measure) -> TokenStore:
+    """As `fit_corpus` does, but without sizing a run where that would decide nothing."""
+    request, corpus = _opened(request, None)
+    if not {"data.vocab_size", "data.max_bytes"} <= request.fixed.keys():
+        return _fit(request, corpus, measure).store
+    corpus.read(request.settings.data.max_bytes)
+    return _tokenized(request, corpus, request.settings.data.vocab_size)
+
+
+def _opened(request: Request, tokenizer: Tokenizer | None) -> tuple[Request, Corpus]:
+    """With the settings that the corpus alone decides."""
     corpus = open_corpus(request.settings, tokenizer)
     request = _with_settled_vocabulary(request, corpus).fixing({"data.weights": corpus.weights})
-    if "data.max_bytes" not in request.fixed:
-        request = request.fixing({"data.max_bytes": _bytes_needed(request, corpus, measure)})
-    identity, size = corpus.read(request.settings.data.max_bytes)
-    resources = measure(request, Resources(max(1, size / _BYTES_PER_TOKEN)))
-    vocab_size = size_run(request, resources).data.vocab_size
+    if "data.max_bytes" not in request.fixed and (
+        request.settings.required_budget().unit == "epochs"
+        or corpus.likely_bytes() <= _ALWAYS_TOKENIZED
+    ):
+        request = request.fixing({"data.max_bytes": None})
+    return request, corpus
+
+
+def _fit(request: Request, corpus: Corpus, measure: Measure) -> Fitted:
+    from shoestring.planning.sizing import Resources, size_run
+
+    def sized(size: float) -> tuple[Settings, Resources]:
+        resources = measure(request, Resources(max(1, size / _SIZING_BYTES_PER_TOKEN)))
+        return size_run(request, resources), resources
+
+    if "data.max_bytes" in request.fixed:
+        identity, size = corpus.read(request.settings.data.max_bytes)
+        settings, resources = sized(size)
+    else:
+        needed = _tokens_needed(*sized(min(corpus.likely_bytes(), _ENDLESS)))
+        limit = _with_spare(needed * _BYTES_PER_TOKEN)
+        identity, size = corpus.read(limit)
+        settings, resources = sized(size)
+        for _ in range(_CORRECTIONS):
+            supply = corpus.likely_tokens(settings.data.vocab_size)
+            if not supply or _LEAST_SPARE <= supply / needed <= _MOST_SPARE:
+                break
+            if (better := _with_spare(limit * needed / supply)) == limit:
+                break
+            limit, identity = better, corpus.read(better)[0]
+        request = request.fixing({"data.max_bytes": limit})
+    vocab_size = settings.data.vocab_size
+    store = _tokenized(request, corpus, vocab_size)
+    tokens = max(1, len(store.train.tokens) - 1)
+    resources = replace(
+        resources, corpus_tokens=tokens, repetition_factor=repetition_factor(store, corpus.weights)
+    )
+    return Fitted(request.fixing({"data.vocab_size": vocab_size}), resources, store, identity)
+
+
+def _tokenized(request: Request, corpus: Corpus, vocab_size: int) -> TokenStore:
     store = corpus.tokenize(vocab_size)
     if not store.train.text_tokens():
         raise InputError(
@@ -61,11 +117,7 @@ def fit_corpus(
             f"{overlap:.0%} of the validation text is also in training, which flatters the "
             f"score. {cure}."
         )
-    tokens = max(1, len(store.train.tokens) - 1)
-    resources = replace(
-        resources, corpus_tokens=tokens, repetition_factor=repetition_factor(store, corpus.weights)
-    )
-    return Fitted(request.fixing({"data.vocab_size": vocab_size}), resources, store, identity)
+    return store
 
 
 def _with_settled_vocabulary(request: Request, corpus: Corpus) -> Request:
@@ -81,11 +133,21 @@ def _with_settled_vocabulary(request: Request, corpus: Corpus) -> Request:
     return request.fixing({"data.vocab_size": asked})
 
 
-def _bytes_needed(request: Request, corpus: Corpus, measure: Measure) -> int | None:
-    """A power of two, so that similar budgets share a cache entry. None stands for all."""
-    size = min(corpus.likely_bytes(), _ENDLESS)
-    if size <= _ALWAYS_TOKENIZED or request.settings.required_budget().unit == "epochs":
-        return None
-    resources = measure(request, Resources(size / _BYTES_PER_TOKEN))
-    needed = _SPARE * _BYTES_PER_TOKEN * tokens_bought(size_run(request, resources), resources)
-    return max(_ALWAYS_TOKENIZED, 2 ** min(62, math.ceil(math.log2(needed))))
+def _tokens_needed(settings: Settings, resources: "Resources") -> float:
+    """Of text, for the run to read none twice. A forecast leaves out the methods' part in that."""
+    from shoestring.objectives.base import text_tokens
+    from shoestring.planning.sizing import tokens_bought
+
+    tokens = tokens_bought(settings, resources) * text_tokens(settings) / settings.data.length
+    selection, unit = settings.selection, settings.required_budget().unit
+    rows_per_kept = {"all": 1, "rho": selection.pool * 5 / 4}  # a fifth is for rho's proxy
+    tokens *= rows_per_kept.get(selection.policy, 1 + max(1, selection.beta))
+    if settings.depth.policy != "fixed" and unit in ("seconds", "flops"):
+        tokens *= 2  # skipped blocks make tokens cheaper
+    return tokens * (_TIMED_SPARE if unit == "seconds" else 1)
+
+
+def _with_spare(size: float) -> int:
+    """Rounded up, so that similar budgets share a cache entry."""
+    doublings = math.ceil(math.log2(_SPARE * size) * _SIZES_PER_DOUBLING) / _SIZES_PER_DOUBLING
+    return max(_ALWAYS_TOKENIZED, round(2 ** min(62, doublings)))

@@ -3,11 +3,9 @@
 import filecmp
 import logging
 import shutil
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shoestring.checkpoint.run_folder import NEW_FOLDER
 from shoestring.data.reading.hub_datasets import SHARD_COUNTS
 from shoestring.data.sampler import training_rows
 from shoestring.data.token_store import (
@@ -19,25 +17,27 @@ from shoestring.data.token_store import (
     is_token_store,
     read_manifest,
 )
-from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
-from shoestring.objectives.base import text_tokens
-from shoestring.planning.corpus import Fitted, fit_corpus
-from shoestring.planning.pretrain import measured
-from shoestring.planning.sizing import size_run
+from shoestring.planning.corpus import Fitted, fit_corpus, tokenize_corpus
 from shoestring.settings.request import Request
 from shoestring.utils.files import atomic_directory, require_vacant, writing
 
+if TYPE_CHECKING:  # torch takes seconds to import, and only sizing a run needs it
+    from shoestring.planning.sizing import Resources
+
 log = logging.getLogger(__name__)
+
+_NEW_FOLDER = "Choose another folder with --out."
 
 
 def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]:
     settings = request.settings
     if not is_token_store(out):
-        require_vacant(out, NEW_FOLDER)
+        require_vacant(out, _NEW_FOLDER)
     if settings.valid and len(settings.corpus) == 1 and is_token_store(Path(settings.corpus[0])):
         raise InputError("The corpus is prepared already. Give --valid to `train` instead.")
-    request, resources, store, _ = _fit(request)
+    fitted = fit_corpus(request, _measured) if examples else None
+    store = fitted.store if fitted else tokenize_corpus(request, _measured)
     if not is_token_store(out):
         with atomic_directory(out) as fresh:
             _copy(store, fresh)
@@ -50,11 +50,18 @@ def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]
         with writing(out):
             _copy(store, out)
         report = _report(TokenStore(out))
-    if examples:
-        settings = size_run(request, resources)
-        rows = training_rows(store, settings, text_tokens(settings)).read(0, examples).tolist()
-        report["examples"] = store.tokenizer.backend.decode_batch(rows, skip_special_tokens=False)
+    if fitted:
+        report["examples"] = _first_rows(fitted, examples)
     return report
+
+
+def _first_rows(fitted: Fitted, count: int) -> list[str]:
+    from shoestring.objectives.base import text_tokens
+    from shoestring.planning.sizing import size_run
+
+    settings, store = size_run(fitted.request, fitted.resources), fitted.store
+    rows = training_rows(store, settings, text_tokens(settings)).read(0, count).tolist()
+    return store.tokenizer.backend.decode_batch(rows, skip_special_tokens=False)
 
 
 def _copy(store: TokenStore, folder: Path) -> None:
@@ -76,7 +83,9 @@ def _require_same_corpus(out: Path, store: TokenStore) -> None:
             ) from None
         return
     if _essence(manifest) != _essence(store.manifest):
-        raise InputError(f"{out} holds a corpus prepared from other text or settings. {NEW_FOLDER}")
+        raise InputError(
+            f"{out} holds a corpus prepared from other text or settings. {_NEW_FOLDER}"
+        )
 
 
 def _essence(manifest: Manifest) -> dict[str, object]:
@@ -85,10 +94,13 @@ def _essence(manifest: Manifest) -> dict[str, object]:
     return {**manifest, "checksums": None, "dropped": dropped}
 
 
-def _fit(request: Request) -> Fitted:
+def _measured(request: Request, resources: "Resources") -> "Resources":
     if request.settings.required_budget().unit != "seconds":
-        return fit_corpus(request)
-    return fit_corpus(request, partial(measured, Hardware.choose(request.settings)))
+        return resources
+    from shoestring.distributed.device import Hardware
+    from shoestring.planning.pretrain import measured
+
+    return measured(Hardware.choose(request.settings), request, resources)
 
 
 def _report(store: TokenStore) -> dict[str, Any]:

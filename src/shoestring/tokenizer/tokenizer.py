@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -28,8 +28,12 @@ class Tokenizer:
         backend.encode_special_tokens = True  # "<pad>" in a document is five characters
         self.backend = backend
         self.end_token = end_token
-        self.end_id: int = backend.get_vocab()[end_token]
-        self.size: int = max(backend.get_vocab().values()) + 1
+        vocab = backend.get_vocab()
+        self.end_id: int = vocab[end_token]
+        self.size: int = max(vocab.values()) + 1
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, (self.backend.to_str(), self.end_token, self._encoder_json)
 
     @classmethod
     def load(cls, path: Path, end_token: str = END_OF_TEXT) -> "Tokenizer":
@@ -133,9 +137,17 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
+        if self._encoder_json is None:
+            return self.backend
+        encoder = tokenizers.Tokenizer.from_str(self._encoder_json)
+        encoder.encode_special_tokens = True
+        return encoder
+
+    @cached_property
+    def _encoder_json(self) -> str | None:
         """Unigram and WordLevel match special tokens in plain text, so their copy hides them."""
         if not isinstance(self.backend.model, models.Unigram | models.WordLevel):
-            return self.backend
+            return None
         parts = json.loads(self.backend.to_str())
         vocab = parts["model"]["vocab"]
         for index in self.control_ids:
@@ -151,9 +163,14 @@ class Tokenizer:
             for token in parts["added_tokens"]
             if not token["special"] or token["id"] >= len(vocab)
         ]
-        encoder = tokenizers.Tokenizer.from_str(json.dumps(parts))
-        encoder.encode_special_tokens = True
-        return encoder
+        return json.dumps(parts)
+
+
+@lru_cache(maxsize=1)  # a worker is sent the same one for each stage
+def _unpickle(backend: str, end_token: str, encoder: str | None) -> Tokenizer:
+    tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(backend), end_token)
+    tokenizer._encoder_json = encoder  # one more trip through JSON could round Unigram's scores
+    return tokenizer
 
 
 def read_backend(path: Path) -> tokenizers.Tokenizer:

@@ -15,6 +15,7 @@ DEEPEST_ARCHIVE = 4  # layers of compression and archives: a.tar.gz holding b.tx
 FREE_EXPANSION, MOST_EXPANSION = 256_000_000, 200  # bytes, and times the stored size beyond them
 
 _TOLERATED_ROWS, _TOLERATED_SHARE, _HOPELESS_ROWS = 3, 0.05, 1000
+_PLACES = 5  # that a notice names
 
 
 @dataclass
@@ -33,7 +34,14 @@ class Reading:
     def note(self, message: str, place: str) -> None:
         """Each message is said once, with the places that it applies to."""
         count, places = self.notes.get(message, (0, []))
-        self.notes[message] = [count + 1, [*places, place][:5]]
+        self.notes[message] = [count + 1, [*places, place][:_PLACES]]
+
+    def add(self, later: "Reading") -> None:
+        """What another process found in the files that follow."""
+        self.dropped.update(later.dropped)
+        for message, (more, others) in later.notes.items():
+            count, places = self.notes.get(message, (0, []))
+            self.notes[message] = [count + more, [*places, *others][:_PLACES]]
 
     def notices(self) -> list[str]:
         return [

@@ -1,0 +1,184 @@
+"""Worker processes, for the Python that threads cannot spread over the cores.
+
+They are fresh interpreters on pipes. Those of `multiprocessing` would run the user's script again,
+or fork a process that holds threads and a GPU, and they outlive a parent that is killed.
+"""
+
+import math
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any, TypeVar
+
+from shoestring.errors import ShoestringError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_BYTES_PER_WORKER = 2**22  # of text: less is done before a process has started
+_AHEAD = 8  # tasks for each worker, so that one long task does not idle the others
+_SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroups 2 and 1
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Those that the process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for names in _QUOTAS:
+        with suppress(OSError, ValueError):
+            quota, period = (int(n) for name in names for n in (cgroup / name).read_bytes().split())
+            if quota > 0:
+                return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+class Workers:
+    """Until `start` finds enough work for two, the calling process does it all."""
+
+    def __init__(self) -> None:
+        self._all: list[_Worker] = []
+        self._idle: SimpleQueue[_Worker] = SimpleQueue()
+        self._threads: ThreadPoolExecutor | None = None  # each waits for a worker
+        weakref.finalize(self, _end, self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def start(self, text_bytes: float) -> None:
+        """As many as that much text repays."""
+        cores = usable_cores()
+        if (count := int(min(cores, text_bytes / _BYTES_PER_WORKER))) > 1:
+            self._threads = self._threads or ThreadPoolExecutor(cores, "worker")
+            while len(self._all) < count:
+                self._all.append(_Worker())
+                self._idle.put(self._all[-1])
+
+    def close(self) -> None:
+        """At once, whatever they are doing."""
+        for worker in self._all:
+            worker.process.kill()
+        if self._threads:
+            self._threads.shutdown(cancel_futures=True)
+        _end(self._all)
+        self._idle, self._threads = SimpleQueue(), None
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, function: Callable[[Task], Result], task: Task) -> Future[Result]:
+        return self._submit(function, pickle.dumps(function), task)
+
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+        """In order. Each worker gets one copy of `function`, which may keep a cache."""
+        if not self._all:
+            yield from map(function, tasks)
+            return
+        pickled = pickle.dumps(function)
+        futures = (self._submit(function, pickled, task) for task in tasks)
+        pending = deque(islice(futures, _AHEAD * len(self)))
+        while pending:
+            pending.extend(islice(futures, 1))
+            yield pending.popleft().result()
+
+    def _submit(
+        self, function: Callable[[Task], Result], pickled: bytes, task: Task
+    ) -> Future[Result]:
+        if self._threads:
+            return self._threads.submit(self._run, pickled, task)
+        done: Future[Result] = Future()
+        done.set_result(function(task))
+        return done
+
+    def _run(self, function: bytes, task: object) -> Any:
+        worker = self._idle.get()
+        try:
+            return worker.run(function, task)
+        finally:
+            self._idle.put(worker)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._function = b""
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _SERVE, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | _ONE_THREAD,
+            # Ctrl-C is for the parent, which then ends them.
+            process_group=0,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+
+    def run(self, function: bytes, task: object) -> Any:
+        assert self.process.stdin and self.process.stdout
+        fresh, self._function = None if function is self._function else function, function
+        try:
+            _send(self.process.stdin, (fresh, pickle.dumps(task)))
+            result, error = pickle.load(self.process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.process.kill()
+            raise ShoestringError(
+                f"A process that prepares text ended with status {self.process.wait()}, most "
+                "likely for want of memory. Free some or allow fewer cores, and repeat the command."
+            ) from None
+        if error:
+            raise error
+        return result
+
+
+def _end(workers: list[_Worker]) -> None:
+    while workers:
+        with suppress(OSError), workers.pop().process as process:
+            process.kill()
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def serve() -> None:
+    """The life of a worker."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with Path(os.devnull).open("r+b") as nowhere:  # so that no library touches the pipes
+        os.dup2(nowhere.fileno(), 0)
+        os.dup2(nowhere.fileno(), 1)
+    inbox: SimpleQueue[tuple[bytes | None, bytes]] = SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                inbox.put(pickle.load(requests))
+        finally:  # the pipe closes however the parent ends
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        fresh, task = inbox.get()
+        try:
+            if fresh:
+                function = pickle.loads(fresh)
+            reply: tuple[Any, Exception | None] = function(pickle.loads(task)), None
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            reply = None, error
+        with suppress(OSError):
+            _send(replies, reply)
