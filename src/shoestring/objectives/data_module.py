@@ -49,10 +49,13 @@ class PretrainDataModule:
     ) -> Iterator[tuple[np.ndarray, UpdatePlan]]:
         plans = (split_evenly(plan, processes) for plan in sample_plans(settings))
         shapes = Counter((plan.micro, plan.rows % plan.micro, plan.length) for plan in plans)
+        # Special tokens are never masked, so rows of them would leave an encoder's loss out.
+        ids = np.flatnonzero(Vocabulary.of(self.tokenizer).is_text)
+        random = np.random.default_rng(0)
         for (micro, rest, length), _ in shapes.most_common(_MOST_SHAPES):
             for rows in filter(None, (micro, rest)):
-                blank = np.zeros((rows * processes, text_tokens(settings) + 1), dtype=np.int64)
-                yield blank, UpdatePlan(0, 0.0, 0.0, len(blank), rows, length)
+                noise = random.choice(ids, (rows * processes, text_tokens(settings) + 1))
+                yield noise, UpdatePlan(0, 0.0, 0.0, len(noise), rows, length)
 
     def sizes(self) -> dict[str, int]:
         train = self.store.train
