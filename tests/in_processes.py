@@ -33,6 +33,7 @@ from shoestring.objectives.base import objective_spec
 from shoestring.objectives.causal_lm import CausalLM
 from shoestring.objectives.masked_lm import MaskedLM
 from shoestring.optim.muon import Muon
+from shoestring.runs.setup import resume_or_load
 from shoestring.settings.keys import build
 from shoestring.tokenizer.special_tokens import Vocabulary
 
@@ -122,7 +123,14 @@ def rows_seen(**arguments):
             rows.extend(zip(map(str, text.tolist()), map(str, masks.tolist()), strict=True))
         return forward(self, batch, *more)
 
-    with patch.object(MaskedLM, "forward", watching):
+    def after_the_warm_up(*given):
+        rows.clear()
+        return resume_or_load(*given)
+
+    with (
+        patch.object(MaskedLM, "forward", watching),
+        patch("shoestring.runs.train.resume_or_load", after_the_warm_up),
+    ):
         train(**arguments)
     return rows
 
