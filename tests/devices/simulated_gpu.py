@@ -17,7 +17,7 @@ from types import ModuleType
 from unittest.mock import patch
 
 import torch
-from simulated_kernels import gpu, register_kernels, wait
+from simulated_kernels import GPU, gpu, register_kernels, wait
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from shoestring import devices
@@ -35,26 +35,26 @@ class _Simulated(devices.Backend):
 
     def compile(self, function):
         """Dynamo traces as it is asked to, and the graphs run as they are."""
-        region, runs = function.__qualname__, []
-
-        def counting(graph, _inputs, **_options):
-            def run(*inputs):
-                runs.append(graph)
-                return graph(*inputs)
-
-            gpu.graphs.append(region)
-            return run
-
-        with patch("torch.compile", partial(torch.compile, backend=counting)):
+        with patch("torch.compile", partial(torch.compile, backend=_counting)):
             compiled = super().compile(function)
 
         def call(*args, **kwargs):
-            runs.clear()
+            before = gpu.graph_runs
             result = compiled(*args, **kwargs)
-            (gpu.compiled_calls if len(runs) == 1 else gpu.eager_calls)[region] += 1
+            calls = gpu.compiled_calls if gpu.graph_runs == before + 1 else gpu.eager_calls
+            calls[function.__qualname__] += 1
             return result
 
         return call
+
+
+def _counting(graph, _inputs, **_options):
+    def run(*inputs):
+        gpu.graph_runs += 1
+        return graph(*inputs)
+
+    gpu.graphs += 1
+    return run
 
 
 class SimulatedMPS(_Simulated, devices.MPS):
@@ -72,8 +72,9 @@ class SimulatedCUDA(_Simulated, devices.CUDA):
 
 
 def plug_in(card):
-    """Torch keeps the device for good, but one card can take another's place."""
-    gpu.card, gpu.capacity, gpu.fault = card, CARDS[card][1] * 2**30, None
+    """Torch keeps the device for good, but one card can take another's place. Counts restart."""
+    fresh = GPU(card, CARDS[card][1] * 2**30, gpu.allocated, gpu.allocated)
+    vars(gpu).update(vars(fresh))
     if not hasattr(torch, "sim"):
         _setup_privateuseone_for_python_backend("sim", ModuleType("torch.sim"))
         torch.autograd.set_multithreading_enabled(False)

@@ -41,9 +41,10 @@ class GPU:
     launches: int = 0
     waits: list[str] = field(default_factory=list)  # by the host, each with its cause and line
     attention: Counter = field(default_factory=Counter)  # calls, by the kernel that took them
-    graphs: list[str] = field(default_factory=list)  # the region of each that was compiled
+    graphs: int = 0  # that were compiled
+    graph_runs: int = 0
     compiled_calls: Counter = field(default_factory=Counter)  # by region
-    eager_calls: Counter = field(default_factory=Counter)  # of regions that were compiled
+    eager_calls: Counter = field(default_factory=Counter)  # of regions meant to run as one graph
 
 
 gpu = GPU()
@@ -332,7 +333,8 @@ def _attention(queries, keys, values, mask=None, dropout=0.0, is_causal=False, *
         kernel = "math"
     else:
         kernel = _attention_kernel(*inputs, mask, is_causal)
-        gpu.attention[kernel] += 1
+        if keys.shape[-2] > 1:  # for a single key, the kernel does not matter
+            gpu.attention[kernel] += 1
     if kernel == "math":
         return op.decompose(*inputs, mask, dropout, is_causal, **options)
 
