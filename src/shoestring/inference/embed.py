@@ -111,9 +111,8 @@ class Embedder:
         return self._tokenizer.encode_all([text.lower() if lower else text for text in prompted])
 
     def _batches(self, longest_first: list[list[int]]) -> Iterator[list[list[int]]]:
-        on_cpu, start = self._hardware.device.type == "cpu", 0
-        tokens = _CPU_TOKENS * max(1, torch.get_num_threads() // 2)
-        tokens = tokens if on_cpu else _ACCELERATOR_TOKENS
+        start, on_cpu = 0, _CPU_TOKENS * max(1, torch.get_num_threads() // 2)
+        tokens = _ACCELERATOR_TOKENS if self._hardware.is_accelerator else on_cpu
         while start < len(longest_first):
             size = self._rows or max(1, tokens // len(longest_first[start]))
             yield longest_first[start : start + size]

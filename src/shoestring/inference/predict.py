@@ -9,9 +9,10 @@ from shoestring.events import Scores
 from shoestring.models.transformer import Transformer
 from shoestring.planning.finetune import fitted_to_task
 from shoestring.settings.architecture import Architecture
+from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tasks.base import task_of, task_spec
+from shoestring.tasks.base import fitting_eval_batch, task_of, task_spec
 from shoestring.tasks.columns import to_examples
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.tasks.examples import Cells, TaskData
@@ -74,4 +75,8 @@ def score_task(model: Transformer, tokenizer: Tokenizer, name: str, request: Req
 
 def _settings(request: Request, config: Architecture, name: str, task: str) -> Settings:
     request = Request.gather({}, overrides=request.given | {"task.name": task})
-    return fitted_to_task(request, config, name).settings
+    settings = fitted_to_task(request, config, name).settings
+    if "eval.batch" in request.given:
+        return settings
+    rows = fitting_eval_batch(config, settings, Hardware.choose(settings))
+    return settings if rows == settings.eval.batch else updated(settings, {"eval.batch": rows})

@@ -101,10 +101,12 @@ def score_zero_shot(
     split = _causal_windows if config.causal else _masked_windows
     windows = [w for n, each in enumerate(distinct) for w in split(each, n, room, vocab, config)]
     configure_process()
-    model.to(Hardware.choose(request.settings).device)
+    hardware = Hardware.choose(request.settings)
+    model.to(hardware.device)
     rows = request.settings.eval.batch if "eval.batch" in request.given else None
     size = sum(len(text.encode()) for question in questions for text in question.texts())
-    found = dict(zip(distinct, _likelihoods(model, windows, vocab, rows, size), strict=True))
+    batches = _batches(windows, _GPU_TOKENS if hardware.is_accelerator else _CPU_TOKENS, rows)
+    found = dict(zip(distinct, _likelihoods(model, [*batches], vocab, size), strict=True))
     results = [[found[candidate] for candidate in own] for own in candidates]
     if task == "lambada":
         scores = _last_word_scores(candidates, results, config.vocab_size)
@@ -175,15 +177,15 @@ def _batches(windows: list[Window], tokens: int, rows: int | None) -> Iterator[l
 
 @torch.no_grad()
 def _likelihoods(
-    model: Transformer, windows: list[Window], vocab: Vocabulary, rows: int | None, text_bytes: int
+    model: Transformer, batches: list[list[Window]], vocab: Vocabulary, text_bytes: int
 ) -> list[Likelihood]:
     """By owner. Always in float32."""
-    totals, misses = torch.zeros(2, windows[-1].owner + 1, dtype=torch.float64)
-    tokens = _CPU_TOKENS if model.device.type == "cpu" else _GPU_TOKENS
+    windows = [window for batch in batches for window in batch]
+    totals, misses = torch.zeros(2, max(w.owner for w in windows) + 1, dtype=torch.float64)
     head, meter = model.head_weight, Meter("Scoring", text_bytes)
     done, work = 0, sum(len(window.ids) for window in windows)
     with eval_mode(model):
-        for batch in _batches(windows, tokens, rows):
+        for batch in batches:
             losses, hits = _window_scores(model, head, batch, vocab)
             owners = torch.tensor([w.owner for w in batch for _ in range(w.start, w.stop)])
             totals.index_add_(0, owners, -losses.cpu().double())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shoestring.budget.flops import row_flops
+from shoestring.distributed.device import Hardware
 from shoestring.events import Scores, ScoresJSON, UpdatePlan
 from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
@@ -21,6 +22,8 @@ from shoestring.tasks.metrics import with_standard_error
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import to_csv, write_text
+
+_MOST_EVAL_ROWS = 256
 
 
 class FinetuneTask(TrainModule):
@@ -108,6 +111,19 @@ class FinetuneTask(TrainModule):
         order = sorted(range(len(examples)), key=lambda place: -len(examples[place].ids))
         for places in (order[start : start + size] for start in range(0, len(order), size)):
             yield self.batch([examples[place] for place in places]), places
+
+
+def fitting_eval_batch(config: Architecture, settings: Settings, hardware: Hardware) -> int:
+    """An accelerator idles on a few rows, so it takes as many as a quarter of its memory holds."""
+    if not hardware.is_accelerator:
+        return settings.eval.batch
+    writes = task_spec(settings.task.name).module.head == "text"
+    length = settings.data.length + (settings.task.max_answer if writes else 0)
+    cached = config.layers * sum(config.attention_sizes[1:]) if writes else 0
+    in_a_block = 8 * config.width + 4 * config.feed_forward + 3 * config.heads * length
+    row_bytes = 4 * (length * (cached + in_a_block) + config.vocab_size)
+    rows = int(min(_MOST_EVAL_ROWS, hardware.free_memory() / 4 / row_bytes))
+    return max(settings.eval.batch, rows)
 
 
 def write_csv(stem: Path, rows: list[Cells]) -> None:
