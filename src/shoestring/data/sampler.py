@@ -43,14 +43,17 @@ class Rows:
         firsts = shuffled(places, self.per_epoch(), keys) * self._length + shifts
         if self._ranking is not None:
             firsts = self._ranking[places] * self._length
-        if (
-            isinstance(self._tokens, np.ndarray)
-            and (firsts < len(self._tokens) - self._length).all()
-        ):
-            return sliding_window_view(self._tokens, self._length + 1)[firsts].astype(np.int64)
+        rows = np.empty((count, self._length + 1), dtype=np.int64)
+        is_slice = (firsts < len(self._tokens) - self._length) & isinstance(
+            self._tokens, np.ndarray
+        )
+        if is_slice.any():  # which is many times faster to copy
+            windows = sliding_window_view(np.asarray(self._tokens), self._length + 1)
+            rows[is_slice] = windows[firsts[is_slice]]
         # The stream opens with an end-of-text token, so wrapping round is a document break.
-        positions = (firsts[:, None] + np.arange(self._length + 1)) % len(self._tokens)
-        return np.asarray(self._tokens[positions], dtype=np.int64)
+        positions = (firsts[~is_slice, None] + np.arange(self._length + 1)) % len(self._tokens)
+        rows[~is_slice] = self._tokens[positions]
+        return rows
 
 
 def require_one_row(stream_tokens: int, length: int, text: str = "The training text") -> None:
@@ -85,9 +88,11 @@ def shuffled(places: np.ndarray, size: int, key: int | np.ndarray) -> np.ndarray
 def scramble(values: np.ndarray) -> np.ndarray:
     """SplitMix64's mixing step. Unlike a library's generator, it can never change under us."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values
 
 
 class Mixture:

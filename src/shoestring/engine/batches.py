@@ -1,7 +1,7 @@
 """From an update's rows to one process's micro-batches, ahead of time on an accelerator."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,47 +22,50 @@ class Share(NamedTuple):
     totals: MicroBatches
 
 
-class _Ahead(NamedTuple):
-    place: tuple[int, int]  # the cursor, and the number of rows
-    rows: np.ndarray
-    layout: tuple[object, ...]
-    share: Share
+@dataclass(frozen=True)
+class LazyRows:
+    """An update's examples, of which only the slices that are asked for are read."""
+
+    examples: Examples
+    cursor: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, some: slice) -> Any:
+        start, stop, _ = some.indices(self.count)
+        return self.examples.read(self.cursor + start, stop - start)
 
 
 class BatchLoader:
     def __init__(self, module: TrainModule, hardware: Hardware) -> None:
         self._module, self._group = module, hardware.group
         self._prefetches = hardware.is_accelerator  # a CPU would gain nothing
-        self._next: tuple[Examples, int] | None = None
-        self._ahead: _Ahead | None = None
+        self._ahead: dict[tuple[object, ...], Share] = {}
 
-    def read(self, examples: Examples, cursor: int, count: int) -> Any:
-        self._next = examples, cursor + count
-        if self._ahead and self._ahead.place == (cursor, count):
-            return self._ahead.rows
-        return examples.read(cursor, count)
+    def read(self, examples: Examples, cursor: int, plan: UpdatePlan) -> Any:
+        rows = LazyRows(examples, cursor, plan.rows)
+        return rows if self._module.collates_by_row(plan) else rows[:]
 
     def share(self, rows: Any, plan: UpdatePlan, sync: bool) -> Share:
         """With `sync` it is a collective, and the totals are sure to be the whole update's."""
         plan = split_evenly(plan, self._group.world_size)
         if not self._module.collates_by_row(plan):
             return self._pick(rows, plan)
-        ahead = self._ahead
-        is_ready = ahead and ahead.rows is rows and ahead.layout == self._layout(plan)
-        share = ahead.share if ahead and is_ready else self._collate_own(rows, plan)
+        share = self._ahead.get(self._key(rows, plan)) if isinstance(rows, LazyRows) else None
+        share = share or self._collate_own(rows, plan)
         return share._replace(totals=self._summed(share.totals)) if sync else share
 
-    def prefetch(self, plan: UpdatePlan) -> None:
+    def prefetch(self, rows: Any, plan: UpdatePlan) -> None:
         """While the device is busy, collate the next update, on the guess that it is alike."""
-        plan = split_evenly(plan, self._group.world_size)
-        if self._prefetches and self._next and self._module.collates_by_row(plan):
-            (examples, cursor), self._next = self._next, None
-            rows = examples.read(cursor, plan.rows)
-            share = self._collate_own(rows, plan)
-            self._ahead = _Ahead((cursor, plan.rows), rows, self._layout(plan), share)
+        if self._prefetches and isinstance(rows, LazyRows):
+            rows = replace(rows, cursor=rows.cursor + rows.count)
+            plan = split_evenly(plan, self._group.world_size)
+            self._ahead = {self._key(rows, plan): self._collate_own(rows, plan)}
 
-    def _layout(self, plan: UpdatePlan) -> tuple[object, ...]:
-        return plan.micro, plan.length, self._module.active_layers()
+    def _key(self, rows: LazyRows, plan: UpdatePlan) -> tuple[object, ...]:
+        return rows, plan.micro, plan.length, self._module.active_layers()
 
     def _pick(self, rows: Any, plan: UpdatePlan) -> Share:
         whole = self._module.collate(rows, plan)
@@ -71,15 +74,17 @@ class BatchLoader:
         batches = [whole.batches[turn % count] for turn in turns]
         return Share(batches, [1 if turn < count else 0 for turn in turns], whole)
 
-    def _collate_own(self, rows: np.ndarray, plan: UpdatePlan) -> Share:
+    def _collate_own(self, rows: "np.ndarray | LazyRows", plan: UpdatePlan) -> Share:
         """The batches that `_pick` would give, with totals for them alone."""
-        micro, turns = plan.micro, self._group.turns(-(-len(rows) // plan.micro))
-        parts = [rows[turn * micro : (turn + 1) * micro] for turn in turns]
-        weights = [1 if len(part) else 0 for part in parts]
-        own = self._module.collate(np.concatenate(parts) if any(weights) else rows[:micro], plan)
-        if not any(weights):
+        if self._group.world_size == 1:
+            return self._pick(rows[:], plan)
+        starts = [turn * plan.micro for turn in self._group.turns(-(-len(rows) // plan.micro))]
+        parts = [rows[start : start + plan.micro] for start in starts if start < len(rows)]
+        own = self._module.collate(np.concatenate(parts or [rows[: plan.micro]]), plan)
+        if not parts:
             own = MicroBatches(own.batches, dict.fromkeys(own.counts, 0), 0, 0.0)
-        return Share([*own.batches, own.batches[0]][: len(turns)], weights, own)
+        weights = [1 if start < len(rows) else 0 for start in starts]
+        return Share([*own.batches, own.batches[0]][: len(starts)], weights, own)
 
     def _summed(self, own: MicroBatches) -> MicroBatches:
         values = torch.tensor([own.flops, own.tokens, *own.counts.values()], dtype=torch.float64)

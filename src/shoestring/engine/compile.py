@@ -22,8 +22,8 @@ def compile_step(step: TrainStep, warm_up: Callable[[], None]) -> bool:
     optimizers = []
     if step.hardware.is_accelerator:
         optimizers = [each for each in step.optimizers.all if isinstance(each, Compilable)]
-        for part in (step.module.model, *optimizers):
-            regions += part.regions()
+        regions += step.module.model.regions()
+        regions += [region for optimizer in optimizers for region in optimizer.regions()]
 
     def rehearse() -> None:
         warm_up()

@@ -121,7 +121,8 @@ class Optimizers:
 
     def state_dict(self, everywhere: bool = False) -> OptimizersState:
         """A collective. Whole only in the main process, unless `everywhere`. It is no copy."""
-        states, groups = {}, []
+        states: dict[str, Any] = {}
+        groups = []
         for optimizer, held in self._states.items():
             own = held.per_weight(), held.shared()
             parts = gather(own, self._group, everywhere) if optimizer in self._sharded else [own]

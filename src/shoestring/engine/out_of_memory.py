@@ -49,5 +49,3 @@ def _set_eval_batch(module: TrainModule | None, size: int) -> None:
     if isinstance(module, Objective | FinetuneTask):
         scoring = module.settings.eval.model_copy(update={"batch": size})
         module.settings = module.settings.model_copy(update={"eval": scoring})
-    if isinstance(module, FinetuneTask):
-        module._eval_batch = size

@@ -58,13 +58,13 @@ class TrainStep:
         self.micro_limit: int | None = None  # once memory has run out
 
     def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
-        return self.update(self._loader.read(examples, cursor, plan.rows), plan)
+        return self.update(self._loader.read(examples, cursor, plan), plan)
 
     def update(self, rows: Any, plan: UpdatePlan) -> StepResult:
         """Forward, backward, reduce, clip and step."""
         passes = 2 if self._estimate_curvature(rows, plan) else 1
         plan, batches, sums = self.forward_backward_in_memory(rows, plan)
-        self._loader.prefetch(plan)
+        self._loader.prefetch(rows, plan)
         norm = self.reduce_and_clip(batches, sums, self._clip)
         metrics = sums.means() if sums.items("loss") else {"loss": 0.0}  # an empty batch is no NaN
         skipped = self.guard.check(plan, metrics["loss"], norm, self.optimizers, self.scaler.scale)

@@ -39,10 +39,8 @@ class Head(Projection):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
-    x = x.float()
-    if serve(x) and weight.dtype == x.dtype:
-        return Norm.apply(x, weight, eps)
-    return F.rms_norm(x, weight.shape, weight, eps)
+    x, weight = x.float(), weight.float()  # FSDP may have gathered it in bf16
+    return Norm.apply(x, weight, eps) if serve(x) else F.rms_norm(x, weight.shape, weight, eps)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -52,7 +50,8 @@ class RMSNorm(nn.RMSNorm):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.float())
+        bias = None if self.bias is None else self.bias.float()
+        return F.layer_norm(x.float(), self.normalized_shape, self.weight.float(), bias, self.eps)
 
 
 def make_norm(config: Architecture, width: int | None = None) -> nn.Module:

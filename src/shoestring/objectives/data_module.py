@@ -39,6 +39,8 @@ class PretrainDataModule:
         rows: Examples = training_rows(self.store, settings, text_tokens(settings), reader)
         if objective_spec(settings).is_random:
             rows = SeededRows(rows, settings.seed)
+        if settings.device != "cpu":  # `BatchLoader` then works ahead, on its own share alone
+            return rows
         return Prefetched(rows, max(settings.batch.size, _PREFETCH_TOKENS // settings.data.length))
 
     def validation(self, module: Objective) -> Validation | None:

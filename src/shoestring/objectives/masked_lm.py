@@ -20,7 +20,7 @@ from shoestring.objectives.base import (
     text_tokens,
 )
 from shoestring.objectives.loss import Candidates, token_terms
-from shoestring.objectives.randomness import folded, uniforms
+from shoestring.objectives.randomness import folded, uniforms, uniforms_at
 from shoestring.objectives.validation import Window, Windows
 from shoestring.protocols import MicroBatches, Term, Validation
 from shoestring.settings.schema import Settings
@@ -57,8 +57,8 @@ def framed_pairs(text: np.ndarray, keys: np.ndarray, length: int, vocab: Vocabul
         first, second = _two_parts(row, room, aim, split, vocab)
         label = int(swap < 0.5) if len(second) else NO_TARGET
         first, second = (second, first) if label == 1 else (first, second)
-        tail = [*second, vocab.separator] if len(second) else []
-        tokens = [vocab.start, *first, vocab.separator, *tail]
+        tail = (second, [vocab.separator]) if len(second) else ()
+        tokens = np.concatenate(([vocab.start], first, [vocab.separator], *tail))
         ids[index, : len(tokens)] = tokens
         facts[:, index, 0] = len(tokens), len(first) + 2, label
     return Framed(ids, facts[0], facts[1], facts[2, :, 0])
@@ -189,7 +189,7 @@ def choose(
     """Up to `counts` tokens of each row. Special tokens are never chosen."""
     is_text, order = vocab.is_text[rows], uniforms(keys, rows.shape[1], purpose=1)
     if masking == "tokens":
-        return is_text & (_ranks(order, is_text) < counts[:, None])
+        return _lowest(np.where(is_text, order, np.inf), counts[:, None])[0]
     sizes = 1 + np.searchsorted(_UP_TO_WORDS[masking], uniforms(keys, rows.shape[1], purpose=2))
     each_row = zip(vocab.starts_word(rows), is_text, order, sizes, counts, strict=True)
     return np.array([_runs_of_words(*row) for row in each_row])
@@ -198,9 +198,12 @@ def choose(
 def hide(rows: np.ndarray, chosen: np.ndarray, keys: np.ndarray, vocab: Vocabulary) -> np.ndarray:
     """Of k chosen, round(.8k) become the mask, up to round(.9k) random, and the rest stay."""
     counts = chosen.sum(axis=1, keepdims=True)
-    ranks = _ranks(uniforms(keys, rows.shape[1], purpose=3), chosen)
-    masked, changed = ranks < np.round(0.8 * counts), ranks < np.round(0.9 * counts)
-    return _replaced(rows, masked, changed, uniforms(keys, rows.shape[1], purpose=4), vocab)
+    order, hidden = np.full(rows.shape, np.inf), rows.copy()
+    order[chosen] = uniforms_at(keys, chosen, purpose=3)
+    masked, changed = _lowest(order, np.round(counts * [0.8, 0.9]).astype(int))
+    swapped = changed & ~masked
+    hidden[swapped] = _random_ids(uniforms_at(keys, swapped, purpose=4), vocab)
+    return np.where(masked, vocab.mask, hidden)
 
 
 def hide_by_place(
@@ -209,19 +212,18 @@ def hide_by_place(
     """For validation: each token's fate follows from where it stands in the text, and no more."""
     fate, pick = np.moveaxis(uniforms(places, 2, purpose=5), -1, 0)
     fate = np.where(vocab.is_text[rows], fate * (places != 1), 1.0)  # the first always counts
-    return _replaced(rows, fate < 0.8 * rate, fate < 0.9 * rate, pick, vocab), fate < rate
+    changed = np.where(fate < 0.9 * rate, _random_ids(pick, vocab), rows)
+    return np.where(fate < 0.8 * rate, vocab.mask, changed), fate < rate
 
 
-def _replaced(
-    rows: np.ndarray, masked: np.ndarray, changed: np.ndarray, picks: np.ndarray, vocab: Vocabulary
-) -> np.ndarray:
-    random = vocab.text_ids[(picks * len(vocab.text_ids)).astype(np.int64)]
-    return np.where(masked, vocab.mask, np.where(changed, random, rows))
+def _random_ids(draws: np.ndarray, vocab: Vocabulary) -> np.ndarray:
+    return vocab.text_ids[(draws * len(vocab.text_ids)).astype(np.int64)]
 
 
-def _ranks(order: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """The others come last."""
-    return np.where(among, order, 2.0).argsort(axis=1).argsort(axis=1)
+def _lowest(order: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each column of `counts`, where that many of each row's lowest finite values are."""
+    ranked = np.pad(np.sort(order, axis=1), [(0, 0), (0, 1)], constant_values=np.inf)
+    return order < np.take_along_axis(ranked, counts, axis=1).T[..., None]
 
 
 def _runs_of_words(

@@ -28,7 +28,18 @@ def branches(keys: np.ndarray, count: int, purpose: int) -> np.ndarray:
 
 
 def uniforms(keys: np.ndarray, count: int, purpose: int) -> np.ndarray:
-    return (branches(keys, count, purpose) >> np.uint64(11)) / 2**53
+    return _as_uniform(branches(keys, count, purpose))
+
+
+def uniforms_at(keys: np.ndarray, where: np.ndarray, purpose: int) -> np.ndarray:
+    """`uniforms(...)[where]` for a key per row, without drawing the others."""
+    rows, columns = np.divmod(np.flatnonzero(where), where.shape[1])
+    steps = columns.astype(np.uint64) + np.uint64(purpose << 32)
+    return _as_uniform(scramble(scramble(keys.astype(np.uint64))[rows] + steps))
+
+
+def _as_uniform(bits: np.ndarray) -> np.ndarray:
+    return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
 def folded(examples: np.ndarray, pieces: int, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -114,6 +114,7 @@ class Muon(torch.optim.Optimizer):
             state, momentum = self.state.get(weight, {}), group["momentum"]
             if (step := state.get("step", 0)) < self._ramp and momentum > 0.85:
                 momentum = 0.85 + (momentum - 0.85) * step / self._ramp
+            assert weight.grad is not None
             tensors = (weight, weight.grad, state.get("momentum", weight.grad))
             for parts in zip(*(t.split(group["parts"] or len(t)) for t in tensors), strict=True):
                 kind = _Kind(parts[0].shape, group["lr"], group["weight_decay"], momentum)

@@ -157,11 +157,11 @@ def _text(request: Request, tokens: float | None) -> tuple[Request, float, str]:
         return request, len(store.train.tokens), "the prepared corpus's tokens"
     if not names and request.settings.required_budget().unit != "epochs":
         return request, AMPLE_TOKENS, "text enough to read none twice"
-    size = open_corpus(request.settings).likely_bytes() if names else math.inf
-    if not 0 < size < math.inf:
+    text_bytes = open_corpus(request.settings).likely_bytes() if names else math.inf
+    if not 0 < text_bytes < math.inf:
         raise InputError("The size of the text is unknown. Give it, as in --corpus-tokens 100B.")
     about = f"{BYTES_PER_TOKEN} bytes to a token, and a size of text guessed from the files' sizes"
-    return request, max(1, size / BYTES_PER_TOKEN), about
+    return request, max(1, text_bytes / BYTES_PER_TOKEN), about
 
 
 def _assumptions(cluster: _Cluster, plan: Plan, seconds: float) -> list[str]:

@@ -19,7 +19,7 @@ from shoestring.settings.architecture import DESIGNS, Architecture, TaskCard
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tasks.base import task_spec
+from shoestring.tasks.base import fitting_eval_batch, task_spec
 from shoestring.tasks.classification import SequenceTask
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.tasks.examples import TaskData
@@ -48,6 +48,8 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     config = replace(config, length=max(config.length, length)) if config.window else config
     config = spec.module.with_head(config, data)
     require_memory(settings, config, hardware)
+    if hardware.is_accelerator and "eval.batch" not in request.given:
+        settings = updated(settings, {"eval.batch": fitting_eval_batch(config, settings, hardware)})
     held_out, labels = sum(map(len, data.valid.values())), ", ".join(data.labels[:12])
     description = (
         f"Budget    {settings.budget} on {hardware}\n"

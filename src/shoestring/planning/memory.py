@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shoestring.budget.flops import block_weights
-from shoestring.devices import BACKENDS, host_memory
+from shoestring.devices import CUDA, host_memory
 from shoestring.distributed.device import DTYPES, Hardware
 from shoestring.errors import InputError
 from shoestring.objectives.base import objective_spec, text_tokens
@@ -141,5 +141,5 @@ def peak_memory(
         per_token += (3 if compiled else 4) * size * config.feed_forward
         kept = 2 if settings.parallel.recompute else config.layers
         tokens = rows * (length * kept + targets * config.decoder_layers)
-        logits = min(rows * targets * config.vocab_size, BACKENDS["cuda"].logits_per_chunk)
+        logits = min(rows * targets * config.vocab_size, CUDA.logits_per_chunk)
         return state + per_token * tokens + logits * (2 * size if compiled else size + 8)

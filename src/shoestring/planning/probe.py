@@ -20,7 +20,7 @@ from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
 from shoestring.models.init import init_model
 from shoestring.objectives.base import objective_spec, text_tokens, with_heads_of
-from shoestring.planning.memory import memory_shortage
+from shoestring.planning.memory import memory_shortage, peak_memory
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import recording
@@ -56,18 +56,25 @@ class _Timing(NamedTuple):
 
 def flops_per_second(settings: Settings, hardware: Hardware) -> float:
     """Over a whole run, by all the processes. Only this one is timed."""
-    if memory_shortage(
-        settings, settings.architecture(), alone := replace(hardware, group=SINGLE_PROCESS)
-    ):
+    alone, processes = replace(hardware, group=SINGLE_PROCESS), hardware.group.world_size
+    if not _fits_alone(settings, alone):
         log.info("The model is too large to time here, so its speed is taken from a small one.")
         settings = updated(settings, _SMALL_MODEL)
     timed = updated(settings, {"data.length": min(settings.data.length, _LONGEST_ROW)})
-    timing, processes = _timing(timed, alone), hardware.group.world_size
+    timing = _timing(timed, alone)
     scale = settings.data.length / timed.data.length / processes
     return processes * fmean(
         rows * timing.row_flops / (rows * timing.row_seconds + timing.step_seconds)
         for rows in (plan.rows * scale for plan in sample_plans(settings))
     )
+
+
+def _fits_alone(settings: Settings, alone: Hardware) -> bool:
+    """A run that FSDP spreads over several devices may not."""
+    config = settings.architecture()
+    least = peak_memory(settings, config, 1, precision=alone.precision, compiled=False)
+    is_too_large = alone.is_accelerator and least > alone.free_memory()
+    return not (is_too_large or memory_shortage(settings, config, alone))
 
 
 def _timing(settings: Settings, hardware: Hardware) -> _Timing:

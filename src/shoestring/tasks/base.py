@@ -35,7 +35,7 @@ class FinetuneTask(TrainModule):
     def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model)
         self.settings, self.tokenizer = settings, tokenizer
-        self.vocab, self._eval_batch = Vocabulary.of(tokenizer), settings.eval.batch
+        self.vocab, _ = Vocabulary.of(tokenizer), settings.eval.batch  # so that it counts as used
         self._mask_rate = 0 if model.config.family_spec.generates else settings.task.mask_rate
         self.register_buffer("is_text", torch.tensor(self.vocab.is_text), persistent=False)
 
@@ -107,7 +107,7 @@ class FinetuneTask(TrainModule):
 
     def by_length(self, examples: Sequence[Encoded]) -> Iterator[tuple[Any, list[int]]]:
         """Batches for scoring, each with the places of its rows."""
-        size = self._eval_batch
+        size = self.settings.eval.batch
         order = sorted(range(len(examples)), key=lambda place: -len(examples[place].ids))
         for places in (order[start : start + size] for start in range(0, len(order), size)):
             yield self.batch([examples[place] for place in places]), places

@@ -101,7 +101,11 @@ class FinetuneDataModule:
     def rehearsals(
         self, settings: Settings, processes: int
     ) -> list[tuple[list[Encoded], UpdatePlan]]:
-        return [(self._train[:2], UpdatePlan(0, 0.0, 0.0, 2, 2, settings.data.length))]
+        rows, micro = self._train[:2], 2
+        if processes > 1 and settings.device != "cpu":  # they cannot survive a later shortage
+            micro = min(settings.batch.micro, math.ceil(settings.batch.size / processes))
+            rows = [max(self._train, key=lambda example: len(example.ids))] * (micro * processes)
+        return [(rows, UpdatePlan(0, 0.0, 0.0, max(2, len(rows)), micro, settings.data.length))]
 
     def sizes(self) -> dict[str, int]:
         valid = [example for part in self._valid.values() for example in part]

@@ -145,7 +145,7 @@ class Tagging(FinetuneTask):
         )
 
     def _logits(self, batch: TaggedBatch) -> Tensor:
-        rows = len(batch.inputs) if self.training else self._eval_batch
+        rows = len(batch.inputs) if self.training else self.settings.eval.batch
         parts = zip(
             self.masked(batch.inputs).split(rows), batch.attention_mask.split(rows), strict=True
         )
