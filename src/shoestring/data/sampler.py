@@ -14,6 +14,10 @@ from shoestring.tokenizer.tokenizer import Tokenizer
 
 _PERIOD = 10_000  # rows, about
 _CHUNK = 2**22  # tokens
+_GOLDEN, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_MIXING = [
+    (*map(np.uint64, pair),) for pair in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+]
 
 
 class Rows:
@@ -71,14 +75,15 @@ def shuffled(places: np.ndarray, size: int, key: int | np.ndarray) -> np.ndarray
     """
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    keys = np.broadcast_to(np.asarray(key, dtype=np.uint64), places.shape)
+    keys = [np.broadcast_to(np.asarray(key, dtype=np.uint64), places.shape)]
+    for _ in range(6):
+        keys.append(scramble(keys[-1]))
+    round_keys = np.stack(keys[1:])
     values = places.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
         left, right = values[pending] >> half, values[pending] & mask
-        round_key = keys[pending]
-        for _ in range(6):
-            round_key = scramble(round_key)
+        for round_key in round_keys[:, pending]:
             left, right = right, left ^ (scramble(right + round_key) & mask)
         values[pending] = left << half | right
         pending = pending[values[pending] >= size]
@@ -87,11 +92,11 @@ def shuffled(places: np.ndarray, size: int, key: int | np.ndarray) -> np.ndarray
 
 def scramble(values: np.ndarray) -> np.ndarray:
     """SplitMix64's mixing step. Unlike a library's generator, it can never change under us."""
-    values = values + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        values ^= values >> np.uint64(shift)
-        values *= np.uint64(factor)
-    values ^= values >> np.uint64(31)
+    values = values + _GOLDEN
+    for shift, factor in _MIXING:
+        values ^= values >> shift
+        values *= factor
+    values ^= values >> _LAST_SHIFT
     return values
 
 

@@ -20,7 +20,7 @@ from shoestring.objectives.base import (
     text_tokens,
 )
 from shoestring.objectives.loss import Candidates, token_terms
-from shoestring.objectives.randomness import folded, uniforms, uniforms_at
+from shoestring.objectives.randomness import folded, lowest, uniforms, uniforms_at
 from shoestring.objectives.validation import Window, Windows
 from shoestring.protocols import MicroBatches, Term, Validation
 from shoestring.settings.schema import Settings
@@ -39,9 +39,9 @@ class Framed(NamedTuple):
 
 def framed(text: np.ndarray, sizes: np.ndarray, vocab: Vocabulary) -> Framed:
     """CLS text SEP"""
-    ids, places = np.pad(text, [(0, 0), (1, 1)]), np.arange(text.shape[1] + 2)
-    ids = np.where(places > sizes, vocab.pad, ids)
-    ids = np.where(places == sizes + 1, vocab.separator, ids)
+    ids = np.pad(text, [(0, 0), (1, 1)])
+    ids[np.arange(ids.shape[1]) > sizes] = vocab.pad
+    np.put_along_axis(ids, sizes + 1, vocab.separator, axis=1)
     ids[:, 0] = vocab.start
     return Framed(ids, sizes + 2)
 
@@ -189,7 +189,7 @@ def choose(
     """Up to `counts` tokens of each row. Special tokens are never chosen."""
     is_text, order = vocab.is_text[rows], uniforms(keys, rows.shape[1], purpose=1)
     if masking == "tokens":
-        return _lowest(np.where(is_text, order, np.inf), counts[:, None])[0]
+        return lowest(np.where(is_text, order, np.inf), counts[:, None])[0]
     sizes = 1 + np.searchsorted(_UP_TO_WORDS[masking], uniforms(keys, rows.shape[1], purpose=2))
     each_row = zip(vocab.starts_word(rows), is_text, order, sizes, counts, strict=True)
     return np.array([_runs_of_words(*row) for row in each_row])
@@ -200,7 +200,7 @@ def hide(rows: np.ndarray, chosen: np.ndarray, keys: np.ndarray, vocab: Vocabula
     counts = chosen.sum(axis=1, keepdims=True)
     order, hidden = np.full(rows.shape, np.inf), rows.copy()
     order[chosen] = uniforms_at(keys, chosen, purpose=3)
-    masked, changed = _lowest(order, np.round(counts * [0.8, 0.9]).astype(int))
+    masked, changed = lowest(order, np.round(counts * [0.8, 0.9]).astype(int))
     swapped = changed & ~masked
     hidden[swapped] = _random_ids(uniforms_at(keys, swapped, purpose=4), vocab)
     return np.where(masked, vocab.mask, hidden)
@@ -218,12 +218,6 @@ def hide_by_place(
 
 def _random_ids(draws: np.ndarray, vocab: Vocabulary) -> np.ndarray:
     return vocab.text_ids[(draws * len(vocab.text_ids)).astype(np.int64)]
-
-
-def _lowest(order: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """For each column of `counts`, where that many of each row's lowest finite values are."""
-    ranked = np.pad(np.sort(order, axis=1), [(0, 0), (0, 1)], constant_values=np.inf)
-    return order < np.take_along_axis(ranked, counts, axis=1).T[..., None]
 
 
 def _runs_of_words(

@@ -42,10 +42,16 @@ def _as_uniform(bits: np.ndarray) -> np.ndarray:
     return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
+def lowest(order: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each column of `counts`, where that many of each row's lowest finite values are."""
+    ranked = np.pad(np.sort(order, axis=1), [(0, 0), (0, 1)], constant_values=np.inf)
+    return order < np.take_along_axis(ranked, counts, axis=1).T[..., None]
+
+
 def folded(examples: np.ndarray, pieces: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Evenly spaced pieces of each example's text, with a key for each."""
     text = examples[:, :-1]
     size = min(size, text.shape[1])
     starts = np.linspace(0, text.shape[1] - size, pieces).astype(np.int64)
-    rows = text[:, starts[:, None] + np.arange(size)].reshape(-1, size)
+    rows = np.stack([text[:, start : start + size] for start in starts], axis=1).reshape(-1, size)
     return rows, branches(examples[:, -1], pieces, purpose=0).ravel()

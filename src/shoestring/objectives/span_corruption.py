@@ -15,7 +15,7 @@ from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
 from shoestring.objectives.base import NO_TARGET, Objective, ObjectiveSpec, Sizing, noise_rate
 from shoestring.objectives.loss import Candidates, token_terms
-from shoestring.objectives.randomness import folded, uniforms
+from shoestring.objectives.randomness import folded, lowest, uniforms
 from shoestring.objectives.validation import Window, Windows
 from shoestring.protocols import MicroBatches, Term, Validation
 from shoestring.settings.schema import Settings
@@ -134,16 +134,13 @@ def corrupt(
     kept = _random_parts(spans.raw - spans.noise, spans.number, keys, purpose=7)
     noise = _random_parts(spans.noise, spans.number, keys, purpose=8)
     parts = np.stack([kept, noise], axis=2).ravel()
-    numbers = np.tile(np.arange(2 * spans.number), len(text)).repeat(parts).reshape(text.shape)
-    is_noise = numbers % 2 == 1
-    opens = is_noise & (np.diff(numbers, prepend=-1) > 0)
-    sentinels = vocab.sentinels[numbers // 2]
-    inputs = np.where(opens, sentinels, text)[opens | ~is_noise]
-    targets = np.stack([sentinels, text], axis=2)[np.stack([opens, is_noise], axis=2)]
+    is_noise = (np.arange(len(parts)) % 2 == 1).repeat(parts)
+    tokens, sentinels = text.ravel(), np.tile(vocab.sentinels[: spans.number], len(text))
+    inputs = np.insert(tokens[~is_noise], kept.cumsum(), sentinels)  # after each kept part
+    targets = np.insert(tokens[is_noise], noise.cumsum() - noise.ravel(), sentinels)
     end = np.full((len(text), 1), vocab.end)
-    return np.hstack([inputs.reshape(len(text), -1), end]), np.hstack(
-        [targets.reshape(len(text), -1), end]
-    )
+    inputs, targets = (np.hstack([ids.reshape(len(text), -1), end]) for ids in (inputs, targets))
+    return inputs, targets
 
 
 def held_out_spans(settings: Settings) -> Spans:
@@ -165,8 +162,9 @@ def require_sentinels(spans: Spans, vocab: Vocabulary) -> None:
 
 def _random_parts(total: int, count: int, keys: np.ndarray, purpose: int) -> np.ndarray:
     """For each key, `count` positive sizes that add up to `total`."""
-    cuts = uniforms(keys, max(0, total - 1), purpose).argsort(axis=1)[:, : count - 1] + 1
-    return np.diff(np.sort(cuts, axis=1), prepend=0, append=total)
+    is_cut = lowest(uniforms(keys, max(0, total - 1), purpose), np.full((len(keys), 1), count - 1))
+    cuts = is_cut[0].nonzero()[1].reshape(len(keys), count - 1) + 1
+    return np.diff(cuts, prepend=0, append=total)
 
 
 def _padded(rows: tuple[np.ndarray, ...]) -> np.ndarray:
