@@ -62,7 +62,7 @@ def evaluate(
         raise InputError(f"--per-token is for plain text. Leave it out, or --task {task}.")
     if is_zero_shot:
         return _evaluate_zero_shot(os.fspath(model), str(task), request)
-    from shoestring.checkpoint.load_model import open_model
+    from shoestring.checkpoint.load_model import open_model, require_token_head
     from shoestring.inference.evaluate import corpus_losses, score_text
     from shoestring.inference.predict import score_task
 
@@ -72,8 +72,8 @@ def evaluate(
         is_task = request.settings.task.name or network.config.labels or network.config.task
         if is_task and not per_token:
             return score_task(network, tokenizer, name, request).as_json()
-        if not (network.config.token_head or (network.config.is_embedder and not per_token)):
-            raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
+        if per_token or not network.config.is_embedder:
+            require_token_head(network.config, name)
         tokens = (
             {"tokens": corpus_losses(network, tokenizer, request.settings)} if per_token else {}
         )

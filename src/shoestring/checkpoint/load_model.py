@@ -19,6 +19,7 @@ from shoestring.hub.formats.base import Weights
 from shoestring.hub.sentence import Pipeline, framing_of, read_pipeline
 from shoestring.models.init import model_from_weights
 from shoestring.models.transformer import Transformer
+from shoestring.settings.architecture import Architecture
 from shoestring.tokenizer import load as tokenizer_files
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.download import download
@@ -40,14 +41,17 @@ def open_model(name: str, quiet: bool = False) -> tuple[Transformer, Tokenizer]:
 
 def open_language_model(name: str) -> tuple[Transformer, Tokenizer]:
     model, tokenizer = open_model(name)
-    if model.config.is_embedder:
-        raise InputError(
-            f"{name} has no head that predicts tokens. It serves `shoestring embed` and "
-            "`finetune`; to fill masks, train with --recipe encoder."
-        )
-    if not model.config.token_head:
-        raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
+    require_token_head(model.config, name)
     return model, tokenizer
+
+
+def require_token_head(config: Architecture, name: str) -> None:
+    if config.token_head:
+        return
+    remedy = "Name a pretrained model."
+    if config.is_embedder:
+        remedy = "It serves `shoestring embed` and `finetune`; to fill masks, train an `encoder`."
+    raise InputError(f"{name} has no head that predicts tokens. {remedy}")
 
 
 def open_sentence_encoder(name: str) -> tuple[Transformer, Tokenizer, Pipeline]:

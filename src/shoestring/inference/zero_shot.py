@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoestring.checkpoint.load_model import require_token_head
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
@@ -61,8 +62,7 @@ def require_scorable(config: Architecture, name: str, task: str) -> None:
             f"{name} is an encoder-decoder, which gives no likelihood of a text. For --task "
             f"{task}, name a decoder{'' if task == 'lambada' else ' or an encoder'}."
         )
-    if not config.token_head:
-        raise InputError(f"{name} has no head that predicts tokens. Name a model that has one.")
+    require_token_head(config, name)
     if task == "lambada" and not config.causal:
         raise InputError(
             f"{name} is an encoder: its masks would give away the length of the last word. For "

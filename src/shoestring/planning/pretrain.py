@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from shoestring.budget.plans import count_updates
-from shoestring.checkpoint.load_model import open_model
+from shoestring.checkpoint.load_model import open_model, require_token_head
 from shoestring.data.sampler import require_rows, training_rows
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
@@ -259,8 +259,8 @@ def fitted_to(request: Request, config: Architecture) -> Request:
     if not DESIGNS[config.design].sentence_order:
         gentle["objective.sentence_order"] = False
     request = replace(Request.gather({}, overrides=gentle | given | decided), given=given)
-    if config.labels or (objective_spec(request.settings).token_head and not config.token_head):
-        raise InputError(f"{name} has no head that predicts tokens. Name a pretrained model.")
+    if config.labels or objective_spec(request.settings).token_head:
+        require_token_head(config, str(name))
     return request
 
 

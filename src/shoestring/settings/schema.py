@@ -446,7 +446,7 @@ class Settings(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Type of matrix products in training. `auto`: `bf16` where native, else `fp16` on CUDA."""
     compile: Annotated[Literal["auto", "true", "false"], BeforeValidator(as_word)] = "auto"
-    """`auto` compiles the blocks for runs of 90 s or more, except on a CPU with our kernels."""
+    """`auto` compiles for runs of 90 s or more, except on a CPU with our kernels."""
     model: ModelSettings = ModelSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     task: TaskSettings = TaskSettings()
