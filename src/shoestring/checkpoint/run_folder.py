@@ -20,7 +20,6 @@ from shoestring.tokenizer.tokenizer import END_OF_TEXT, Tokenizer
 from shoestring.utils.files import LOCK, read_json, remove, write_json, write_text
 
 VERSION = 1
-NEW_FOLDER = "Choose another folder with --out."
 
 
 class RunFolder:

@@ -185,7 +185,7 @@ def _read(
     scratch = folder / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     with Journal(folder, FILES) as journal:
-        start = {"parts": 0, "counts": [0] * len(sources)} | journal.state
+        start: dict[str, Any] = {"parts": 0, "counts": [0] * len(sources)} | journal.state
         sizes, rest = [part.stored_bytes() for _, part in parts], parts[start["parts"] :]
         meter = Meter("Reading", sum(sizes), sum(sizes[: start["parts"]]))
         reading = Reading(data, Counter(start.pop("dropped", {})), start.pop("notes", {}), meter)

@@ -40,12 +40,13 @@ def fit_corpus(
     request: Request,
     measure: Measure = lambda _, resources: resources,
     tokenizer: Tokenizer | None = None,
+    runs: float = 1,
 ) -> Fitted:
     """Settle the vocabulary on a guess at the corpus's tokens, then count them.
 
-    `measure` adds what is known of the hardware.
+    `measure` adds what is known of the hardware. There is text for that many `runs`.
     """
-    return _fit(*_opened(request, tokenizer), measure)
+    return _fit(*_opened(request, tokenizer), measure, runs)
 
 
 def tokenize_corpus(request: Request, measure: Measure) -> TokenStore:
@@ -69,7 +70,7 @@ def _opened(request: Request, tokenizer: Tokenizer | None) -> tuple[Request, Cor
     return request, corpus
 
 
-def _fit(request: Request, corpus: Corpus, measure: Measure) -> Fitted:
+def _fit(request: Request, corpus: Corpus, measure: Measure, runs: float = 1) -> Fitted:
     from shoestring.planning.sizing import Resources, size_run
 
     def sized(size: float) -> tuple[Settings, Resources]:
@@ -80,7 +81,7 @@ def _fit(request: Request, corpus: Corpus, measure: Measure) -> Fitted:
         identity, size = corpus.read(request.settings.data.max_bytes)
         settings, resources = sized(size)
     else:
-        needed = _tokens_needed(*sized(min(corpus.likely_bytes(), _ENDLESS)))
+        needed = runs * _tokens_needed(*sized(min(corpus.likely_bytes(), _ENDLESS)))
         limit = _with_spare(needed * _BYTES_PER_TOKEN)
         identity, size = corpus.read(limit)
         settings, resources = sized(size)

@@ -109,8 +109,13 @@ class Plan:
         )
 
 
-def plan_pretraining(request: Request, hardware: Hardware, must_fit: bool = True) -> Planned[Plan]:
-    """Without `must_fit`, a run that is too large for this machine gets only a warning."""
+def plan_pretraining(
+    request: Request, hardware: Hardware, must_fit: bool = True, text_for: float = 1
+) -> Planned[Plan]:
+    """Without `must_fit`, a run that is too large for this machine gets only a warning.
+
+    As much text is tokenized as `text_for` such runs would read.
+    """
     source = tokenizer = None
     if request.settings.prices:
         request = for_prices(request)
@@ -119,7 +124,7 @@ def plan_pretraining(request: Request, hardware: Hardware, must_fit: bool = True
         source, request = model.config, fitted_to(request, model.config)
         del model
     request, resources, store, identity = fit_corpus(
-        request, partial(measured, hardware), tokenizer
+        request, partial(measured, hardware), tokenizer, text_for
     )
     settings = size_run(request, resources)
     require_rows(store, text_tokens(settings))

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from shoestring.budget.prices import Prices
 from shoestring.checkpoint.load_model import model_identity
-from shoestring.checkpoint.run_folder import NEW_FOLDER, RunFolder
+from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.settings.keys import Flat, as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TOKENIZER_KINDS, Settings
 from shoestring.tokenizer.load import open_tokenizer
-from shoestring.utils.files import fingerprint
+from shoestring.utils.files import NEW_FOLDER, fingerprint
 from shoestring.utils.units import parse_budget
 
 # These change where and how a run is computed or watched, not what it is. Text goes by content.

@@ -20,20 +20,18 @@ from shoestring.data.token_store import (
 from shoestring.errors import InputError
 from shoestring.planning.corpus import Fitted, fit_corpus, tokenize_corpus
 from shoestring.settings.request import Request
-from shoestring.utils.files import atomic_directory, require_vacant, writing
+from shoestring.utils.files import NEW_FOLDER, atomic_directory, require_vacant, writing
 
 if TYPE_CHECKING:  # torch takes seconds to import, and only sizing a run needs it
     from shoestring.planning.sizing import Resources
 
 log = logging.getLogger(__name__)
 
-_NEW_FOLDER = "Choose another folder with --out."
-
 
 def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]:
     settings = request.settings
     if not is_token_store(out):
-        require_vacant(out, _NEW_FOLDER)
+        require_vacant(out, NEW_FOLDER)
     if settings.valid and len(settings.corpus) == 1 and is_token_store(Path(settings.corpus[0])):
         raise InputError("The corpus is prepared already. Give --valid to `train` instead.")
     fitted = fit_corpus(request, _measured) if examples else None
@@ -83,9 +81,7 @@ def _require_same_corpus(out: Path, store: TokenStore) -> None:
             ) from None
         return
     if _essence(manifest) != _essence(store.manifest):
-        raise InputError(
-            f"{out} holds a corpus prepared from other text or settings. {_NEW_FOLDER}"
-        )
+        raise InputError(f"{out} holds a corpus prepared from other text or settings. {NEW_FOLDER}")
 
 
 def _essence(manifest: Manifest) -> dict[str, object]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from shoestring.budget.prices import Prices
-from shoestring.checkpoint.run_folder import NEW_FOLDER, RunFolder
+from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.data.corpus import open_corpus
 from shoestring.data.reading.hub_datasets import revisions
 from shoestring.distributed.device import Hardware
@@ -34,7 +34,7 @@ from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import task_spec
 from shoestring.tasks.data_module import FinetuneDataModule
-from shoestring.utils.files import require_vacant, sync, write_json
+from shoestring.utils.files import NEW_FOLDER, require_vacant, sync, write_json
 from shoestring.utils.units import Amount
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import replace
 from statistics import fmean, median
 
-from shoestring.checkpoint.run_folder import NEW_FOLDER, VERSION, Run, RunFolder
+from shoestring.checkpoint.run_folder import VERSION, Run, RunFolder
 from shoestring.distributed.group import init_process_group
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
@@ -15,7 +15,7 @@ from shoestring.runs.identity import default_folder
 from shoestring.runs.train import Command, train_run
 from shoestring.settings.request import Request
 from shoestring.tasks.base import task_spec
-from shoestring.utils.files import require_vacant, write_json
+from shoestring.utils.files import NEW_FOLDER, require_vacant, write_json
 
 log = logging.getLogger(__name__)
 

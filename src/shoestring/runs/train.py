@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.checkpoint.gather import unshard
-from shoestring.checkpoint.run_folder import NEW_FOLDER, VERSION, Run, RunFolder
+from shoestring.checkpoint.run_folder import VERSION, Run, RunFolder
 from shoestring.distributed.group import SINGLE_PROCESS, init_process_group, reporting_lost_contact
 from shoestring.distributed.out_of_memory import reporting_shortage
 from shoestring.engine.diagnostics import Diagnostics
@@ -42,7 +42,7 @@ from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import Reads, recording
-from shoestring.utils.files import file_sha256, require_vacant, write_json
+from shoestring.utils.files import NEW_FOLDER, file_sha256, require_vacant, write_json
 from shoestring.utils.signals import Control, failing_after, stopping_on_signals
 from shoestring.utils.units import Amount
 

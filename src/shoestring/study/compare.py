@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 from filelock import FileLock
 
 from shoestring.checkpoint.load_model import open_model
-from shoestring.checkpoint.run_folder import NEW_FOLDER, RunFolder
+from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
 from shoestring.inference.zero_shot import score_zero_shot
@@ -26,7 +26,14 @@ from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.study.design import design
 from shoestring.study.records import ComparisonRecord, ScoresRecord
-from shoestring.utils.files import LOCK, fingerprint, read_json, require_vacant, write_json
+from shoestring.utils.files import (
+    LOCK,
+    NEW_FOLDER,
+    fingerprint,
+    read_json,
+    require_vacant,
+    write_json,
+)
 from shoestring.utils.units import counted, format_duration
 
 log = logging.getLogger(__name__)

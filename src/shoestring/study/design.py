@@ -21,6 +21,7 @@ _TEXT = ("data.vocab_size", "data.length", "data.max_bytes", "from_model")
 _SAME = (*_TEXT, "model.width", "model.layers", "batch.size")
 _WITH_WIDTH = ("model.heads", "model.feed_forward")
 _OVERHEAD = 5.0  # seconds for each run's set-up, scoring and export
+_FASTEST_VARIANT = 2.5  # times the baseline's tokens. All share one text, which none should repeat
 
 
 def design(
@@ -40,7 +41,7 @@ def design(
             try:
                 one = Request.gather({}, overrides=asked)
                 hardware = Hardware.choose(one.settings)
-                planned = plan_pretraining(one, hardware)
+                planned = plan_pretraining(one, hardware, text_for=_FASTEST_VARIANT)
                 if task:
                     _require_suited(planned.config, task)
             except InputError as error:

@@ -17,6 +17,7 @@ from typing import Any, cast
 from shoestring.errors import InputError, ShoestringError
 
 PathLike = str | os.PathLike[str]
+NEW_FOLDER = "Choose another folder with --out."
 PARTIAL, LOCK = ".partial", ".lock"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
