@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from typing import NamedTuple
@@ -8,10 +9,16 @@ from support import ALICE, TINY
 
 import shoestring
 from shoestring.cli.app import run
+from shoestring.inference import generate
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+generate.SAMPLE_TOKENS = 8  # or the closing sample would take a third of every tiny run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

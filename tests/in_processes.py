@@ -28,6 +28,7 @@ from shoestring.distributed.dtensor import full_tensor, local
 from shoestring.distributed.group import init_process_group
 from shoestring.engine.step import TrainStep, build_train_step
 from shoestring.engine.stopwatch import Stopwatch
+from shoestring.inference import generate
 from shoestring.models.init import init_model
 from shoestring.objectives.base import objective_spec
 from shoestring.objectives.causal_lm import CausalLM
@@ -38,6 +39,7 @@ from shoestring.settings.keys import build
 from shoestring.tokenizer.special_tokens import Vocabulary
 
 RANK = int(os.environ.get("RANK", "0"))
+generate.SAMPLE_TOKENS = 8  # as in conftest.py
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 

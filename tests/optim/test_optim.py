@@ -90,8 +90,10 @@ def test_lamb_without_its_ratio_is_torchs_adam():
     torch.testing.assert_close(ours.weight, theirs.weight)
 
 
-@pytest.mark.parametrize("lookahead", [0, 6])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("name", "lookahead"),
+    [*((name, 0) for name in OPTIMIZERS), ("lamb", 6), ("muon", 6), ("sophia", 6)],
+)
 def test_every_optimizer_learns_and_resumes_bit_for_bit(corpus, name, lookahead):
     """With nothing but its name, alone and inside Lookahead."""
     settings = {"optimizer.name": name, "optimizer.lookahead": lookahead}

@@ -13,6 +13,7 @@ from shoestring.models.transformer import Transformer
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
+SAMPLE_TOKENS = 80
 _MASK = re.compile(r"\[MASK\]|<mask>")
 
 
@@ -50,7 +51,7 @@ def sample_text(model: Transformer, tokenizer: Tokenizer, prompt: str | None) ->
         prompt += " [MASK]"
     try:
         return generate_text(
-            model, tokenizer, prompt, 80, SamplingConfig(family.temperature, 50, 1.0, 0)
+            model, tokenizer, prompt, SAMPLE_TOKENS, SamplingConfig(family.temperature, 50, 1.0, 0)
         )
     except InputError as error:
         return f"Setting log.prompt: {error}"
