@@ -19,10 +19,12 @@ TOKENIZER = train_tokenizer([ALICE[:30_000]], 512)
 WORDS = ["she", "was", "the", "and", "little", "down", "very", "said", "to", "it", "Alice", "of"]
 
 
-def tune(task, rows, valid, budget, settings=None, out="run"):
+def tune(task, rows, valid, budget, settings=None, out="run", table_size=1):
     torch.manual_seed(0)
     sizes = tiny_settings(**{"model.design": "modernbert", "model.feed_forward": 64})
-    save_model(Path("base"), init_model(sizes.architecture(512), "fan_in"), TOKENIZER)
+    model = init_model(sizes.architecture(512), "fan_in")
+    model.embedding.tokens.weight.data *= table_size
+    save_model(Path("base"), model, TOKENIZER)
     settings = {"device": "cpu", "precision": "fp32"} | (settings or {})
     more = {"valid": write_rows("valid.jsonl", valid), "out": out, "quiet": True}
     data = write_rows("train.jsonl", rows)
@@ -82,3 +84,10 @@ def test_the_weights_that_scored_best_are_exported():
     assert shoestring.evaluate(best, "valid.jsonl")["macro_f1"] == max(seen) > seen[-1]
     assert best.summary["valid"]["macro_f1"] == max(seen)
     assert shoestring.evaluate(last, "valid.jsonl")["macro_f1"] == seen[-1]
+
+
+def test_fine_tuning_is_the_same_whatever_size_pretraining_left_the_table():
+    """A norm follows the table, so a table 100 times as large is the same model."""
+    rows = [{"sentence1": a, "sentence2": b, "score": len(a + b)} for a in WORDS for b in WORDS]
+    usual, large = (tune("regress", rows, rows, "8steps", None, f"x{n}", n) for n in (1, 100))
+    assert large.summary["valid"]["loss"] == pytest.approx(usual.summary["valid"]["loss"], rel=0.01)

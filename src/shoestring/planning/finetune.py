@@ -37,7 +37,7 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     model, tokenizer = open_model(name)
     request = fitted_to_task(request, model.config, name)
     data = spec.load(request.settings, tokenizer)
-    request = request.fixing(_for_a_small_encoder(model.config, data, request))
+    request = request.fixing(_for_a_small_encoder(model, data, request))
     choices = {"batch.micro": request.settings.batch.size} | _rates(model, data, request.settings)
     in_use = {"device": hardware.setting, "precision": hardware.precision}
     settings = updated(request.filled(choices), in_use)
@@ -81,36 +81,43 @@ def fitted_to_task(request: Request, config: Architecture, name: str) -> Request
     return request.fixing(chosen | decided_by(config, request))
 
 
-def _for_a_small_encoder(config: Architecture, data: TaskData, request: Request) -> Flat:
+def _for_a_small_encoder(model: Transformer, data: TaskData, request: Request) -> Flat:
     """One that minutes of pretraining made has far more to learn than BERT, and overfits sooner.
 
     docs/finetuning.md gives the measurements. Whatever the user gave stays.
     """
-    module = task_spec(request.settings.task.name).module
+    config, module = model.config, task_spec(request.settings.task.name).module
     is_small = DESIGNS[config.design].transform_classifier and config.width <= _SMALL_WIDTH
     if not is_small or module.head_lr(config, data) is None:
         return {}
     has_pairs, has_few = data.fields.pair is not None, len(data.train) <= _FEW_EXAMPLES
     probes = has_few and not has_pairs and not config.labels and issubclass(module, SequenceTask)
     chosen: Flat = {"task.probe": probes, "task.mask_rate": 0.1}
+    # A norm follows the table, so its size is arbitrary: pretraining leaves it from 0.05 to 15.
+    size, decay = _size(model.embedding.tokens.weight), {}
     if has_pairs:  # matching tokens takes many quick updates to learn
-        matrix, table, head = 0.01, 0.03, 0.003
+        matrix, table, head = 0.04, 0.03 * size, 0.004
         chosen = {"task.overlap": 3.0, "model.dropout": 0.0}
+        decay = {"weight_decay": 0.25, "embedding_decay": 0.0, "head_decay": 0.0}
     elif probes and config.is_embedder:  # faster rates only lose what the probe found
-        matrix, table, head = 0.00005, 0.0005, 0.00005
+        matrix, table, head = 0.00005, 0.002 * size, 0.00005
         chosen |= {"task.mask_rate": 0.0, "model.dropout": 0.0}
-    else:
-        matrix, table, head = 0.004, 0.03, 0.002
+    else:  # few labels would move only the words that they hold, away from their likes
+        matrix, table, head = 0.004, 0.03 * (min(1, size) if has_few else size), 0.002
         chosen["batch.size"] = power_of_two(clamp(16, len(data.train) / 128, 64))
+        chosen |= {"model.dropout": 0.25} if has_few else {}
     if "optimizer.name" not in request.given:
         rates = {"embedding": table, "head": head, "vector": head}
-        chosen |= MUON.defaults() | {"optimizer.name": "muon", "optimizer.lr": matrix}
-        chosen |= {f"optimizer.{role}_scale": rounded(lr / matrix) for role, lr in rates.items()}
-        chosen["optimizer.tables"] = "rows"
+        own = {f"{role}_scale": rounded(lr / matrix) for role, lr in rates.items()} | decay
+        own |= {"name": "muon", "lr": matrix, "tables": "rows"}
+        chosen |= MUON.defaults() | {f"optimizer.{key}": value for key, value in own.items()}
     return {key: value for key, value in chosen.items() if key not in request.given}
 
 
-@torch.no_grad()
+def _size(weight: torch.Tensor) -> float:
+    return float(weight.detach().square().mean().sqrt())
+
+
 def _rates(model: Transformer, data: TaskData, asked: Settings) -> Flat:
     """Each update moves a weight by a like share of its size, and more so in a narrow model."""
     task, optimizer = task_spec(asked.task.name), optimizer_spec(asked.optimizer)
@@ -119,11 +126,10 @@ def _rates(model: Transformer, data: TaskData, asked: Settings) -> Flat:
     if optimizer.relative(asked.optimizer):
         return optimizer.defaults() | {"optimizer.lr": rounded(share)}
     matrices = [w for block in model.blocks() for w in block.parameters() if w.ndim == 2]
-    adam = share * max(float(np.median([w.square().mean().sqrt() for w in matrices])), 0.02)
-    table = float(model.embedding.tokens.weight.square().mean().sqrt())
+    adam = share * max(float(np.median([_size(each) for each in matrices])), 0.02)
     head = task.module.head_lr(model.config, data)
     rates = {
-        "embedding": share * table,
+        "embedding": share * _size(model.embedding.tokens.weight),
         "head": adam if head is None else head * share,
         "vector": adam,
     }
