@@ -108,8 +108,8 @@ def _for_a_small_encoder(model: Transformer, data: TaskData, request: Request) -
         chosen |= {"model.dropout": 0.25} if has_few else {}
     if "optimizer.name" not in request.given:
         rates = {"embedding": table, "head": head, "vector": head}
-        own = {f"{role}_scale": rounded(lr / matrix) for role, lr in rates.items()} | decay
-        own |= {"name": "muon", "lr": matrix, "tables": "rows"}
+        own: Flat = {f"{role}_scale": rounded(lr / matrix) for role, lr in rates.items()}
+        own |= {"name": "muon", "lr": matrix, "tables": "rows", **decay}
         chosen |= MUON.defaults() | {f"optimizer.{key}": value for key, value in own.items()}
     return {key: value for key, value in chosen.items() if key not in request.given}
 
