@@ -80,6 +80,7 @@ def plug_in(card):
         torch.autograd.set_multithreading_enabled(False)
         with warnings.catch_warnings(action="ignore"):  # of each kernel that is overridden
             register_kernels()
+    torch.accelerator.empty_cache = lambda: None  # for accelerate: it needs an allocator in C++
     vars(torch.sim).clear()
     vars(torch.sim).update(_device_functions(card), __name__="torch.sim")
     backend = SimulatedMPS() if card == "mps" else SimulatedCUDA()
