@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from shoestring.api.embed import embed
-    from shoestring.api.inference import evaluate, export, generate, predict
+    from shoestring.api.inference import chat, evaluate, export, generate, predict
     from shoestring.api.study import calibrate, compare, report
     from shoestring.api.train import finetune, plan, prepare, recipes, train
     from shoestring.checkpoint.run_folder import Run
@@ -52,6 +52,7 @@ __all__ = [
     "Trainer",
     "Updated",
     "calibrate",
+    "chat",
     "compare",
     "embed",
     "evaluate",

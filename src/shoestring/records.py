@@ -37,6 +37,7 @@ class Summary(MethodSummary):
     epochs: NotRequired[float]
     flops: NotRequired[float]
     parameters: int
+    implementation: NotRequired[str]
     budget: BudgetSummary
     training_seconds: float
     setup_seconds: float

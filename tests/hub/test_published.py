@@ -21,7 +21,7 @@ from support import (
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.load_model import model_identity, open_model
+from shoestring.checkpoint.load_model import model_identity, open_model, outline
 from shoestring.hub.folder import load_model, save_model
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.tokenizer.train import train_tokenizer
@@ -59,6 +59,7 @@ VARIANTS = {
     "ModernBertForMaskedLM": SIZES | {"global_attn_every_n_layers": 1, "norm_bias": True},
     "T5ForConditionalGeneration": T5 | {"num_decoder_layers": 3},
 }
+BRIEF = {"data.length": 16, "batch.size": 2, "eval.max_examples": 2}
 
 
 def save_hf(name, **config):
@@ -94,19 +95,11 @@ def test_an_hf_class_comes_in_and_goes_out_unchanged(name, caplog):
         assert_same_logits(ours, stock_model(folder, ours.config.family))
 
 
-@pytest.mark.parametrize(
-    ("name", "config", "message"),
-    [
-        ("MambaForCausalLM", {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1}, "mamba"),
-        ("ModernBertForMaskedLM", SIZES, "local attention"),
-        ("BertForMaskedLM", SIZES | {"hidden_act": "mish"}, "activation mish"),
-        ("BertModel", SIZES, "no head that predicts tokens"),
-    ],
-)
-def test_what_we_cannot_hold_is_refused(name, config, message):
-    save_hf(name, **config)
-    with pytest.raises(InputError, match=message):
-        shoestring.generate("theirs", "a [MASK]")
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+def test_a_model_without_a_head_cannot_fill_masks(implementation):
+    save_hf("BertModel", **SIZES)
+    with pytest.raises(InputError, match="no head that predicts tokens"):
+        shoestring.generate("theirs", "a [MASK]", settings={"model.implementation": implementation})
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -133,19 +126,33 @@ LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
         ("ModernBertForMaskedLM", {"rope_parameters": {"full_attention": LINEAR}}, "rope_type"),
         ("T5ForConditionalGeneration", {"dense_act_fn": "mish"}, "activation mish"),
         (
-            "BertForSequenceClassification",
-            {"problem_type": "regression"},
-            "problem_type",
+            "ModernBertForMaskedLM",
+            {"layer_types": ["full_attention", "sliding_attention"]},
+            "local",
         ),
     ],
 )
-def test_a_field_that_we_cannot_obey_is_refused_but_exported(name, changes, named):
-    save_hf(name, **VARIANTS.get(name, SIZES))
+def test_a_field_that_our_layers_cannot_obey_leaves_the_model_to_transformers(name, changes, named):
+    save_hf(name, **VARIANTS[name])
     configure("theirs", **changes)
-    with pytest.raises(InputError, match=named):
-        open_model("theirs")
+    assert named in outline("theirs", None).stock["reason"]
+    if "layer_types" not in changes and "rope_parameters" not in changes:  # these are incomplete
+        ours = open_model("theirs")[0]
+        assert_same_logits(ours, stock_model("theirs", ours.config.family))
     exported = json.loads((shoestring.export("theirs", "again") / "config.json").read_bytes())
     assert exported.items() >= changes.items()
+
+
+def test_dropout_that_our_layers_lack_is_kept_by_transformers(corpus):
+    for name, rate, implementation in (
+        ("even", 0.1, "shoestring"),
+        ("uneven", 0.3, "transformers"),
+    ):
+        save_hf("BertForMaskedLM", **SIZES, attention_probs_dropout_prob=rate)
+        run = shoestring.train(corpus, "1steps", from_model="theirs", out=name, settings=BRIEF)
+        config = hf.AutoConfig.from_pretrained(run.model)
+        assert (config.hidden_dropout_prob, config.attention_probs_dropout_prob) == (0.1, rate)
+        assert run.summary["implementation"] == implementation
 
 
 @pytest.mark.parametrize(
@@ -188,23 +195,26 @@ def save_chat_model():
     return tokenizer
 
 
-def test_a_chat_model_is_exported_whole_or_not_at_all():
+@pytest.mark.parametrize("implementation", [None, "auto", "transformers"])
+def test_a_chat_model_keeps_its_conventions_when_exported_or_trained(implementation, corpus):
     theirs, turns = save_chat_model(), [{"role": "user", "content": "hi"}]
+    settings, model = BRIEF | {"model.implementation": implementation}, "theirs"
+    if implementation:
+        model = shoestring.train(corpus, "1steps", from_model=model, settings=settings, quiet=True)
     for _ in range(2):
-        again = hf.AutoTokenizer.from_pretrained(shoestring.export("theirs", "again"))
+        again = hf.AutoTokenizer.from_pretrained(shoestring.export(model, "again"))
     assert again.apply_chat_template(turns) == theirs.apply_chat_template(turns)
     assert again("<|im_start|>").input_ids == [again.bos_token_id] == [theirs.bos_token_id]
     assert hf.GenerationConfig.from_pretrained("again").temperature == 0.3
-    with pytest.raises(InputError, match="would lose its chat template"):
-        shoestring.export("theirs", "other", format="gguf")
 
 
-def test_training_on_names_what_it_does_not_carry_over(corpus, cli):
+def test_generate_follows_the_models_settings_and_names_the_rest(caplog):
     save_chat_model()
-    small = ["--set", "data.length=16", "--set", "batch.size=2", "--set", "eval.max_examples=2"]
-    result = cli("train", corpus, "--from", "theirs", "--budget", "1steps", *small)
-    assert result.status == 0, result.err
-    assert "its chat template" in result.err and "temperature" in result.err
+    configure("theirs", "generation_config.json", top_k=2, repetition_penalty=1.2)
+    own = shoestring.generate("theirs", "Alice")
+    assert "not applied: repetition_penalty" in caplog.text
+    assert own == shoestring.generate("theirs", "Alice", temperature=0.3, top_k=2)
+    assert own != shoestring.generate("theirs", "Alice", temperature=0.8, top_k=49)
 
 
 @pytest.mark.parametrize("is_sharded", [True, False])
@@ -300,3 +310,15 @@ def test_published_weights(name, prompt, answer):
     texts = ("Héllo 2024 猫", "And a second.")
     again, original = (hf.AutoTokenizer.from_pretrained(where) for where in (folder, name))
     assert again(*texts).input_ids == original(*texts).input_ids
+
+
+@pytest.mark.slow
+def test_a_published_tagger_tags_the_same_words_here_and_after_export():
+    name, text = "dslim/bert-base-NER", "Ada Lovelace met Charles Babbage in London ."
+    before, after = (
+        [(each["word"], each["entity"]) for each in hf.pipeline("ner", str(place))(text)]
+        for place in (name, shoestring.export(name, "again"))
+    )
+    [row] = shoestring.predict("again", shoestring.Texts([text]))
+    assert before == after and ("London", "B-LOC") in after
+    assert row["prediction"] == ["B-PER", "I-PER", "O", "B-PER", "I-PER", "O", "B-LOC", "O"]

@@ -49,6 +49,26 @@ def test_gguf_holds_the_weights_and_the_vocabulary(trained, corpus):
         shoestring.export(train_tiny(corpus, "1steps", recipe="gpt2"), "other", format="gguf")
 
 
+@pytest.mark.parametrize(("dtype", "error"), [("f16", 1e-3), ("q8_0", 1e-2)])
+def test_gguf_rounds_its_matrices_and_holds_the_chat_template(trained, dtype, error):
+    (shutil.copytree(trained.model, Path("talker")) / "chat_template.jinja").write_text(
+        "{{ a }}", "utf-8"
+    )
+    folder = shoestring.export("talker", "out", format="gguf", dtype=dtype)
+    reader, head = (
+        gguf.GGUFReader(folder / "model.gguf"),
+        open_model("talker")[0].head.weight.detach(),
+    )
+    kinds = {(len(each.shape), each.tensor_type.name) for each in reader.tensors}
+    assert kinds == {(1, "F32"), (2, dtype.upper())}
+    [stored] = (each for each in reader.tensors if each.name == "output.weight")
+    values = gguf.quants.dequantize(stored.data, stored.tensor_type)
+    assert 0 < abs(values - head.numpy()).max() < error * head.abs().max()
+    assert reader.get_field("tokenizer.chat_template").contents() == "{{ a }}"
+    with pytest.raises(InputError, match="--dtype goes with --format gguf"):
+        shoestring.export("talker", "other", dtype=dtype)
+
+
 def test_a_card_names_no_plug_in_argument_or_moved_model(trained, corpus):
     Path("acme_code.py").write_text(
         "import torch\n\ndef Mine(groups, log, **_):\n    return torch.optim.SGD(groups, 0.1)\n",

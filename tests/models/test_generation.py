@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from support import ALICE, random_decoder, randomise, stock_model, tiny_settings, train_tiny
+from support import ALICE, randomise, stock_model, tiny_settings, train_tiny
 
 import shoestring
-from shoestring.hub.folder import load_model, save_model, suppressed_ids
+from shoestring.hub.folder import load_model, save_model
+from shoestring.inference.generate import write
 from shoestring.models import generation
-from shoestring.models.generation import SamplingConfig, answers, continuation
+from shoestring.models.generation import SamplingConfig, answers
 from shoestring.models.init import init_model
 
 DECODERS = {
@@ -49,8 +50,8 @@ def tokens_per_wait(request, monkeypatch):
 @pytest.mark.parametrize("design", DECODERS)
 @pytest.mark.usefixtures("tokens_per_wait")
 def test_a_batch_answers_as_each_prompt_does_alone_even_past_the_context(design):
-    model, greedy = random_model(design), SamplingConfig(0, 0, 1, 0)
-    alone = [[*itertools.islice(continuation(model, each, greedy), 37)] for each in PROMPTS]
+    model = random_model(design)
+    alone = [without_a_cache(model, each, 37) for each in PROMPTS]
     for end in early_ends(alone):
         assert answers(model, PROMPTS, (0, end), 37) == [until(end, row) for row in alone]
     assert answers(model, PROMPTS, (0, -1), 0) == [[]] * len(PROMPTS)
@@ -79,11 +80,15 @@ def test_greedy_text_matches_hf_generate(trained):
     assert ours == expected["generated_text"] != "Alice was"
 
 
-def test_the_cache_gives_what_a_whole_pass_gives():
-    model, ids = random_decoder(), [5, 6, 7]
-    drawn = list(itertools.islice(continuation(model, ids, SamplingConfig(0, 0, 1, 0)), 100))
-    assert model(torch.tensor([ids + drawn[:29]]))[0, 2:].argmax(dim=1).tolist() == drawn[:30]
-    assert int(model(torch.tensor([drawn[14:30]]))[0, -1].argmax()) == drawn[30]  # past the context
+def without_a_cache(model, prompt, count):
+    """A whole pass for each token. A full context goes on from its later half."""
+    length, written = model.config.length, []
+    window = prompt[-length:]
+    for _ in range(count):
+        written.append(int(model(torch.tensor([window]))[0, -1].argmax()))
+        window = [*window, written[-1]]
+        window = window[-(length // 2) :] if len(window) > length else window
+    return written
 
 
 def test_a_seed_repeats_the_text(trained):
@@ -113,9 +118,11 @@ def test_the_model_follows_the_real_vocabulary():
     run = train_tiny("small.txt", "1steps", settings={"data.vocab_size": 5000})
     model, tokenizer = load_model(run.model)
     assert model.config.vocab_size == tokenizer.size < 1000
-    tokens = continuation(
-        model, [0], SamplingConfig(100, 0, 1, 0), suppressed_ids(model, tokenizer)
-    )
-    drawn = set(itertools.islice(tokens, 300))
+    hot = SamplingConfig(100, 0, 1, 0)
+    drawn = {
+        token
+        for seed in range(4)
+        for token in write(model, tokenizer, [0], 100, dataclasses.replace(hot, seed=seed))
+    }
     assert len(drawn) > 100
     assert drawn & set(tokenizer.special_ids) <= {tokenizer.end_id}

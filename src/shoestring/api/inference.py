@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,7 @@ def evaluate(
 
     with request.warning_of_unread("evaluate"):
         name = os.fspath(model)
-        network, tokenizer = open_model(name)
+        network, tokenizer = open_model(name, asked=request.settings)
         is_task = request.settings.task.name or network.config.labels or network.config.task
         if is_task and not per_token:
             return score_task(network, tokenizer, name, request).as_json()
@@ -87,7 +87,7 @@ def _evaluate_zero_shot(name: str, task: str, request: Request) -> ScoresJSON:
 
     with request.warning_of_unread(f"--task {task}"):
         questions = read_questions(task, request)
-        network, tokenizer = open_model(name)
+        network, tokenizer = open_model(name, asked=request.settings)
         require_scorable(network.config, name, task)
         return score_zero_shot(network, tokenizer, task, questions, request)
 
@@ -104,7 +104,8 @@ def predict(
     from shoestring.inference.predict import predict_rows
 
     with request.warning_of_unread("predict"):
-        return predict_rows(*open_model(os.fspath(model)), os.fspath(model), request)
+        name = os.fspath(model)
+        return predict_rows(*open_model(name, asked=request.settings), name, request)
 
 
 @float32_by_default()
@@ -121,27 +122,59 @@ def generate(
 ) -> str:
     """The prompt continued by a decoder or filled in by an encoder, or an encoder-decoder's answer.
 
-    `temperature` is 0.8 for decoders and otherwise 0, which is greedy. `top_k` 0 sets no limit.
+    `temperature` 0 is greedy, and `top_k` 0 sets no limit. What is left at its default follows the
+    model's generation settings or, failing those, is 0.8 for a decoder and otherwise 0.
     """
     request = to_request((), None, None, settings)
-    numbers = (max_tokens, temperature or 0, top_k, top_p, seed)
-    for (flag, limits), number in zip(SAMPLING_LIMITS.items(), numbers, strict=True):
-        if number not in limits:
-            raise InputError(f"{flag} must be {limits}.")
-    from shoestring.checkpoint.load_model import open_language_model
-    from shoestring.distributed.device import Hardware
-    from shoestring.inference.generate import generate_text
-    from shoestring.models.generation import SamplingConfig
+    _require_sampling(max_tokens, temperature, top_k, top_p, seed)
+    from shoestring.inference.generate import generate_text, open_for_writing, sampling_for
 
-    sampling = SamplingConfig(temperature or 0.0, top_k, top_p, seed)
-    network, tokenizer = open_language_model(os.fspath(model))
+    network, tokenizer = open_for_writing(os.fspath(model), request, "generate")
     if network.config.decoder_layers and max_tokens > _LONGEST_ANSWER:
         raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
-    if temperature is None:
-        sampling = replace(sampling, temperature=network.config.family_spec.temperature)
-    with request.warning_of_unread("generate"):
-        network.to(Hardware.choose(request.settings).device)
+    usual = network.config.family_spec.temperature
+    given = None if top_k == 50 else top_k, None if top_p == 1 else top_p
+    sampling = sampling_for(network.config, usual, temperature, *given, seed)
     return generate_text(network, tokenizer, prompt, max_tokens, sampling)
+
+
+@float32_by_default()
+def chat(
+    model: PathLike,
+    turns: str | Iterable[str],
+    *,
+    system: str | None = None,
+    max_tokens: int = 512,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    settings: Overrides | None = None,
+    on_text: Callable[[str], object] | None = None,
+) -> list[dict[str, str]]:
+    """Answer each of the user's turns. Returns the conversation, as `role` and `content`.
+
+    A turn is taken only once the one before is answered. `on_text` gets each answer piece by piece,
+    and then a newline. Sampling follows the model's generation settings, or else is greedy.
+    """
+    request = to_request((), None, None, settings)
+    _require_sampling(max_tokens, temperature, top_k, top_p, seed)
+    require("chat", "transformers", "jinja2")
+    from shoestring.inference.chat import Conversation
+    from shoestring.inference.generate import open_for_writing, sampling_for
+
+    network, tokenizer = open_for_writing(name := os.fspath(model), request, "chat")
+    sampling = sampling_for(network.config, 0.0, temperature, top_k, top_p, seed)
+    conversation = Conversation(network, tokenizer, name, system, max_tokens, sampling)
+    for turn in [turns] if isinstance(turns, str) else turns:
+        conversation.answer(turn, on_text or (lambda _: None))
+    return [message._asdict() for message in conversation.messages]
+
+
+def _require_sampling(*numbers: float | None) -> None:
+    for (flag, limits), number in zip(SAMPLING_LIMITS.items(), numbers, strict=True):
+        if number is not None and number not in limits:
+            raise InputError(f"{flag} must be {limits}.")
 
 
 @float32_by_default()
@@ -152,8 +185,14 @@ def export(
     format: str = "transformers",
     push: str | None = None,
     public: bool = False,
+    dtype: str | None = None,
 ) -> Path:
-    """Write the model to a new folder and, with `push`, to that repository on the Hub."""
+    """Write the model to a new folder and, with `push`, to that repository on the Hub.
+
+    `dtype` is that of GGUF's matrices: f32, which is the default, f16 or q8_0.
+    """
+    if dtype and (format != "gguf" or dtype.lower() not in ("f32", "f16", "q8_0")):
+        raise InputError("--dtype goes with --format gguf, and is one of: f32, f16, q8_0.")
     if format not in ("transformers", "gguf"):
         raise InputError(f"Unknown format '{format}'. Choose from: transformers, gguf.")
     if public and not push:
@@ -167,7 +206,7 @@ def export(
 
     if push:
         hub.require_pushable(push)
-    export_model(os.fspath(model), to_path(folder), format)
+    export_model(os.fspath(model), to_path(folder), format, (dtype or "f32").lower())
     if push:
         log.info(f"Pushed to {hub.push(to_path(folder), push, public)}")
     return to_path(folder)

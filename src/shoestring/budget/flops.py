@@ -3,6 +3,11 @@
 from shoestring.settings.architecture import Architecture
 
 
+def _per_weight(config: Architecture) -> float:
+    """Frozen weights get no gradient, and their adapters are too small to count."""
+    return 4.0 if config.lora else 6.0
+
+
 def block_weights(config: Architecture) -> int:
     """Matrix weights in one block, without cross-attention."""
     queries, keys, values = config.attention_sizes
@@ -14,7 +19,7 @@ def stack_flops(config: Architecture, layers: int, length: int) -> float:
     """Per token: 6M + 12·N·d·L, where M counts the weights in matrix products."""
     widening = config.width * (config.embedding_width or 0)
     attention = 12.0 * layers * config.attention_sizes[0] * length
-    return 6.0 * (layers * block_weights(config) + widening) + attention
+    return _per_weight(config) * (layers * block_weights(config) + widening) + attention
 
 
 def row_flops(config: Architecture, length: int, target_length: int = 0) -> float:
@@ -25,11 +30,12 @@ def row_flops(config: Architecture, length: int, target_length: int = 0) -> floa
         queries, keys, values = config.attention_sizes
         cross_weights = config.width * (2 * queries * target_length + (keys + values) * length)
         flops += target_length * stack_flops(config, layers, target_length)
-        flops += layers * (6.0 * cross_weights + 12.0 * queries * length * target_length)
+        attention = 12.0 * queries * length * target_length
+        flops += layers * (_per_weight(config) * cross_weights + attention)
     return flops
 
 
 def head_flops(config: Architecture, rows: float) -> float:
     """Per target, when that many rows of the head are scored."""
     has_map = config.head_transform or config.embedding_width is not None
-    return 6.0 * config.table_width * (rows + (config.width if has_map else 0))
+    return _per_weight(config) * config.table_width * (rows + (config.width if has_map else 0))

@@ -11,19 +11,25 @@ import torch
 
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.checkpoint.store import Checkpoints
+from shoestring.devices import host_memory
 from shoestring.errors import InputError, ShoestringError
 from shoestring.hub import contents
 from shoestring.hub.copy import SENTENCE_FILES
-from shoestring.hub.folder import load_model, read_config
+from shoestring.hub.folder import load_model, read_architecture, read_config
 from shoestring.hub.formats.base import Weights
 from shoestring.hub.sentence import Pipeline, framing_of, read_pipeline
-from shoestring.models.init import model_from_weights
-from shoestring.models.transformer import Transformer
-from shoestring.settings.architecture import Architecture
+from shoestring.hub.stock import load_stock, random_stock, stock_from_weights, untrusted
+from shoestring.models.base import Model
+from shoestring.models.embedding import parameter_count
+from shoestring.models.init import init_model, meta_model, model_from_weights
+from shoestring.models.stock import StockModel
+from shoestring.settings.architecture import Architecture, Init
+from shoestring.settings.keys import updated
+from shoestring.settings.schema import Settings
 from shoestring.tokenizer import load as tokenizer_files
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.download import download
-from shoestring.utils.files import file_sha256, fingerprint, read_json
+from shoestring.utils.files import NEW_FOLDER, file_sha256, fingerprint, read_json
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +37,89 @@ _POOLING_FILES = [name for name in SENTENCE_FILES if name.endswith(".json")]
 _KINDS = "Name a run folder, a transformers folder or a model on the Hugging Face Hub."
 
 
-def open_model(name: str, quiet: bool = False) -> tuple[Transformer, Tokenizer]:
+def open_model(
+    name: str, quiet: bool = False, asked: Settings | None = None
+) -> tuple[Model, Tokenizer]:
     """`quiet` is for a second opening, when the user has been told what is left out."""
-    found = find_local(name, quiet) or fetch(name)
+    found = _find_loadable(name, quiet, asked)
     if isinstance(found, RunFolder):
-        return latest_model(found, quiet)
-    return load_model(found, name, quiet)
+        return latest_model(found, quiet, asked)
+    return load_model(found, name, quiet, asked=asked)
 
 
-def open_language_model(name: str) -> tuple[Transformer, Tokenizer]:
-    model, tokenizer = open_model(name)
+def open_language_model(name: str, asked: Settings) -> tuple[Model, Tokenizer]:
+    model, tokenizer = open_model(name, asked=asked)
     require_token_head(model.config, name)
     return model, tokenizer
+
+
+def outline(name: str, asked: Settings | None) -> Architecture:
+    """A model's sizes, without downloading or reading its weights."""
+    found = find_local(name, quiet=True)
+    if not isinstance(found, RunFolder):
+        return read_architecture(
+            found or _download(name, ["config.json", *_code(asked)]), name, asked
+        )
+    config, is_training = found.read_architecture(), asked and asked.from_model
+    if asked and is_training and (config.stock or asked.lora.rank):
+        raise InputError(
+            f"The run in {name} has not ended. To start from it as it is, first write it out: "
+            f"shoestring export {name} FOLDER."
+        )
+    return config
+
+
+def parameters_of(config: Architecture) -> int:
+    return config.stock["parameters"] if config.stock else parameter_count(meta_model(config))
+
+
+def _find_loadable(
+    name: str, quiet: bool, asked: Settings | None, extras: Sequence[str] = ()
+) -> Path | RunFolder:
+    """A model that we cannot use is refused before its large files are downloaded or read."""
+    if (size := 4 * parameters_of(outline(name, asked))) > host_memory():
+        raise InputError(
+            f"{name} takes {size / 1e9:,.1f} GB in float32, and this machine allows "
+            f"{host_memory() / 1e9:,.1f} GB. Choose a smaller model."
+        )
+    return find_local(name, quiet) or fetch(name, extras, _code(asked))
+
+
+def _code(asked: Settings | None) -> list[str]:
+    return ["*.py"] if asked and asked.model.trust_remote_code else []
+
+
+def new_model(config: Architecture, init: Init = "normal") -> Model:
+    return random_stock(config) if config.stock else init_model(config, init)
+
+
+def starting_model(config: Architecture, settings: Settings) -> StockModel:
+    """What a run in the classes of transformers starts from, with its new heads and adapters."""
+    name = str(settings.from_model)
+    assert config.stock
+    if config.stock["has_own_code"] and not settings.model.trust_remote_code:
+        raise untrusted(name)
+    found = find_local(name, quiet=True) or fetch(name, code=_code(settings))
+    if isinstance(found, RunFolder):
+        raise InputError(f"The model in {name}, which this run started from, is gone. Restore it.")
+    return load_stock(found, name, config)[0]
+
+
+def trained_model(config: Architecture, weights: Weights, settings: Settings) -> Model:
+    """From the weights of a run with these settings."""
+    if not config.stock:
+        return model_from_weights(config, weights)
+    if not config.needs_base:
+        return stock_from_weights(config, weights)
+    with torch.random.fork_rng(devices=[]):
+        model = starting_model(config, settings)
+    model.load_state_dict(weights)
+    return model
+
+
+def hub_name(name: str | None) -> str | None:
+    """None for a local model, whose path is nobody else's business."""
+    return None if name is None or Path(name).is_absolute() or Path(name).exists() else name
 
 
 def require_token_head(config: Architecture, name: str) -> None:
@@ -54,13 +131,13 @@ def require_token_head(config: Architecture, name: str) -> None:
     raise InputError(f"{name} has no head that predicts tokens. {remedy}")
 
 
-def open_sentence_encoder(name: str) -> tuple[Transformer, Tokenizer, Pipeline]:
+def open_sentence_encoder(name: str, asked: Settings) -> tuple[Model, Tokenizer, Pipeline]:
     """Any model, with the steps that make a text's vector of its states."""
-    found = find_local(name) or fetch(name, SENTENCE_FILES)
+    found = _find_loadable(name, False, asked, SENTENCE_FILES)
     if isinstance(found, RunFolder):
-        return *latest_model(found), Pipeline()
+        return *latest_model(found, asked=asked), Pipeline()
     pipeline = read_pipeline(found, name)
-    model, tokenizer = load_model(found, name, to_embed=True)
+    model, tokenizer = load_model(found, name, to_embed=True, asked=asked)
     if model.config.causal and (found / "tokenizer.json").is_file():
         pipeline = replace(pipeline, framing=framing_of(found / "tokenizer.json"))
     return model, tokenizer, pipeline
@@ -107,11 +184,11 @@ def find_local(name: str, quiet: bool = False) -> Path | RunFolder | None:
     return path if (path / "config.json").is_file() else None
 
 
-def fetch(name: str, extras: Sequence[str] = ()) -> Path:
-    """From the Hub. A model that we cannot use is refused before its large files come."""
+def fetch(name: str, extras: Sequence[str] = (), code: Sequence[str] = ()) -> Path:
+    """From the Hub."""
     small = _download(name, ["config.json", "*.safetensors.index.json"])
     read_config(small, name)
-    weights = [contents.WEIGHTS, contents.ORDER_WEIGHTS, *contents.weight_names(small)]
+    weights = [contents.WEIGHTS, contents.ORDER_WEIGHTS, *contents.weight_names(small), *code]
     try:
         return _download(name, [*weights, *contents.SETTINGS, *(extras or _POOLING_FILES)])
     except ShoestringError:
@@ -123,11 +200,26 @@ def fetch(name: str, extras: Sequence[str] = ()) -> Path:
         return _download(name, [*weights, *tokenizer_files.FILES])
 
 
-def latest_model(run: RunFolder, quiet: bool = False) -> tuple[Transformer, Tokenizer]:
+def latest_model(
+    run: RunFolder, quiet: bool = False, asked: Settings | None = None
+) -> tuple[Model, Tokenizer]:
     step, weights = _latest_weights(run)
     if not quiet:
         log.info(f"Using the checkpoint of step {step:,}.")
-    return model_from_weights(run.read_architecture(), weights), run.read_tokenizer()
+    # Whoever wrote the folder does not get to decide that its code may run.
+    trust = {"model.trust_remote_code": bool(_code(asked))}
+    config, settings = run.read_architecture(), updated(run.read_settings(), trust)
+    if config.needs_base:
+        require_same_base(run, str(settings.from_model))
+    return trained_model(config, weights, settings), run.read_tokenizer()
+
+
+def require_same_base(run: RunFolder, name: str) -> None:
+    if model_identity(name) != run.read_record()["inputs"]["from_model"]:
+        raise InputError(
+            f"The checkpoints in {run.path} belong to {name}, which has changed since the run "
+            f"began. Restore it. {NEW_FOLDER}"
+        )
 
 
 def _download(name: str, patterns: list[str]) -> Path:

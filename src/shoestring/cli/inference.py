@@ -74,7 +74,8 @@ def generate(
     prompt: Annotated[str, Argument(metavar="[PROMPT]", help="The text to continue.")] = "",
     max_tokens: Annotated[int, Option(help="Most tokens to add.")] = 100,
     temperature: Annotated[
-        float | None, Option(help="0 takes the likeliest token. For decoders 0.8, else 0.")
+        float | None,
+        Option(help="0 takes the likeliest token. The model's own, or 0.8 for decoders."),
     ] = None,
     top_k: Annotated[int, Option(help="Draw from this many tokens; 0 for all.")] = 50,
     top_p: Annotated[float, Option(help="Draw from tokens with this much probability.")] = 1.0,
@@ -129,8 +130,11 @@ def export(
     ] = None,
     public: Annotated[bool, Option("--public", help="Let everyone see what is pushed.")] = False,
     as_json: options.Json = False,
+    dtype: Annotated[
+        str | None, Option(metavar="NAME", help="Of GGUF's matrices: f32, f16 or q8_0.")
+    ] = None,
 ) -> None:
     """Write a model to a folder that transformers or llama.cpp loads, and publish it."""
-    written = shoestring.export(model, folder, format=format, push=push, public=public)
+    written = shoestring.export(model, folder, format=format, push=push, public=public, dtype=dtype)
     result = {"folder": str(written), "format": format, "pushed": push}
     show(result, f"Exported to {written}", as_json)

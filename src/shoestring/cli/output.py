@@ -93,6 +93,12 @@ def _beside_baselines(
     rows = {"this model": valid, **baselines}
     width = 2 + max(map(len, rows))
     lines = [f"{name:{width}}{_title(metric)} {figure(rows[name], metric)}" for name in rows]
+    if "loss" in baselines.get("before", {}):
+        losses = (
+            f", loss {figure({'loss': x['loss']}, 'loss')}" if "loss" in x else ""
+            for x in rows.values()
+        )
+        lines = [line + loss for line, loss in zip(lines, losses, strict=True)]
     return [*lines, *filter(None, [verdict(valid, baselines, metric)])] if baselines else []
 
 
@@ -168,6 +174,8 @@ def _describe(run: "shoestring.Run", dry_run: bool) -> str:
         rows["Model"] = str(run.model)
     if "tasks" in summary:
         rows["Runs"] = str(run.folder)
+    elif run.settings.task.name == "chat" and summary["weights_sha256"]:
+        rows["Next"] = shlex.join(["shoestring", "chat", str(run.folder)])
     elif run.settings.task.name and summary["weights_sha256"]:
         rows["Next"] = shlex.join(["shoestring", "predict", str(run.folder), "FILE"])
     elif summary["status"] == "finished" and not objective_spec(run.settings).token_head:

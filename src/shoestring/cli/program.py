@@ -9,7 +9,7 @@ import time
 import typer
 
 import shoestring
-from shoestring.cli import embed, inference, study, train
+from shoestring.cli import chat, embed, inference, study, train
 from shoestring.cli.output import Notices
 from shoestring.distributed.env import is_worker
 from shoestring.errors import ShoestringError, is_out_of_memory
@@ -33,6 +33,7 @@ for command in (
     train.prepare,
     inference.evaluate,
     inference.generate,
+    chat.chat,
     train.finetune,
     inference.predict,
     embed.embed,

@@ -17,6 +17,7 @@ from shoestring.distributed.device import DTYPES, Hardware
 from shoestring.distributed.dtensor import local, row_shards
 from shoestring.distributed.out_of_memory import sharing_shortage
 from shoestring.models.train_module import TrainModule
+from shoestring.settings.architecture import STOCK_DESIGNS
 from shoestring.settings.schema import ParallelSettings, Settings
 
 if TYPE_CHECKING:
@@ -126,7 +127,9 @@ def parallelize(module: TrainModule, settings: Settings, hardware: Hardware) -> 
     if hardware.group.world_size == 1:
         parallel = Parallel(module)
     elif settings.parallel.strategy == "ddp":
-        parallel = DDP(module, settings.parallel, skips_blocks=settings.depth.policy != "fixed")
+        # A stock class may drop layers, or leave experts idle.
+        skips = settings.depth.policy != "fixed" or settings.model.design in STOCK_DESIGNS.values()
+        parallel = DDP(module, settings.parallel, skips_blocks=skips)
     else:
         parallel = FSDP(module, settings.parallel, hardware)
     if settings.parallel.recompute:
@@ -135,10 +138,10 @@ def parallelize(module: TrainModule, settings: Settings, hardware: Hardware) -> 
     return parallel
 
 
-def _recomputed(forward: Callable[..., Tensor], *inputs: object) -> Tensor:
+def _recomputed(forward: Callable[..., Tensor], *inputs: object, **more: object) -> Tensor:
     if not torch.is_grad_enabled():
-        return forward(*inputs)
-    return checkpoint(forward, *inputs, use_reentrant=False)
+        return forward(*inputs, **more)
+    return checkpoint(partial(forward, **more), *inputs, use_reentrant=False)
 
 
 def _compressed_mean(dtype: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

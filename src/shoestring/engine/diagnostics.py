@@ -16,8 +16,8 @@ from shoestring.distributed.out_of_memory import reporting_shortage, sharing_sho
 from shoestring.engine.loop import Loop
 from shoestring.engine.out_of_memory import within_memory
 from shoestring.events import EpochEnded, Event, Histogram, Inspected, Sampled, Updated
+from shoestring.models.base import Model
 from shoestring.models.train_module import eval_mode
-from shoestring.models.transformer import Transformer
 
 _BINS = 32
 Past = Iterable[tuple[float, dict[str, float]]]  # each update's count of epochs, and its metrics
@@ -27,7 +27,7 @@ class Diagnostics:
     """The loop's events, and these. `past` completes the averages of an epoch that was resumed."""
 
     def __init__(
-        self, loop: Loop, sample: Callable[[Transformer], str] | None = None, past: Past = ()
+        self, loop: Loop, sample: Callable[[Model], str] | None = None, past: Past = ()
     ) -> None:
         self._loop, self._sample, settings = loop, sample, loop.settings.log
         self._inspect_every = settings.every

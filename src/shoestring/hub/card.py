@@ -6,6 +6,8 @@ from pathlib import Path, PureWindowsPath
 
 from shoestring.hub.formats.base import HFConfig
 from shoestring.hub.formats.registry import FORMATS
+from shoestring.models.base import Model
+from shoestring.models.stock import StockModel
 from shoestring.records import Summary
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
@@ -41,8 +43,12 @@ def copy_card(hf_config: HFConfig) -> str:
     )
 
 
-def model_card(config: Architecture, tokenizer: Tokenizer, history: str) -> str:
-    class_name, pipeline = FORMATS[config.design].class_name(config), _pipeline(config)
+def model_card(model: Model, tokenizer: Tokenizer, history: str) -> str:
+    config, pipeline = model.config, _pipeline(model.config)
+    if isinstance(model, StockModel):
+        class_name = type(model.network).__name__
+    else:
+        class_name = FORMATS[config.design].class_name(config)
     tag = f"pipeline_tag: {pipeline}\n" if pipeline else ""
     labels = (
         f" Its outputs are {', '.join(map(_as_code, config.labels[:50]))}." if config.labels else ""
@@ -83,7 +89,10 @@ def _usage(config: Architecture, tokenizer: Tokenizer) -> str:
         )
     if tokenizer.backend.token_to_id("[MASK]") is None:
         prompt = prompt.replace("[MASK]", "<mask>")
-    trust = ", trust_remote_code=True" if FORMATS[config.design].modelling_file else ""
+    code = config.stock["has_own_code"] if config.stock else FORMATS[config.design].modelling_file
+    trust = ", trust_remote_code=True" if code else ""
+    is_chat = config.chat_template and pipeline == "text-generation"
+    given = [{"role": "user", "content": "Hello!"}] if is_chat else prompt
     limit = ", max_new_tokens=40" if pipeline == "text-generation" else ""
     if config.tags_tokens:
         limit = ', aggregation_strategy="first"'
@@ -91,7 +100,7 @@ def _usage(config: Architecture, tokenizer: Tokenizer) -> str:
         limit = ", top_k=None"
     return (
         "from transformers import pipeline\n\n"
-        f'model = pipeline("{pipeline}", NAME{trust})\nprint(model({prompt!r}{limit}))'
+        f'model = pipeline("{pipeline}", NAME{trust})\nprint(model({given!r}{limit}))'
     )
 
 
@@ -99,6 +108,7 @@ def training_section(settings: Settings, summary: Summary, hardware: str) -> str
     rows = {
         "Task" if settings.task.name else "Recipe": settings.task.name or settings.recipe,
         "Started from": _public_name(settings.from_model),
+        **({"LoRA": f"rank {settings.lora.rank}, merged"} if settings.lora.rank else {}),
         "Budget": f"{settings.budget} ({summary['status'].replace('_', ' ')})",
         "Hardware": hardware,
         "Spent": f"{summary['steps']:,} updates, {format_count(summary['tokens'])} tokens, "

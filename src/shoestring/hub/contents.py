@@ -17,7 +17,7 @@ SETTINGS = [
     *CHAT_TEMPLATES,
     *("added_tokens.json", "generation_config.json", "adapter_config.json", "modules.json"),
 ]
-_PATH_KEY = re.compile(r".*_(file|dir|path)")
+_PATH_KEY = re.compile(r"(?!base_model_).*_(file|dir|path)")
 _ABSOLUTE = re.compile(r"(~?/|[A-Za-z]:[\\/]|\\\\)[^\n]+[\\/][^\n]+")
 
 

@@ -44,10 +44,10 @@ def to_hf(model: Transformer) -> tuple[HFConfig, Weights, Weights]:
         if "decoder." in head:
             own.setdefault(head.replace(".weight", ".bias"), state["head_bias"].cpu().clone())
     hf_config = format.to_config(config)
-    return hf_config | older_keys(hf_config) | _task_config(config), own, extra
+    return hf_config | older_keys(hf_config) | task_config(config), own, extra
 
 
-def _task_config(config: Architecture) -> HFConfig:
+def task_config(config: Architecture) -> HFConfig:
     hf_config: HFConfig = {_TASK: config.task} if config.task else {}
     if config.labels:
         hf_config["id2label"] = dict(enumerate(config.labels))
@@ -63,7 +63,7 @@ def _problem_type(config: Architecture) -> str:
     return "single_label_classification" if len(config.labels) > 1 else "regression"
 
 
-def _task_card(hf_config: HFConfig) -> TaskCard | None:
+def task_card(hf_config: HFConfig) -> TaskCard | None:
     """The class and the problem type outrank our own note, which other trainers pass on."""
     card, classes = hf_config.get(_TASK), str(hf_config.get("architectures"))
     noted = (card or {}).get("name")
@@ -76,16 +76,24 @@ def _task_card(hf_config: HFConfig) -> TaskCard | None:
     return card if noted == name else TaskCard(name=name)
 
 
-def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[str]]:
-    """With whichever of our heads the tensors hold, and the names of those it has no place for."""
-    format = FORMATS[hf_config["model_type"]]
+def architecture_of(hf_config: HFConfig) -> Architecture:
+    """With the heads of its design. Raises ValueError if our layers cannot hold it."""
+    if (format := FORMATS.get(str(hf_config.get("model_type")))) is None:
+        raise ValueError(f"shoestring has no layers for '{hf_config.get('model_type')}' models")
     hf_config = format.defaults | hf_config
     dropout = next((hf_config[key] for key in format.dropouts if key in hf_config), 0.0)
     config = Architecture(**format.to_switches(hf_config), dropout=dropout)
-    config = replace(config, task=_task_card(hf_config))
+    config = replace(config, task=task_card(hf_config))
     if config.tags_tokens and not DESIGNS[config.design].tags_tokens:
         raise ValueError(f"token classification with {config.design} is not supported")
     format.require_supported(hf_config, config)
+    return config
+
+
+def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[str]]:
+    """With whichever of our heads the tensors hold, and the names of those it has no place for."""
+    config, format = architecture_of(hf_config), FORMATS[hf_config["model_type"]]
+    hf_config = format.defaults | hf_config
     tensors = {_canonical(name, format): tensor for name, tensor in tensors.items()}
     for twin in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
         if twin in tensors:
@@ -108,7 +116,7 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
     has_transform = config.head_transform and find("transform.dense.weight") is not None
     is_classifier = "ForSequenceClassification" in str(hf_config.get("architectures"))
     has_labels = is_classifier or config.tags_tokens
-    labels = _labels(hf_config, len(gather("classifier.weight"))) if has_labels else ()
+    labels = labels_in(hf_config, len(gather("classifier.weight"))) if has_labels else ()
     if config.tags_tokens and hf_config.get("token_classification_bias") is False:
         tensors[format.their_names("classifier.bias", names)[0]] = torch.zeros(len(labels))
     has_head = (is_tied or head is not None) and has_transform == config.head_transform
@@ -138,7 +146,7 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
     return model_from_weights(config, format.imported(state, config)), sorted(dropped)
 
 
-def _labels(hf_config: HFConfig, count: int) -> tuple[str, ...]:
+def labels_in(hf_config: HFConfig, count: int) -> tuple[str, ...]:
     named = hf_config.get("id2label", {})
     return tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
 

@@ -13,6 +13,7 @@ from shoestring.hub import contents
 from shoestring.hub.card import CARD
 from shoestring.hub.folder import read_config, write_weights, writing
 from shoestring.hub.formats.base import older_keys
+from shoestring.hub.lora import FOLDER as ADAPTER
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.utils.files import read_json, write_json, write_text
 
@@ -24,7 +25,7 @@ SENTENCE_FILES = [  # the pooling, prompts and heads of sentence-transformers
     "[0-9]_*/config.json",
     f"[0-9]_*/{contents.WEIGHTS}",
 ]
-EXTRAS = ["LICEN[CS]E*", "NOTICE*", *SENTENCE_FILES]  # what other programs read
+EXTRAS = ["LICEN[CS]E*", "NOTICE*", f"{ADAPTER}/adapter_*", *SENTENCE_FILES]  # for other programs
 
 
 def model_files(source: Path, name: str) -> list[Path]:

@@ -1,36 +1,50 @@
 """The tokenizer as transformers should use it: framing each text as in training."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from shoestring.settings.architecture import Architecture
-from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
+from shoestring.hub.conventions import TEMPLATE_FILE
+from shoestring.settings.architecture import Architecture, Conventions
+from shoestring.tokenizer.special_tokens import (
+    Vocabulary,
+    decoder_start,
+    named_tokens,
+    special_ids,
+    template,
+)
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import write_json, write_text
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) -> dict[str, int]:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) -> dict[str, Any]:
     """Returns the special ids that belong in the model's configuration."""
-    ids = special_ids(Vocabulary.of(tokenizer), config)
+    vocab, conventions = Vocabulary.of(tokenizer), config.conventions or {}
+    ids = special_ids(vocab, config)
     names = {role: str(tokenizer.backend.id_to_token(index)) for role, index in ids.items()}
     segment_ids = ["token_type_ids"] if config.segments > 1 else []
+    tokens = named_tokens(tokenizer, config)
+    if not config.is_published:
+        # As in training, text never becomes a control id. But masks and turns have to be typed.
+        is_plain = config.causal and not config.chat_template
+        tokens |= {"end_token": tokenizer.end_token, "split_special_tokens": is_plain}
     write_json(
         folder / "tokenizer_config.json",
         {
             # A model's own tokenizer class would replace our pipeline, and give other ids.
             "tokenizer_class": "PreTrainedTokenizerFast",
-            **{f"{role}_token": name for role, name in names.items()},
-            "end_token": tokenizer.end_token,
-            # As in training, text never becomes a control id. But masks have to be typed.
-            "split_special_tokens": config.causal,
             "clean_up_tokenization_spaces": False,
             "model_max_length": config.length,
             "model_input_names": ["input_ids", *segment_ids, "attention_mask"],
+            **tokens,
         },
     )
+    if config.chat_template:
+        write_text(folder / TEMPLATE_FILE, config.chat_template)
     framed = _copy(tokenizer) if config.causal else with_typed_gaps(tokenizer)
     single, pair = (
         [names.get(word, word) for word in template(config, two)] for two in (False, True)
@@ -43,7 +57,21 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) ->
             special_tokens=sorted({(names[role], ids[role]) for role in ids}),
         )
     write_text(folder / "tokenizer.json", framed.to_str())
-    return {f"{role}_token_id": index for role, index in ids.items() if role != "mask"}
+    own = {f"{role}_token_id": ids[role] for role in ids if role.isalpha() and role != "mask"}
+    own |= {"decoder_start_token_id": decoder_start(vocab, config)} if config.decoder_layers else {}
+    stated = conventions.get("token_ids", {})
+    return own | {key: index for key, index in stated.items() if index is not None}
+
+
+def with_classifier_ids(config: Architecture, tokenizer: Tokenizer) -> Architecture:
+    """A stock classifier finds the end of each row by these, so they must be those of our rows."""
+    if not (
+        config.labels and config.family_spec.generates and (config.stock or config.is_published)
+    ):
+        return config
+    vocab, conventions = Vocabulary.of(tokenizer), config.conventions or {}
+    ids = conventions.get("token_ids", {}) | {"pad_token_id": vocab.pad, "eos_token_id": vocab.end}
+    return replace(config, conventions=conventions | Conventions(token_ids=ids))
 
 
 def with_typed_gaps(tokenizer: Tokenizer) -> tokenizers.Tokenizer:

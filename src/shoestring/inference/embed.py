@@ -29,7 +29,7 @@ from shoestring.settings.schema import Settings
 from shoestring.tasks.base import padded
 from shoestring.tasks.columns import Columns, find_fields, header_names, text_of
 from shoestring.tasks.examples import Row
-from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
+from shoestring.tokenizer.special_tokens import Vocabulary, around_text
 from shoestring.utils.console import Meter
 from shoestring.utils.files import PARTIAL, sync, writing
 from shoestring.utils.units import counted
@@ -64,16 +64,14 @@ class Embedder:
     """A model with its pooling, on its device."""
 
     def __init__(self, name: str, request: Request) -> None:
-        model, self._tokenizer, self._pipeline = open_sentence_encoder(name)
+        model, self._tokenizer, self._pipeline = open_sentence_encoder(name, request.settings)
         config, pipeline, settings = model.config, self._pipeline, request.settings
         self._name, self._hardware = name, Hardware.choose(settings)
         self._autocast = nullcontext if settings.precision == "auto" else self._hardware.autocast
         self._model = model.eval().to(self._hardware.device)
         self._layers = nn.Sequential(*pipeline.layers).eval().to(self._hardware.device)
-        self._specials = special_ids(Vocabulary.of(self._tokenizer), config)
-        usual = [self._specials.get(word, -1) for word in template(config, is_pair=False)]
-        text_at = usual.index(-1)
-        self._before, self._after = pipeline.framing or (usual[:text_at], usual[text_at + 1 :])
+        self._vocab = Vocabulary.of(self._tokenizer)
+        self._before, self._after = pipeline.framing or around_text(self._vocab, config)
         self.length = min(pipeline.length or usual_length(config), config.length)
         if "data.length" in request.given:
             self.length, shortest = settings.data.length, len(self._before + self._after) + 1
@@ -94,7 +92,7 @@ class Embedder:
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
         """The vectors in the order of the texts, and the places of those that were cut."""
         room, whole = self.length - len(self._before + self._after), self._tokenize(texts)
-        rows = [self._before + ids[:room] + self._after or [self._specials["eos"]] for ids in whole]
+        rows = [self._before + ids[:room] + self._after or [self._vocab.end] for ids in whole]
         order = sorted(range(len(rows)), key=lambda place: -len(rows[place]))
         parts = [*map(self._vectors, self._batches([rows[place] for place in order]))]
         vectors = torch.cat(parts).cpu()[torch.tensor(order).argsort()]
@@ -119,7 +117,7 @@ class Embedder:
             start += size
 
     def _vectors(self, rows: list[list[int]]) -> Tensor:
-        ids, mask = self._hardware.move(padded(rows, self._specials["pad"]))
+        ids, mask = self._hardware.move(padded(rows, self._vocab.pad))
         with self._autocast():
             hidden = self._model.hidden(ids, mask).float()
         pooled = [_pool(hidden, mask, mode, self._unpooled) for mode in self._pipeline.poolings]

@@ -5,6 +5,7 @@ from typing import TypedDict
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shoestring.data.corpus import tokenize_for_scoring
@@ -13,13 +14,13 @@ from shoestring.engine.evaluate import evaluate
 from shoestring.errors import InputError
 from shoestring.events import Scores
 from shoestring.inference.zero_shot_data import hint_at_task
-from shoestring.models.loss import token_scores
-from shoestring.models.transformer import Transformer
+from shoestring.models.base import Model, TokenStates
 from shoestring.objectives.base import objective_spec
+from shoestring.planning.published import objective_for, rows_per_pass
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tokenizer.special_tokens import Vocabulary
+from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.global_state import configure_process
 
@@ -34,7 +35,7 @@ class TokenLoss(TypedDict):
     loss: float
 
 
-def score_text(model: Transformer, tokenizer: Tokenizer, request: Request) -> Scores:
+def score_text(model: Model, tokenizer: Tokenizer, request: Request) -> Scores:
     settings, config, hardware = request.settings, model.config, Hardware.choose(request.settings)
     length = request.given.get(
         "data.length",
@@ -46,7 +47,10 @@ def score_text(model: Transformer, tokenizer: Tokenizer, request: Request) -> Sc
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
     heads: Flat = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
     heads |= {"objective.name": "passage_contrast"} if config.is_embedder else {}
+    heads |= {} if "objective.name" in request.given else objective_for(config, tokenizer)
     settings = updated(settings, {"data.length": length, "model.design": config.design} | heads)
+    if "eval.batch" not in request.given:
+        settings = updated(settings, rows_per_pass(config, settings, ["eval.batch"]))
     module = objective_spec(settings).module(
         model, settings, Vocabulary.of(tokenizer), np.ones(config.vocab_size)
     )
@@ -55,7 +59,7 @@ def score_text(model: Transformer, tokenizer: Tokenizer, request: Request) -> Sc
     return evaluate(module.to(hardware.device), batches, hardware)
 
 
-def corpus_losses(model: Transformer, tokenizer: Tokenizer, settings: Settings) -> list[TokenLoss]:
+def corpus_losses(model: Model, tokenizer: Tokenizer, settings: Settings) -> list[TokenLoss]:
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
     if stream.text_tokens() > _MOST_TOKENS:
         raise InputError(
@@ -67,37 +71,37 @@ def corpus_losses(model: Transformer, tokenizer: Tokenizer, settings: Settings) 
 
 
 @torch.no_grad()
-def _losses(model: Transformer, vocab: Vocabulary, document: list[int]) -> Iterator[TokenLoss]:
+def _losses(model: Model, vocab: Vocabulary, document: list[int]) -> Iterator[TokenLoss]:
     """A decoder predicts each from those before it. The others restore each, hidden on its own."""
     ids = [vocab.end, *document]
-    is_decoder, length = model.config.causal, model.config.length
+    is_decoder, length, score = model.config.causal, model.config.length, model.token_scorer()
     size = min(length, 4 * _LONGEST) if is_decoder else min(length, _LONGEST) - 2
     for start in range(0, len(ids) - 1, size):
         window = torch.tensor(ids[start : start + size + 1], device=model.device)
         if is_decoder:
-            hidden = model.hidden(window[None, :-1])[0]
+            outputs = model.token_states(window[None, :-1])
         else:
-            places = torch.arange(len(window) - 1).split(_ROWS)
-            hidden = torch.cat([_at_gaps(model, window[1:], some, vocab) for some in places])
-        copies = model.pointer_weights(hidden[None], window[None, :-1])
-        losses, _ = token_scores(
-            model.head_input(hidden), model.head_weight, window[1:], model.head_bias, copies
-        )
+            places = torch.arange(len(window) - 1, device=model.device).split(_ROWS)
+            outputs = TokenStates(
+                torch.cat([_at_gaps(model, window[1:], p, vocab) for p in places])
+            )
+        losses, _ = score(outputs, window[1:])
         for token, loss in zip(window[1:].tolist(), losses.tolist(), strict=True):
             yield {"token": vocab.token_strings[token], "id": token, "loss": loss}
 
 
-def _at_gaps(model: Transformer, text: Tensor, places: Tensor, vocab: Vocabulary) -> Tensor:
-    def rows(before: list[int], gap: int, last: int) -> Tensor:
-        framed = text.new_tensor([*before, *text.tolist(), last]).repeat(len(places), 1)
-        framed[range(len(places)), places + len(before)] = gap
-        return framed
-
-    if model.decoder is None:
-        hidden = model.hidden(rows([vocab.start], vocab.mask, vocab.separator))
-        return hidden[range(len(places)), places + 1]
-    if not len(vocab.sentinels):
-        raise InputError("The model's tokenizer has no <extra_id_0>, so it cannot mark a gap.")
-    gap = int(vocab.sentinels[0])
-    opening = text.new_tensor([vocab.pad, gap]).repeat(len(places), 1)
-    return model.decoded(opening, model.hidden(rows([], gap, vocab.end)))[:, 1]
+def _at_gaps(model: Model, text: Tensor, places: Tensor, vocab: Vocabulary) -> Tensor:
+    (before, after), rows = around_text(vocab, model.config), torch.arange(len(places)).to(places)
+    framed, places = text.new_tensor([*before, *text.tolist(), *after]), places + len(before)
+    inputs = framed.repeat(len(places), 1)
+    if not model.config.decoder_layers:
+        inputs[rows, places] = vocab.mask
+        return model.token_states(inputs, places=rows * len(framed) + places).states
+    start = decoder_start(vocab, model.config)
+    if len(vocab.sentinels):
+        inputs[rows, places] = gap = int(vocab.sentinels[0])
+        opening, places = text.new_tensor([start, gap]), torch.ones_like(places)
+    else:  # it writes the whole text
+        inputs[rows, places], opening = vocab.mask, F.pad(framed[:-1], (1, 0), value=start)
+    openings = opening.repeat(len(places), 1)
+    return model.token_states(inputs, None, None, openings, rows * len(opening) + places).states

@@ -1,49 +1,110 @@
 """Generating text: continuing a prompt, filling its masks or answering it."""
 
+import logging
 import re
-from itertools import islice, takewhile
+from collections.abc import Callable
 
 import torch
 
+from shoestring.checkpoint.load_model import open_language_model
+from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.hub.folder import suppressed_ids
 from shoestring.hub.tokenizer import with_typed_gaps
-from shoestring.models.generation import SamplingConfig, answers, continuation, fillings
-from shoestring.models.transformer import Transformer
-from shoestring.tokenizer.special_tokens import Vocabulary
+from shoestring.models.base import Model
+from shoestring.models.generation import SamplingConfig, answers, fillings
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.request import Request
+from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start, end_ids
 from shoestring.tokenizer.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 SAMPLE_TOKENS = 80
+_ONLY_IN_TRANSFORMERS = (
+    *("repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens", "num_beams"),
+    *("min_p", "typical_p", "bad_words_ids"),
+)
 _MASK = re.compile(r"\[MASK\]|<mask>")
 
 
 def generate_text(
-    model: Transformer, tokenizer: Tokenizer, prompt: str, max_tokens: int, sampling: SamplingConfig
+    model: Model, tokenizer: Tokenizer, prompt: str, max_tokens: int, sampling: SamplingConfig
 ) -> str:
     """A decoder continues the prompt, an encoder fills its masks, an encoder-decoder answers."""
     prompt = prompt.encode(errors="replace").decode()
     if not model.config.family_spec.generates:
         return _filled(model, tokenizer, prompt, sampling)
-    banned, start = suppressed_ids(model, tokenizer), model.config.start_id
-    if model.config.causal:
-        ids = [*([] if start is None else [start]), *tokenizer.encode(prompt)]
-        tokens = continuation(model, ids or [tokenizer.end_id], sampling, banned)
-        ended = takewhile(tokenizer.end_id.__ne__, islice(tokens, max_tokens))
-        return prompt + _after(tokenizer, ids, [*ended])
-    vocab = Vocabulary.of(tokenizer)
-    typed = with_typed_gaps(tokenizer).encode(_numbered_gaps(prompt)).ids
-    draw = sampling.sampler(banned)
+    vocab, config = Vocabulary.of(tokenizer), model.config
+    before, after = around_text(vocab, config)
+    if config.causal:
+        ids = [*before, *tokenizer.encode(prompt)]
+        written = write(model, tokenizer, ids or [vocab.end], max_tokens, sampling)
+        return prompt + decoded_after(tokenizer, ids, written)
+    if len(vocab.sentinels):
+        prompt = _numbered_gaps(prompt)
+    elif vocab.has_mask:
+        prompt = _MASK.sub(str(tokenizer.backend.id_to_token(vocab.mask)), prompt)
+    row = [*before, *with_typed_gaps(tokenizer).encode(prompt).ids, *after]
+    if config.stock:
+        _require_room(row, config)
+    answer = write(model, tokenizer, row, max_tokens, sampling)
+    return tokenizer.backend.decode(answer, skip_special_tokens="<extra_id_" not in prompt)
+
+
+def write(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    max_tokens: int,
+    sampling: SamplingConfig,
+    on_token: Callable[[int], object] = lambda _: None,
+) -> list[int]:
+    """The ids that follow the prompt, up to an end id. `on_token` sees each as it is drawn."""
+    vocab, draw = Vocabulary.of(tokenizer), sampling.sampler(suppressed_ids(model, tokenizer))
+    ends, drawn = end_ids(vocab, model.config), list[int]()
 
     def choose(logits: torch.Tensor) -> torch.Tensor:
-        return torch.full([1], draw(logits[0]), device=logits.device)
+        if not drawn or drawn[-1] not in ends:  # an accelerator looks for the end only at times
+            drawn.append(draw(logits[0]))
+            on_token(drawn[-1])
+        return torch.full([1], drawn[-1], device=logits.device)
 
-    [answer] = answers(model, [[*typed, vocab.end]], (vocab.pad, vocab.end), max_tokens, choose)
-    return tokenizer.backend.decode(
-        answer, skip_special_tokens="<extra_id_" not in _numbered_gaps(prompt)
+    bounds = [decoder_start(vocab, model.config), *ends]
+    return answers(model, [prompt], bounds, max_tokens, choose)[0]
+
+
+def open_for_writing(name: str, request: Request, command: str) -> tuple[Model, Tokenizer]:
+    with request.warning_of_unread(command):
+        model, tokenizer = open_language_model(name, request.settings)
+        return model.to(Hardware.choose(request.settings).device), tokenizer
+
+
+def sampling_for(
+    config: Architecture,
+    usual_temperature: float,
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    seed: int,
+) -> SamplingConfig:
+    """What the user left open follows the model's own generation settings."""
+    own = {key: value for key, value in config.generation.items() if value is not None}
+    if "do_sample" in own:
+        usual_temperature = own.get("temperature", 1.0) if own["do_sample"] else 0.0
+    ignored = ("num_beams",) if config.stock else _ONLY_IN_TRANSFORMERS
+    if keys := ", ".join(key for key in ignored if own.get(key, 1) not in (0, 1)):
+        remedy = "" if config.stock else " --set model.implementation=transformers applies most."
+        log.warning(f"These generation settings of the model are not applied: {keys}.{remedy}")
+    return SamplingConfig(
+        usual_temperature if temperature is None else temperature,
+        own.get("top_k", 50) if top_k is None else top_k,
+        own.get("top_p", 1.0) if top_p is None else top_p,
+        seed,
     )
 
 
-def sample_text(model: Transformer, tokenizer: Tokenizer, prompt: str | None) -> str:
+def sample_text(model: Model, tokenizer: Tokenizer, prompt: str | None) -> str:
     """To show how a run is doing. It never fails, since a prompt is no reason to lose a run."""
     family = model.config.family_spec
     prompt = prompt or ("" if family.causal else family.prompt)
@@ -57,17 +118,13 @@ def sample_text(model: Transformer, tokenizer: Tokenizer, prompt: str | None) ->
         return f"Setting log.prompt: {error}"
 
 
-def _filled(model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: SamplingConfig) -> str:
+def _filled(model: Model, tokenizer: Tokenizer, prompt: str, sampling: SamplingConfig) -> str:
     vocab = Vocabulary.of(tokenizer)
     typed = _MASK.sub(str(tokenizer.backend.id_to_token(vocab.mask)), prompt)
     row = [vocab.start, *with_typed_gaps(tokenizer).encode(typed).ids, vocab.separator]
     if vocab.mask not in row:
         raise InputError("An encoder fills gaps. Mark one in the prompt: 'It was a [MASK] day.'")
-    if len(row) > model.config.length:
-        raise InputError(
-            f"The prompt has {len(row)} tokens, and the model takes {model.config.length}. "
-            "Shorten it."
-        )
+    _require_room(row, model.config)
     tokens = fillings(model, row, vocab.mask, sampling.sampler(suppressed_ids(model, tokenizer)))
 
     def fill(gap: re.Match[str]) -> str:
@@ -77,11 +134,18 @@ def _filled(model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: Sam
     return re.sub(f" ?(?:{_MASK.pattern})", fill, prompt)
 
 
+def _require_room(row: list[int], config: Architecture) -> None:
+    if len(row) > config.length:
+        raise InputError(
+            f"The prompt has {len(row)} tokens, and the model takes {config.length}. Shorten it."
+        )
+
+
 def _numbered_gaps(prompt: str) -> str:
     numbers = iter(range(len(prompt)))
     return _MASK.sub(lambda _: f"<extra_id_{next(numbers)}>", prompt)
 
 
-def _after(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> str:
+def decoded_after(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> str:
     """Decoded alone, they could lose the space that they begin with."""
     return tokenizer.decode(before + ids).removeprefix(tokenizer.decode(before))

@@ -6,8 +6,9 @@ from shoestring.distributed.device import Hardware
 from shoestring.engine.evaluate import evaluate
 from shoestring.errors import InputError
 from shoestring.events import Scores
-from shoestring.models.transformer import Transformer
+from shoestring.models.base import Model
 from shoestring.planning.finetune import fitted_to_task
+from shoestring.planning.published import rows_per_pass
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
@@ -16,7 +17,6 @@ from shoestring.tasks.base import fitting_eval_batch, task_of, task_spec
 from shoestring.tasks.columns import to_examples
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.tasks.examples import Cells, TaskData
-from shoestring.tasks.sentences import read_untagged
 from shoestring.tasks.tabular import read_as_trained
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
@@ -24,17 +24,15 @@ from shoestring.utils.units import counted
 log = logging.getLogger(__name__)
 
 
-def predict_rows(
-    model: Transformer, tokenizer: Tokenizer, name: str, request: Request
-) -> list[Cells]:
+def predict_rows(model: Model, tokenizer: Tokenizer, name: str, request: Request) -> list[Cells]:
     """Each row with its own cells, and a `prediction` that is None if it has no text."""
     config = model.config
-    if not config.labels and not config.task:
+    if not (config.labels or config.task or config.chat_template):
         other = "embed" if config.is_embedder else "generate"
         raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `{other}`.")
     settings = _settings(request, config, name, task_of(config))
-    if config.tags_tokens:
-        rows, fields, examples = read_untagged(settings, config)
+    if read_inputs := task_spec(task_of(config)).read_inputs:
+        rows, fields, examples = read_inputs(settings, config)
     else:
         rows, fields = read_as_trained(settings, config, None)
         examples = to_examples(rows, fields, None)
@@ -59,7 +57,7 @@ def predict_rows(
     ]
 
 
-def score_task(model: Transformer, tokenizer: Tokenizer, name: str, request: Request) -> Scores:
+def score_task(model: Model, tokenizer: Tokenizer, name: str, request: Request) -> Scores:
     config = model.config
     spec = task_spec(task := request.settings.task.name or task_of(config))
     if spec.subtasks:
@@ -79,4 +77,9 @@ def _settings(request: Request, config: Architecture, name: str, task: str) -> S
     if "eval.batch" in request.given:
         return settings
     rows = fitting_eval_batch(config, settings, Hardware.choose(settings))
-    return settings if rows == settings.eval.batch else updated(settings, {"eval.batch": rows})
+    settings = settings if rows == settings.eval.batch else updated(settings, {"eval.batch": rows})
+    return (
+        updated(settings, rows_per_pass(config, settings, ["eval.batch"]))
+        if config.stock
+        else settings
+    )

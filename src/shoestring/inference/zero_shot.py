@@ -20,9 +20,8 @@ from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
 from shoestring.inference.zero_shot_data import Question
-from shoestring.models.loss import token_scores
+from shoestring.models.base import Model, TokenScorer
 from shoestring.models.train_module import eval_mode
-from shoestring.models.transformer import Transformer
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.request import Request
 from shoestring.tasks.base import padded
@@ -71,7 +70,7 @@ def require_scorable(config: Architecture, name: str, task: str) -> None:
 
 
 def score_zero_shot(
-    model: Transformer,
+    model: Model,
     tokenizer: Tokenizer,
     task: str,
     questions: Sequence[Question],
@@ -177,16 +176,16 @@ def _batches(windows: list[Window], tokens: int, rows: int | None) -> Iterator[l
 
 @torch.no_grad()
 def _likelihoods(
-    model: Transformer, batches: list[list[Window]], vocab: Vocabulary, text_bytes: int
+    model: Model, batches: list[list[Window]], vocab: Vocabulary, text_bytes: int
 ) -> list[Likelihood]:
     """By owner. Always in float32."""
     windows = [window for batch in batches for window in batch]
     totals, misses = torch.zeros(2, max(w.owner for w in windows) + 1, dtype=torch.float64)
-    head, meter = model.head_weight, Meter("Scoring", text_bytes)
+    score, meter = model.token_scorer(), Meter("Scoring", text_bytes)
     done, work = 0, sum(len(window.ids) for window in windows)
     with eval_mode(model):
         for batch in batches:
-            losses, hits = _window_scores(model, head, batch, vocab)
+            losses, hits = _window_scores(model, score, batch, vocab)
             owners = torch.tensor([w.owner for w in batch for _ in range(w.start, w.stop)])
             totals.index_add_(0, owners, -losses.cpu().double())
             misses.index_add_(0, owners, (~hits).cpu().double())
@@ -198,7 +197,7 @@ def _likelihoods(
 
 
 def _window_scores(
-    model: Transformer, head: Tensor, batch: list[Window], vocab: Vocabulary
+    model: Model, score: TokenScorer, batch: list[Window], vocab: Vocabulary
 ) -> tuple[Tensor, Tensor]:
     """The head sees only the positions that count."""
     ids, is_real = (each.to(model.device) for each in padded([w.ids for w in batch], vocab.pad))
@@ -207,13 +206,10 @@ def _window_scores(
     counts = (starts <= places) & (places < stops)
     targets = ids[counts]
     if model.config.causal:  # padding comes last, where no real token sees it
-        ids, counts = ids[:, :-1], counts[:, 1:]
-        hidden = model.hidden(ids)
+        inputs, mask, counts = ids[:, :-1], None, counts[:, 1:]
     else:
-        hidden = model.hidden(ids.masked_fill(counts, vocab.mask), is_real)
-    copies = model.pointer_weights(hidden, ids)
-    copies = None if copies is None else copies.at(counts.flatten())
-    return token_scores(model.head_input(hidden[counts]), head, targets, model.head_bias, copies)
+        inputs, mask = ids.masked_fill(counts, vocab.mask), is_real
+    return score(model.token_states(inputs, mask, places=counts.flatten().nonzero()[:, 0]), targets)
 
 
 def _accuracy(right: np.ndarray, chances: np.ndarray, weights: np.ndarray) -> ScoresJSON:

@@ -1,5 +1,6 @@
 """From ids to the first block's input."""
 
+import re
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -106,7 +107,11 @@ def _features(rank: int, token: str) -> tuple[str, ...]:
 def parameter_count(module: nn.Module) -> int:
     """As an export has them."""
     folded = {id(table.weight) for table in _tables(module)}
-    return sum(weight.numel() for weight in module.parameters() if id(weight) not in folded)
+    return sum(
+        weight.numel()
+        for name, weight in module.named_parameters()
+        if id(weight) not in folded and not re.search(r"\.(lora_\w+|original_module)\.", name)
+    )
 
 
 def _tables(module: nn.Module) -> list[SubwordEmbedding]:

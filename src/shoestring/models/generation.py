@@ -1,7 +1,7 @@
-"""Drawing tokens from a model: as a stream for one prompt, or for a batch of prompts."""
+"""Drawing tokens from a model: to fill masks, or to follow a batch of prompts."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from shoestring.devices import backend_of
 from shoestring.errors import InputError
 from shoestring.models.attention import KeyValueCache
+from shoestring.models.base import Model
+from shoestring.models.stock import StockModel
 from shoestring.models.transformer import Transformer
 
 _MOST_CACHED = 8192  # new tokens: some models claim a context far beyond any memory
@@ -57,50 +59,14 @@ class SamplingConfig:
 
 
 @torch.inference_mode()
-def continuation(
-    model: Transformer, prompt: Sequence[int], sampling: SamplingConfig, banned: Sequence[int] = ()
-) -> Iterator[int]:
-    """A decoder's tokens, without end. When the context is full, go on from its later half."""
-    context, draw = _context(model, prompt), sampling.sampler(banned)
-    window, score = list(prompt[-context:]), model.scorer()
-    while True:
-        caches = [KeyValueCache(context) for _ in range(model.config.layers)]
-        while len(window) <= context:
-            window.append(draw(_next_logits(model, score, window, caches)))
-            yield window[-1]
-        window = _later_half(window, context)
-
-
-def _context(model: Transformer, prompt: Sequence[int]) -> int:
-    return min(model.config.length, len(prompt) + _MOST_CACHED)
-
-
-def _later_half(window: list[int], context: int) -> list[int]:
-    return window[-max(1, context // 2) :]
-
-
-def _next_logits(
-    model: Transformer,
-    score: Callable[[Tensor], Tensor],
-    window: list[int],
-    caches: list[KeyValueCache],
-) -> Tensor:
-    ids = torch.tensor([window[caches[0].length :]], device=model.device)
-    # Bigrams and the pointer need the earlier ids, so such a model reads the whole window again.
-    needs_ids = model.config.pair_rows or model.config.pointer_width
-    hidden = model.hidden(ids, caches=() if needs_ids else caches)
-    logits, copies = score(hidden[0, -1:]), model.pointer_weights(hidden, ids)
-    return (copies.at(slice(-1, None)).mixed_into(logits) if copies else logits)[0]
-
-
-@torch.inference_mode()
 def fillings(
-    model: Transformer, row: Sequence[int], mask: int, draw: Callable[[Tensor], int]
+    model: Model, row: Sequence[int], mask: int, draw: Callable[[Tensor], int]
 ) -> Iterator[int]:
     """An encoder's token for each mask from the left, given those before it."""
     ids, score = torch.tensor([row], device=model.device), model.scorer()
     for place in (place for place, token in enumerate(row) if token == mask):
-        ids[0, place] = token = draw(score(model.hidden(ids)[0, place]))
+        outputs = model.token_states(ids, places=ids.new_tensor([place]))
+        ids[0, place] = token = draw(score(outputs.states)[0])
         yield token
 
 
@@ -110,63 +76,77 @@ def likeliest(logits: Tensor) -> Tensor:
 
 @torch.inference_mode()
 def answers(
-    model: Transformer,
+    model: Model,
     prompts: Sequence[Sequence[int]],
-    bounds: tuple[int, int],
+    bounds: Sequence[int],
     max_tokens: int,
     choose: Callable[[Tensor], Tensor] = likeliest,
 ) -> list[list[int]]:
-    """What follows each prompt, up to the end id, and all in one batch.
+    """What follows each prompt, up to an end id, and all in one batch.
 
-    `bounds` are the id that an encoder-decoder's output starts from, and the end id. A decoder
-    treats a full context as `continuation` does.
+    `bounds` are the id that an encoder-decoder's output starts from, and then the end ids. A
+    decoder whose context is full goes on from its later half.
     """
-    start, end = bounds
-    if model.decoder is not None:
-        decoding = _EncoderDecoderBatch(model, prompts, start, max_tokens)
-        written = _decode(decoding, [max_tokens] * len(prompts), end, choose)
+
+    def write(rows: Sequence[Sequence[int]], limits: list[int]) -> list[list[int]]:
+        if isinstance(model, StockModel):
+            return model.generate(rows, bounds, min(limits), choose)
+        assert isinstance(model, Transformer)
+        if model.config.causal:
+            return _decode(_DecoderBatch(model, rows, max(limits)), limits, ends, choose)
+        return _decode(_EncoderDecoderBatch(model, rows, start, max(limits)), limits, ends, choose)
+
+    start, *ends = bounds
+    if model.config.stock and not model.config.causal:  # its positions may be learned
+        max_tokens = min(max_tokens, model.config.length - 1)
+    if not max_tokens:
+        return [[] for _ in prompts]
+    if model.config.causal:
+        written = _continued(write, prompts, model.config.length, ends, max_tokens)
     else:
-        written = _continued(model, prompts, end, max_tokens, choose)
-    return [row[:-1] if row[-1:] == [end] else row for row in written]
+        written = write(prompts, [max_tokens] * len(prompts))
+    return [row[:-1] if row[-1] in ends else row for row in written]
 
 
 def _continued(
-    model: Transformer,
+    write: Callable[[list[list[int]], list[int]], list[list[int]]],
     prompts: Sequence[Sequence[int]],
-    end: int,
+    length: int,
+    ends: Collection[int],
     max_tokens: int,
-    choose: Callable[[Tensor], Tensor],
 ) -> list[list[int]]:
     """Rows that fill their context sit out until the rest are done, and then go on together."""
-    contexts = [_context(model, prompt) for prompt in prompts]
-    windows = {row: [*prompt[-contexts[row] :]] for row, prompt in enumerate(prompts) if max_tokens}
+    contexts = [min(length, len(prompt) + _MOST_CACHED) for prompt in prompts]
+    windows = {row: [*prompt[-contexts[row] :]] for row, prompt in enumerate(prompts)}
     written: list[list[int]] = [[] for _ in prompts]
     while windows:
         limits = [
             min(max_tokens - len(written[row]), contexts[row] + 1 - len(window))
             for row, window in windows.items()
         ]
-        found = _decode(_DecoderBatch(model, [*windows.values()], max(limits)), limits, end, choose)
-        for row, tokens in zip([*windows], found, strict=True):
+        for row, tokens in zip([*windows], write([*windows.values()], limits), strict=True):
             written[row] += tokens
-            windows[row] = _later_half(windows[row] + tokens, contexts[row])
-            if tokens[-1] == end or len(written[row]) == max_tokens:
+            windows[row] += tokens
+            if tokens[-1] in ends or len(written[row]) == max_tokens:
                 del windows[row]
+            elif len(windows[row]) > contexts[row]:
+                windows[row] = windows[row][-max(1, contexts[row] // 2) :]
     return written
 
 
 def _decode(
     batch: "_DecoderBatch | _EncoderDecoderBatch",
     limits: list[int],
-    end: int,
+    ends: Collection[int],
     choose: Callable[[Tensor], Tensor],
 ) -> list[list[int]]:
-    """Each row's tokens, up to its limit or to the end id, which is included."""
+    """Each row's tokens, up to its limit or to an end id, which is included."""
     written: list[list[int]] = [[] for _ in limits]
     rows, tokens = [*range(len(limits))], None
 
     def room(row: int) -> int:
-        return 0 if written[row][-1:] == [end] else limits[row] - len(written[row])
+        has_ended = written[row] and written[row][-1] in ends
+        return 0 if has_ended else limits[row] - len(written[row])
 
     while going := [place for place, row in enumerate(rows) if room(row)]:
         if tokens is not None and 2 * len(going) <= len(rows):  # worth copying the caches

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from shoestring.models.base import Model
 from shoestring.models.embedding import BigramEmbedding, SubwordEmbedding
 from shoestring.models.layers import Projection
 from shoestring.models.positions import BUCKETS, FARTHEST, RelativeBias, bucket_of
@@ -43,7 +44,7 @@ def model_from_weights(config: Architecture, weights: Mapping[str, Tensor]) -> T
     return model.eval()
 
 
-def inherited(config: Architecture, source: Transformer) -> dict[str, Tensor]:
+def inherited(config: Architecture, source: Model) -> dict[str, Tensor]:
     """Its weights, less a classifier for other labels."""
     is_same_task, weights = source.config.labels == config.labels, source.state_dict().items()
     return {name: w for name, w in weights if is_same_task or not name.startswith("classifier.")}

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from shoestring.events import Scores, UpdatePlan
-from shoestring.models.transformer import Transformer
+from shoestring.models.base import Model
 from shoestring.protocols import MicroBatches, Term
 
 
@@ -17,7 +17,7 @@ class TrainModule(nn.Module):
     needs_every_example = False  # in `summarise`
     shapes_repeat = False  # from one training batch to the next
 
-    def __init__(self, model: Transformer) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
         self.sample_labels = False

@@ -1,4 +1,4 @@
-"""The model of every family: an embedding, one stack or two, and heads."""
+"""Our model, of every family: an embedding, one stack or two, and heads."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoestring.models.attention import KeyValueCache
-from shoestring.models.blocks import Depth, Stack
+from shoestring.models.base import Model, TokenScorer, TokenStates, at_places
+from shoestring.models.blocks import Stack
 from shoestring.models.embedding import Embedding, SubwordEmbedding, look_up_unique
 from shoestring.models.layers import Head, HeadTransform, Projection
-from shoestring.models.loss import losses_and_errors
+from shoestring.models.loss import losses_and_errors, token_scores
 from shoestring.models.pointer import Pointer, PointerWeights
 from shoestring.protocols import Region
 from shoestring.settings.architecture import Architecture
@@ -19,13 +20,14 @@ from shoestring.settings.architecture import Architecture
 _SPARSE_FROM = 256  # rows
 
 
-class Transformer(nn.Module):
+class Transformer(Model):
     """Its matrices are not set yet: see `init_model`."""
 
+    implementation = "shoestring"
+
     def __init__(self, config: Architecture) -> None:
-        super().__init__()
-        self.config, width = config, config.width
-        self.depth = Depth()
+        super().__init__(config)
+        width = config.width
         self.embedding = Embedding(config)
         self.stack = Stack(config, config.layers, config.causal, self.depth)
         self.decoder = (
@@ -80,12 +82,15 @@ class Transformer(nn.Module):
                 table.sparse = table.weight.shape[0] >= _SPARSE_FROM
 
     @property
-    def device(self) -> torch.device:
-        return self.embedding.tokens.weight.device
+    def table(self) -> Tensor:
+        return self.embedding.tokens.weight
+
+    @property
+    def classifier_bias(self) -> Tensor | None:
+        return getattr(self.classifier, "bias", None)
 
     @property
     def active_config(self) -> Architecture:
-        """With only the blocks that a pass would run now."""
         depths = (self.config.layers, self.config.decoder_layers)
         first, second = (len(self.depth.active(layers, self.training)) for layers in depths)
         is_whole = (first, second) == depths
@@ -97,7 +102,6 @@ class Transformer(nn.Module):
         return [*self.stack.blocks, *(self.decoder.blocks if self.decoder else ())]
 
     def regions(self) -> list[Region]:
-        """What is worth compiling outside the blocks."""
         norms = [stack.final_norm for stack in (self.stack, self.decoder) if stack is not None]
         layers = (each for each in (self.embedding, *norms) if not isinstance(each, nn.Identity))
         return [*((layer, "forward") for layer in layers), (self, "losses_and_errors")]
@@ -109,7 +113,6 @@ class Transformer(nn.Module):
         segments: Tensor | None = None,
         caches: Sequence[KeyValueCache] = (),
     ) -> Tensor:
-        """[rows, length] ids to the [rows, length, width] states of the first or only stack."""
         start = caches[0].length if caches else 0
         return self.stack(self.embedding(ids, start, segments), attention_mask, caches)
 
@@ -124,14 +127,42 @@ class Transformer(nn.Module):
         assert self.decoder is not None
         return self.decoder(self.embedding(ids), None, caches, source, source_mask)
 
+    def token_states(
+        self,
+        ids: Tensor,
+        attention_mask: Tensor | None = None,
+        segments: Tensor | None = None,
+        decoder_ids: Tensor | None = None,
+        places: Tensor | None = None,
+    ) -> TokenStates:
+        hidden = self._last_states(ids, attention_mask, segments, decoder_ids)
+        copies = self.pointer_weights(hidden, ids)
+        copies = copies.at(places) if copies and places is not None else copies
+        return TokenStates(at_places(hidden, places), copies)
+
+    def _last_states(
+        self,
+        ids: Tensor,
+        attention_mask: Tensor | None,
+        segments: Tensor | None,
+        decoder_ids: Tensor | None,
+    ) -> Tensor:
+        hidden = self.hidden(ids, attention_mask, segments)
+        return hidden if decoder_ids is None else self.decoded(decoder_ids, hidden, attention_mask)
+
     def head_input(self, hidden: Tensor) -> Tensor:
         hidden = self.transform(hidden)
         return hidden * self.config.width**-0.5 if self.config.scaled_head else hidden
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
-        """From states to logits. Making it can cost more than using it, so keep it."""
         head = self.head_weight
         return lambda hidden: F.linear(self.head_input(hidden), head, self.head_bias)
+
+    def token_scorer(self) -> TokenScorer:
+        head, bias = self.head_weight, self.head_bias
+        return lambda outputs, targets: token_scores(
+            self.head_input(outputs.states), head, targets, bias, outputs.copies
+        )
 
     def pointer_weights(self, hidden: Tensor, ids: Tensor) -> PointerWeights | None:
         """What each position of these whole rows would copy, if the model can."""
@@ -148,15 +179,13 @@ class Transformer(nn.Module):
         segments: Tensor | None,
         decoder_ids: Tensor | None,
     ) -> Tensor:
-        """[rows, width]: what the classifier of whole rows reads."""
-        hidden = self.hidden(ids, attention_mask, segments)
-        if decoder_ids is not None:
-            hidden = self.decoded(decoder_ids, hidden, attention_mask)
-        return self.summarise(hidden, attention_mask)
+        """[rows, width]: the states of whole rows, pooled."""
+        hidden = self._last_states(ids, attention_mask, segments, decoder_ids)
+        return pool(hidden, attention_mask, self.config.pooling)
 
-    def summarise(self, hidden: Tensor, attention_mask: Tensor) -> Tensor:
-        summary = pool(hidden, attention_mask, self.config.pooling)
-        return self.transform(summary) if self.pooler is None else self.pooler(summary).tanh()
+    def summarise(self, features: Tensor) -> Tensor:
+        """What the classifier reads of them."""
+        return self.transform(features) if self.pooler is None else self.pooler(features).tanh()
 
     def logits(self, features: Tensor) -> Tensor:
         assert self.classifier is not None
@@ -169,8 +198,11 @@ class Transformer(nn.Module):
         segments: Tensor | None,
         decoder_ids: Tensor | None,
     ) -> Tensor:
-        """[rows, labels] logits, as ForSequenceClassification computes them."""
-        return self.logits(self.features(ids, attention_mask, segments, decoder_ids))
+        features = self.features(ids, attention_mask, segments, decoder_ids)
+        return self.logits(self.summarise(features))
+
+    def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor) -> Tensor:
+        return self.logits(self.transform(at_places(self.hidden(ids, attention_mask), places)))
 
     def forward(
         self,
@@ -180,11 +212,9 @@ class Transformer(nn.Module):
         decoder_ids: Tensor | None = None,
     ) -> Tensor:
         """Logits at every position."""
-        hidden = self.hidden(ids, attention_mask, segments)
-        if decoder_ids is not None:
-            return self.scorer()(self.decoded(decoder_ids, hidden, attention_mask))
-        logits, copies = self.scorer()(hidden), self.pointer_weights(hidden, ids)
-        return copies.mixed_into(logits.flatten(0, 1)).view_as(logits) if copies else logits
+        states, copies, _ = self.token_states(ids, attention_mask, segments, decoder_ids)
+        logits = self.scorer()(states)
+        return (copies.mixed_into(logits) if copies else logits).unflatten(0, (len(ids), -1))
 
 
 def pool(hidden: Tensor, attention_mask: Tensor, pooling: str = "mean") -> Tensor:

@@ -13,9 +13,9 @@ from shoestring.budget.flops import head_flops
 from shoestring.data.token_store import Stream
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
+from shoestring.models.base import Model
 from shoestring.models.embedding import assign_subwords
 from shoestring.models.train_module import TrainModule
-from shoestring.models.transformer import Transformer
 from shoestring.objectives.loss import Candidates, SampledSoftmax
 from shoestring.protocols import Validation
 from shoestring.settings.architecture import Architecture, Family
@@ -49,7 +49,7 @@ class Objective(TrainModule):
     shapes_repeat = True
 
     def __init__(
-        self, model: Transformer, settings: Settings, vocab: Vocabulary, counts: np.ndarray
+        self, model: Model, settings: Settings, vocab: Vocabulary, counts: np.ndarray
     ) -> None:
         super().__init__(model)
         self.settings, self.vocab = settings, vocab

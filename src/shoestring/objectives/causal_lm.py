@@ -57,14 +57,10 @@ class CausalLM(Objective):
 
     def forward(self, batch: CausalBatch) -> dict[str, Term]:
         model, targets = self.model, batch.targets.flatten()
-        hidden = model.hidden(batch.inputs)
-        hidden, copies = hidden.flatten(0, 1), model.pointer_weights(hidden, batch.inputs)
         if batch.target_bytes is None:
-            return token_terms(self, hidden, targets, batch.candidates, copies)
-        has_target = targets != NO_TARGET
-        terms = token_terms(
-            self, hidden[has_target], targets[has_target], copies=copies and copies.at(has_target)
-        )
+            return token_terms(self, model.token_states(batch.inputs), targets, batch.candidates)
+        places = (targets != NO_TARGET).nonzero()[:, 0]
+        terms = token_terms(self, model.token_states(batch.inputs, places=places), targets[places])
         return terms | {
             "bits_per_byte": Term(terms["loss"].total / math.log(2), batch.target_bytes)
         }

@@ -9,6 +9,7 @@ from shoestring.budget.plans import sample_plans, split_evenly
 from shoestring.data.sampler import Prefetched, mixed_counts, training_rows
 from shoestring.data.token_store import TokenStore
 from shoestring.events import UpdatePlan
+from shoestring.models.base import Model
 from shoestring.models.transformer import Transformer
 from shoestring.objectives.base import Objective, objective_spec, text_tokens
 from shoestring.objectives.randomness import SeededRows
@@ -25,9 +26,9 @@ class PretrainDataModule:
     def __init__(self, store: TokenStore) -> None:
         self.store, self.tokenizer = store, store.tokenizer
 
-    def module(self, model: Transformer, settings: Settings) -> Objective:
-        if not settings.objective.sentence_order:  # a model from elsewhere may have these heads
-            for head in filter(None, (model.pooler, model.order)):
+    def module(self, model: Model, settings: Settings) -> Objective:
+        if isinstance(model, Transformer) and not settings.objective.sentence_order:
+            for head in filter(None, (model.pooler, model.order)):  # a published one may have them
                 head.requires_grad_(False)
         counts = mixed_counts(self.store, settings.data.weights)
         counts = np.pad(counts, (0, model.config.vocab_size - len(counts)))

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from shoestring.models.loss import drawn_targets, summed_cross_entropy, token_scores
+from shoestring.models.base import TokenStates
+from shoestring.models.loss import drawn_targets, summed_cross_entropy
 from shoestring.models.pointer import PointerWeights
 from shoestring.models.train_module import TrainModule
 from shoestring.models.transformer import Transformer
@@ -53,32 +55,44 @@ class SampledSoftmax:
 
 
 def token_terms(
-    module: TrainModule,
-    hidden: Tensor,
-    targets: Tensor,
-    groups: Sequence[Candidates] = (),
-    copies: PointerWeights | None = None,
+    module: TrainModule, outputs: TokenStates, targets: Tensor, groups: Sequence[Candidates] = ()
 ) -> dict[str, Term]:
-    """For [targets, width] states. In evaluation they are exact, and include the accuracy."""
-    model, sample_labels = module.model, module.sample_labels
-    hidden, bias = model.head_input(hidden), model.head_bias
+    """In evaluation they are exact, and include the accuracy."""
+    model = module.model
     if not model.training:
-        losses, hits = token_scores(hidden, model.head_weight, targets, bias, copies)
+        losses, hits = model.token_scorer()(outputs, targets)
         return {
             "loss": Term(losses.sum(), len(hits), losses),
             "accuracy": Term(hits.sum(), len(hits)),
         }
+    if isinstance(model, Transformer):
+        loss = _fused_loss(model, outputs, targets, groups, module.sample_labels)
+    else:
+        logits = outputs.states.float()
+        drawn = logits.softmax(dim=1).multinomial(1)[:, 0] if module.sample_labels else targets
+        loss = F.cross_entropy(logits, drawn, reduction="sum")
+    if outputs.penalty is not None:  # trained on, but left out of the figure
+        loss = loss + len(targets) * (outputs.penalty - outputs.penalty.detach())
+    return {"loss": Term(loss, len(targets))}
+
+
+def _fused_loss(
+    model: Transformer,
+    outputs: TokenStates,
+    targets: Tensor,
+    groups: Sequence[Candidates],
+    sample_labels: bool,
+) -> Tensor:
+    hidden, copies = model.head_input(outputs.states), outputs.copies
     if not groups:
-        loss = _loss(model, hidden, model.head_weight, targets, None, copies, sample_labels)
-        return {"loss": Term(loss, len(targets))}
+        return _loss(model, hidden, model.head_weight, targets, None, copies, sample_labels)
     counts, sizes = [group.targets for group in groups], [len(group.ids) for group in groups]
     heads = model.head_rows(torch.cat([group.ids for group in groups])).split(sizes)
     each_copies = copies.split(counts) if copies else [None] * len(groups)
     parts = zip(
         hidden.split(counts), heads, targets.split(counts), groups, each_copies, strict=True
     )
-    totals = [_loss(model, *part, sample_labels) for part in parts]
-    return {"loss": Term(torch.stack(totals).sum(), len(targets))}
+    return torch.stack([_loss(model, *part, sample_labels) for part in parts]).sum()
 
 
 def _loss(

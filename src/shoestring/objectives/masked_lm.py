@@ -11,6 +11,8 @@ from torch import Tensor
 from shoestring.budget.flops import row_flops
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
+from shoestring.models.base import TokenStates, at_places
+from shoestring.models.transformer import Transformer
 from shoestring.objectives.base import (
     NO_TARGET,
     Objective,
@@ -168,12 +170,15 @@ class MaskedLM(Objective):
         return batches
 
     def forward(self, batch: MaskedBatch) -> dict[str, Term]:
-        hidden = self.model.hidden(batch.inputs, batch.attention_mask, batch.segments)
-        states = hidden.flatten(0, 1).index_select(0, batch.places)
-        terms = token_terms(self, states, batch.targets, batch.candidates)
-        if batch.swapped is None or self.model.order is None:
-            return terms
-        logits, labels = self.model.order(self.model.pooled(hidden)).float(), batch.swapped
+        model, inputs = self.model, (batch.inputs, batch.attention_mask, batch.segments)
+        if batch.swapped is None:
+            outputs = model.token_states(*inputs, places=batch.places)
+            return token_terms(self, outputs, batch.targets, batch.candidates)
+        assert isinstance(model, Transformer) and model.order is not None
+        hidden = model.hidden(*inputs)
+        outputs = TokenStates(at_places(hidden, batch.places))
+        terms = token_terms(self, outputs, batch.targets, batch.candidates)
+        logits, labels = model.order(model.pooled(hidden)).float(), batch.swapped
         count = (labels != NO_TARGET).sum()
         if self.sample_labels:
             drawn = (torch.rand_like(logits[:, 1]) < logits.softmax(dim=1)[:, 1]).long()

@@ -18,6 +18,7 @@ from shoestring.budget.flops import stack_flops
 from shoestring.data.token_store import Stream
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
+from shoestring.models.base import Model
 from shoestring.models.transformer import Transformer, pool
 from shoestring.objectives.base import Objective, ObjectiveSpec, Sizing
 from shoestring.objectives.masked_lm import framed
@@ -45,7 +46,7 @@ class PassageContrast(Objective):
     shapes_repeat = False
 
     def __init__(
-        self, model: Transformer, settings: Settings, vocab: Vocabulary, counts: np.ndarray
+        self, model: Model, settings: Settings, vocab: Vocabulary, counts: np.ndarray
     ) -> None:
         super().__init__(model, settings, vocab, counts)
         if settings.selection.policy != "all":
@@ -99,6 +100,7 @@ class PassageContrast(Objective):
 
     def _mean_of_rows(self, ids: Tensor, attention_mask: Tensor) -> Tensor:
         """What the model gives while its blocks add nothing, from each distinct token once."""
+        assert isinstance(self.model, Transformer)
         embedding = self.model.embedding
         if embedding.tokens.sparse:
             distinct, places = ids.unique(return_inverse=True)

@@ -13,13 +13,20 @@ from shoestring.budget.plans import sample_plans
 from shoestring.data.token_store import Stream
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
-from shoestring.objectives.base import NO_TARGET, Objective, ObjectiveSpec, Sizing, noise_rate
+from shoestring.objectives.base import (
+    NO_TARGET,
+    Objective,
+    ObjectiveSpec,
+    Sizing,
+    noise_rate,
+    text_tokens,
+)
 from shoestring.objectives.loss import Candidates, token_terms
 from shoestring.objectives.randomness import folded, lowest, uniforms
 from shoestring.objectives.validation import Window, Windows
 from shoestring.protocols import MicroBatches, Term, Validation
 from shoestring.settings.schema import Settings
-from shoestring.tokenizer.special_tokens import Vocabulary
+from shoestring.tokenizer.special_tokens import Vocabulary, decoder_start
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _HELD_OUT_SPAN = 3.0
@@ -66,16 +73,29 @@ class SpanBatch(NamedTuple):
 
 
 class SpanCorruption(Objective):
+    @property
+    def start(self) -> int:
+        return decoder_start(self.vocab, self.model.config)
+
     def added_targets(self) -> Sequence[int]:
         return [self.vocab.end, *self.vocab.sentinels]
 
+    def corrupt(
+        self, text: np.ndarray, keys: np.ndarray, spans: Spans
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return corrupt(text, keys, spans, self.vocab)
+
+    def held_out_tokens(self) -> int:
+        """In each window."""
+        return held_out_spans(self.settings).raw
+
     def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         settings, length = self.settings, plan.length
-        spans = training_spans(settings, length)
-        text, keys = folded(examples, settings.data.length // length, spans.raw)
+        pieces = settings.data.length // length
+        text, keys = folded(examples, pieces, text_tokens(settings, length))
         spans = Spans.of(text.shape[1], noise_rate(settings, length), settings.objective.span)
-        inputs, outputs = corrupt(text, keys, spans, self.vocab)
-        shifted, targets = shift_right(outputs, self.vocab.pad), self.targets(outputs, plan)
+        inputs, outputs = self.corrupt(text, keys, spans)
+        shifted, targets = shift_right(outputs, self.start), self.targets(outputs, plan)
         batches = [
             SpanBatch(
                 torch.tensor(inputs[rows]),
@@ -86,9 +106,7 @@ class SpanCorruption(Objective):
             )
             for rows in self.micro_batches(len(text), plan)
         ]
-        flops = len(text) * row_flops(
-            self.model.active_config, spans.input_length, spans.target_length
-        )
+        flops = len(text) * row_flops(self.model.active_config, inputs.shape[1], outputs.shape[1])
         return MicroBatches(
             batches, {"loss": targets.total}, len(text) * length, flops + targets.flops
         )
@@ -99,7 +117,7 @@ class SpanCorruption(Objective):
 
         def to_batch(window: Window) -> SpanBatch:
             pairs = [
-                corrupt(row[None, 1 : 1 + n], key[:1], Spans.of(n, rate, _HELD_OUT_SPAN), vocab)
+                self.corrupt(row[None, 1 : 1 + n], key[:1], Spans.of(n, rate, _HELD_OUT_SPAN))
                 for row, [n], key in zip(
                     window.tokens, window.sizes.tolist(), window.places, strict=True
                 )
@@ -109,21 +127,21 @@ class SpanCorruption(Objective):
             return SpanBatch(
                 torch.tensor(inputs.clip(min=0)),
                 torch.tensor(inputs != NO_TARGET),
-                torch.tensor(shift_right(outputs.clip(min=0), vocab.pad)),
+                torch.tensor(shift_right(outputs.clip(min=0), self.start)),
                 torch.tensor(np.where(is_scored, outputs, NO_TARGET)),
             )
 
-        return Windows(stream, held_out_spans(settings).raw, settings.eval, to_batch)
+        return Windows(stream, self.held_out_tokens(), settings.eval, to_batch)
 
     def forward(self, batch: SpanBatch) -> dict[str, Term]:
-        source = self.model.hidden(batch.inputs, batch.attention_mask)
-        hidden = self.model.decoded(batch.decoder_inputs, source, batch.attention_mask).flatten(
-            0, 1
-        )
-        targets = batch.targets.flatten()
+        targets, places = batch.targets.flatten(), None
         if batch.attention_mask is not None:
-            hidden, targets = hidden[targets != NO_TARGET], targets[targets != NO_TARGET]
-        return token_terms(self, hidden, targets, batch.candidates)
+            places = (targets != NO_TARGET).nonzero()[:, 0]
+            targets = targets[places]
+        outputs = self.model.token_states(
+            batch.inputs, batch.attention_mask, None, batch.decoder_inputs, places
+        )
+        return token_terms(self, outputs, targets, batch.candidates)
 
 
 def corrupt(
@@ -131,16 +149,21 @@ def corrupt(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The inputs and the targets. Kept parts and noise alternate, from a kept one."""
     require_sentinels(spans, vocab)
-    kept = _random_parts(spans.raw - spans.noise, spans.number, keys, purpose=7)
-    noise = _random_parts(spans.noise, spans.number, keys, purpose=8)
-    parts = np.stack([kept, noise], axis=2).ravel()
-    is_noise = (np.arange(len(parts)) % 2 == 1).repeat(parts)
+    kept, noise, is_noise = random_spans(keys, spans)
     tokens, sentinels = text.ravel(), np.tile(vocab.sentinels[: spans.number], len(text))
     inputs = np.insert(tokens[~is_noise], kept.cumsum(), sentinels)  # after each kept part
     targets = np.insert(tokens[is_noise], noise.cumsum() - noise.ravel(), sentinels)
     end = np.full((len(text), 1), vocab.end)
     inputs, targets = (np.hstack([ids.reshape(len(text), -1), end]) for ids in (inputs, targets))
     return inputs, targets
+
+
+def random_spans(keys: np.ndarray, spans: Spans) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sizes of each row's kept parts and of its noise, and whether each token is noise."""
+    kept = _random_parts(spans.raw - spans.noise, spans.number, keys, purpose=7)
+    noise = _random_parts(spans.noise, spans.number, keys, purpose=8)
+    parts = np.stack([kept, noise], axis=2).ravel()
+    return kept, noise, (np.arange(len(parts)) % 2 == 1).repeat(parts)
 
 
 def held_out_spans(settings: Settings) -> Spans:

@@ -10,6 +10,7 @@ from shoestring.errors import InputError
 from shoestring.settings.schema import OptimizerSettings
 
 Group = dict[str, Any]
+_HEADS = ("head", "head_spelling", "lm_head", "classifier", "order")
 
 
 def parameter_groups(model: nn.Module, settings: OptimizerSettings) -> list[Group]:
@@ -56,7 +57,7 @@ def _spared(model: nn.Module, patterns: Sequence[str]) -> set[str]:
 def _role(owner_name: str, owner: nn.Module, parameter: nn.Parameter) -> str:
     if parameter.ndim < 2:
         return "vector"
-    if owner_name.rpartition(".")[2] in ("head", "head_spelling", "lm_head", "classifier", "order"):
+    if owner_name.rpartition(".")[2] in _HEADS or getattr(owner, "role", None) == "head":
         return "head"
     if isinstance(owner, nn.Embedding):
         return "embedding"

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from shoestring.budget.flops import block_weights
 from shoestring.budget.plans import sample_plans
-from shoestring.checkpoint.load_model import open_model
+from shoestring.checkpoint.load_model import outline
 from shoestring.data.corpus import open_corpus
 from shoestring.data.token_store import TokenStore, is_token_store
 from shoestring.devices import CUDA
@@ -21,7 +21,8 @@ from shoestring.planning.notices import (
     warn_of_memory,
     warn_of_repetition,
 )
-from shoestring.planning.pretrain import Plan, fitted_to, forecast, repays_compiling
+from shoestring.planning.pretrain import Plan, fitted_to, forecast, repays_compiling, require_fresh
+from shoestring.planning.published import as_trained
 from shoestring.planning.sizing import (
     Resources,
     device_memory,
@@ -97,9 +98,11 @@ def estimate(request: Request, count: int, card: Card, corpus_tokens: float | No
     if request.settings.device != "auto":
         log.warning(f"Setting device={request.settings.device} has no effect with --hardware.")
     source = None
-    if request.settings.from_model:
-        source = open_model(request.settings.from_model)[0].config
-        request = fitted_to(request, source)
+    if name := request.settings.from_model:
+        source = as_trained(outline(name, request.settings), request.settings)
+        request = fitted_to(request, source, open_tokenizer(name))
+    else:
+        require_fresh(request)
     request, corpus_tokens, about_text = _text(request, corpus_tokens)
     asked = request.settings.precision
     cluster = _Cluster(count, card, card.precision if asked == "auto" else asked)

@@ -1,31 +1,47 @@
 """Working out a fine-tuning run: the data, the head, and rates that suit the model's weights."""
 
+import logging
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 import torch
 
-from shoestring.checkpoint.load_model import open_model
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
-from shoestring.models.transformer import Transformer
+from shoestring.hub.stock import class_for
+from shoestring.hub.tokenizer import with_classifier_ids
+from shoestring.models.base import Model
 from shoestring.optim.base import ADAMW_LR
 from shoestring.optim.build import optimizer_spec
 from shoestring.optim.muon import MUON
-from shoestring.planning.memory import require_memory
+from shoestring.planning.memory import micro_batch_for, peak_memory, require_memory, run_memory
 from shoestring.planning.plan import Planned
 from shoestring.planning.pretrain import decided_by
+from shoestring.planning.published import (
+    as_trained,
+    describe_start,
+    kept_by,
+    open_start,
+    rows_per_pass,
+)
 from shoestring.settings.architecture import DESIGNS, Architecture, TaskCard
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tasks.base import fitting_eval_batch, task_spec
+from shoestring.settings.usage import recording
+from shoestring.tasks.base import fitting_eval_batch, task_of, task_spec
 from shoestring.tasks.classification import SequenceTask
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.tasks.examples import TaskData
+from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.plugins import require
 from shoestring.utils.units import clamp, counted, power_of_two, rounded
 
+log = logging.getLogger(__name__)
+
+_CPU_ACTIVATIONS = 1e9  # bytes. Larger passes are no faster
+_LEAST_TOKENS = 256  # in an update
 _STEP = 1.25e-3  # of a weight's size, at BERT's width: its usual 5e-5
 _SMALL_WIDTH, _FEW_EXAMPLES, _WHOLE_DOCUMENT = 256, 2000, 8192
 
@@ -34,32 +50,75 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     name, spec = request.settings.from_model, task_spec(request.settings.task.name)
     if name is None:
         raise InputError("A task needs a model to start from. Use `shoestring finetune MODEL`.")
-    model, tokenizer = open_model(name)
+    model, tokenizer = open_start(request, hardware)
     request = fitted_to_task(request, model.config, name)
+    config, tokenizer = spec.module.with_tokens(model.config, tokenizer, request.settings)
     data = spec.load(request.settings, tokenizer)
-    request = request.fixing(_for_a_small_encoder(model, data, request))
+    usual = {key: value for key, value in spec.defaults.items() if key not in request.given}
+    request = request.fixing(usual | _for_a_small_encoder(model, data, request))
+    request = request.fixing(_for_a_published_model(config, data, tokenizer, request))
     choices = {"batch.micro": request.settings.batch.size} | _rates(model, data, request.settings)
     in_use = {"device": hardware.setting, "precision": hardware.precision}
     settings = updated(request.filled(choices), in_use)
-    text, pair, label = data.fields
-    task, length = str(settings.task.name), settings.data.length
-    card = TaskCard(name=task, length=length, text=text, pair=pair, label=label)
-    config = replace(model.config, dropout=settings.model.dropout, task=card, order_head=False)
-    config = replace(config, length=max(config.length, length)) if config.window else config
-    config = spec.module.with_head(config, data)
+    config = _architecture(config, data, tokenizer, settings)
     require_memory(settings, config, hardware)
     if hardware.is_accelerator and "eval.batch" not in request.given:
         settings = updated(settings, {"eval.batch": fitting_eval_batch(config, settings, hardware)})
+    data_module = FinetuneDataModule(data, tokenizer, config, settings)
+    passes, memory = _passes(settings, config, data_module.longest, request, hardware)
+    settings = updated(settings, passes)
     held_out, labels = sum(map(len, data.valid.values())), ", ".join(data.labels[:12])
     description = (
         f"Budget    {settings.budget} on {hardware}\n"
         f"Task      {settings.task.name}: {counted(len(data.train), 'example')}, {held_out:,} held "
-        f"out{labels and '; labels '}{labels}\n"
+        f"out{labels and '; labels '}{labels}\n{describe_start(settings, memory)}\n"
         f"Updates   {counted(settings.batch.size, 'row')} each, {settings.optimizer.name} at "
         f"{settings.optimizer.lr:g}, dropout {settings.model.dropout:g}"
     )
-    data_module = FinetuneDataModule(data, tokenizer, config, settings)
     return Planned(settings, config, data_module, data.identity, description)
+
+
+def _architecture(
+    start: Architecture, data: TaskData, tokenizer: Tokenizer, settings: Settings
+) -> Architecture:
+    (text, pair, label), task, length = data.fields, str(settings.task.name), settings.data.length
+    card = TaskCard(name=task, length=length, text=text, pair=pair, label=label)
+    config = replace(as_trained(start, settings), task=card, order_head=False)
+    config = replace(config, length=max(config.length, length)) if config.window else config
+    config = task_spec(task).module.with_head(config, data)
+    if start.labels and config.labels:
+        is_alike = task_spec(task_of(start)).module.head == task_spec(task).module.head
+        known = {label.casefold() for label in start.labels}
+        if is_alike and known >= {label.casefold() for label in data.labels}:
+            log.info("The model keeps its head and its labels.")
+            config = replace(config, labels=start.labels)
+        else:
+            log.info(f"A new head replaces the model's own, for {', '.join(start.labels[:12])}.")
+    if config.stock:
+        class_for(config, str(settings.from_model))
+    return with_classifier_ids(config, tokenizer)
+
+
+def _passes(
+    settings: Settings, config: Architecture, longest: int, request: Request, hardware: Hardware
+) -> tuple[Flat, float | None]:
+    """How many rows of a published model fit in a pass, and the bytes that training then takes."""
+    if not (config.is_published or config.stock):
+        return {}, None
+    with recording(None):
+        sized = updated(settings, {"data.length": max(3, longest)})
+        bare = peak_memory(sized, config, 0, precision=hardware.precision, compiled=False)
+        rows = micro_batch_for(
+            sized,
+            config,
+            hardware.free_memory() if hardware.is_accelerator else 1.2 * bare + _CPU_ACTIVATIONS,
+            precision=hardware.precision,
+            compiled=False,
+            processes=hardware.group.world_size,
+        )
+        passes = {"batch.micro": max(1, rows)} | rows_per_pass(config, sized, ["eval.batch"])
+        passes = {key: value for key, value in passes.items() if key not in request.given}
+        return passes, run_memory(updated(sized, passes), config, hardware)
 
 
 def fitted_to_task(request: Request, config: Architecture, name: str) -> Request:
@@ -81,7 +140,23 @@ def fitted_to_task(request: Request, config: Architecture, name: str) -> Request
     return request.fixing(chosen | decided_by(config, request))
 
 
-def _for_a_small_encoder(model: Transformer, data: TaskData, request: Request) -> Flat:
+def _for_a_published_model(
+    config: Architecture, data: TaskData, tokenizer: Tokenizer, request: Request
+) -> Flat:
+    """With many short examples, the optimizer's step would cost as much as a small batch."""
+    chosen: Flat = {}
+    if config.is_published:
+        some = data.train[:: len(data.train) // 256 + 1]
+        rows = tokenizer.encode_all([f"{example.text} {example.pair or ''}" for example in some])
+        size, chosen["optimizer.clip"] = request.settings.batch.size, 1.0
+        writes = task_spec(request.settings.task.name).module.head == "text"
+        is_small = size * fmean(map(len, rows)) < _LEAST_TOKENS and not writes
+        if is_small and len(data.train) > _FEW_EXAMPLES:
+            chosen["batch.size"] = 2 * size
+    return {k: v for k, v in chosen.items() if k not in request.given} | kept_by(config, request)
+
+
+def _for_a_small_encoder(model: Model, data: TaskData, request: Request) -> Flat:
     """One that minutes of pretraining made has far more to learn than BERT, and overfits sooner.
 
     docs/finetuning.md gives the measurements. Whatever the user gave stays.
@@ -94,7 +169,7 @@ def _for_a_small_encoder(model: Transformer, data: TaskData, request: Request) -
     probes = has_few and not has_pairs and not config.labels and issubclass(module, SequenceTask)
     chosen: Flat = {"task.probe": probes, "task.mask_rate": 0.1}
     # A norm follows the table, so its size is arbitrary: pretraining leaves it from 0.05 to 15.
-    size, decay = _size(model.embedding.tokens.weight), {}
+    size, decay = _size(model.table), {}
     if has_pairs:  # matching tokens takes many quick updates to learn
         matrix, table, head = 0.04, 0.03 * size, 0.004
         chosen = {"task.overlap": 3.0, "model.dropout": 0.0}
@@ -118,7 +193,7 @@ def _size(weight: torch.Tensor) -> float:
     return float(weight.detach().square().mean().sqrt())
 
 
-def _rates(model: Transformer, data: TaskData, asked: Settings) -> Flat:
+def _rates(model: Model, data: TaskData, asked: Settings) -> Flat:
     """Each update moves a weight by a like share of its size, and more so in a narrow model."""
     task, optimizer = task_spec(asked.task.name), optimizer_spec(asked.optimizer)
     width = model.config.width
@@ -129,7 +204,7 @@ def _rates(model: Transformer, data: TaskData, asked: Settings) -> Flat:
     adam = share * max(float(np.median([_size(each) for each in matrices])), 0.02)
     head = task.module.head_lr(model.config, data)
     rates = {
-        "embedding": share * _size(model.embedding.tokens.weight),
+        "embedding": share * _size(model.table),
         "head": adam if head is None else head * share,
         "vector": adam,
     }

@@ -57,15 +57,11 @@ def memory_shortage(settings: Settings, config: Architecture, hardware: Hardware
 
 
 def _needs(settings: Settings, config: Architecture, hardware: Hardware) -> Iterator[_Need]:
-    optimizer, batch, layers = (
-        settings.optimizer,
-        settings.batch,
-        config.layers + config.decoder_layers,
-    )
+    optimizer, batch = settings.optimizer, settings.batch
     shards = hardware.group.world_size if settings.parallel.strategy == "fsdp" else 1
     per_weight = 8 / shards + 4 * optimizer_spec(optimizer).moments / hardware.group.world_size
-    blocks = block_weights(config) * (1 if config.shared_blocks else layers)
-    yield _Need(per_weight * blocks, "the blocks", _BLOCKS)
+    per_weight = 4 / shards if config.lora else per_weight
+    yield _Need(per_weight * _weights_in_blocks(config), "the blocks", _BLOCKS)
 
     per_entry = 4 / shards if optimizer.tables == "rows" else per_weight
     tables = 2 if config.token_head and not config.tied else 1
@@ -130,16 +126,38 @@ def peak_memory(
     with recording(None):
         length, size = settings.data.length, DTYPES[precision].itemsize
         targets = objective_spec(settings).targets_per_row(settings, length)
-        layers = config.layers + config.decoder_layers
-        matrices = block_weights(config) * (1 if config.shared_blocks else layers)
-        head = config.vocab_size * config.table_width
-        tables = head * (1 if config.tied else 2) * (1.5 if config.spelling else 1)
+        matrices, head = _weights_in_blocks(config), config.vocab_size * config.table_width
+        tables = (
+            head
+            * (2 if config.token_head and not config.tied else 1)
+            * (1.5 if config.spelling else 1)
+        )
         shards = processes if settings.parallel.strategy == "fsdp" else 1
         moments = optimizer_spec(settings.optimizer).moments
         state = (8 * (matrices + tables) + 4 * moments * matrices + 8 * tables) / shards
+        if config.lora:  # each pass keeps a copy of the frozen weights in its own precision
+            state = (4 / shards + size % 4) * (matrices + tables)
         per_token = (12 + 5 * size if compiled else 16 + 8 * size) * config.width
         per_token += (3 if compiled else 4) * size * config.feed_forward
         kept = 2 if settings.parallel.recompute else config.layers
         tokens = rows * (length * kept + targets * config.decoder_layers)
-        logits = min(rows * targets * config.vocab_size, CUDA.logits_per_chunk)
+        logits = rows * targets * config.vocab_size * config.token_head
+        if config.stock:
+            return state + per_token * tokens + logits * (size + 12)
+        logits = min(logits, CUDA.logits_per_chunk)
         return state + per_token * tokens + logits * (2 * size if compiled else size + 8)
+
+
+def run_memory(settings: Settings, config: Architecture, hardware: Hardware) -> float:
+    """`peak_memory` at the run's own micro-batch."""
+    processes = hardware.group.world_size
+    rows = min(settings.batch.micro, math.ceil(settings.batch.size / processes))
+    compiled = settings.compile == "true"
+    return peak_memory(
+        settings, config, rows, precision=hardware.precision, compiled=compiled, processes=processes
+    )
+
+
+def _weights_in_blocks(config: Architecture) -> int:
+    layers = 1 if config.shared_blocks else config.layers + config.decoder_layers
+    return layers * block_weights(config) + (config.stock["idle_weights"] if config.stock else 0)

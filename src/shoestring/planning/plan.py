@@ -6,8 +6,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from shoestring.distributed.device import Hardware
 from shoestring.events import UpdatePlan
+from shoestring.models.base import Model
 from shoestring.models.train_module import TrainModule
-from shoestring.models.transformer import Transformer
 from shoestring.protocols import Examples, Validation
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
@@ -22,7 +22,7 @@ class DataModule(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    def module(self, model: Transformer, settings: Settings) -> TrainModule: ...
+    def module(self, model: Model, settings: Settings) -> TrainModule: ...
 
     def examples(self, settings: Settings) -> Examples: ...
 

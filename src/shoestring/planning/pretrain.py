@@ -7,21 +7,27 @@ from functools import partial
 from typing import Any
 
 from shoestring.budget.plans import count_updates
-from shoestring.checkpoint.load_model import open_model, require_token_head
+from shoestring.checkpoint.load_model import parameters_of, require_token_head
 from shoestring.data.sampler import require_rows, training_rows
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.kernels.build import available
-from shoestring.models.embedding import parameter_count
-from shoestring.models.init import meta_model
 from shoestring.objectives.base import objective_spec, text_tokens, with_heads_of
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.cards import card_of, share_of_peak
 from shoestring.planning.corpus import fit_corpus
-from shoestring.planning.memory import memory_shortage
+from shoestring.planning.memory import memory_shortage, run_memory
 from shoestring.planning.notices import AMPLE_TOKENS, warn_of_memory, warn_of_repetition
 from shoestring.planning.plan import Planned
 from shoestring.planning.probe import flops_per_second
+from shoestring.planning.published import (
+    as_trained,
+    describe_start,
+    kept_by,
+    objective_for,
+    open_start,
+    rows_per_pass,
+)
 from shoestring.planning.reference_time import at_reference_speed, checked_prices, for_prices
 from shoestring.planning.sizing import (
     Resources,
@@ -32,7 +38,7 @@ from shoestring.planning.sizing import (
     tokens_bought,
     with_micro_batch,
 )
-from shoestring.settings.architecture import DESIGNS, Architecture
+from shoestring.settings.architecture import DESIGNS, STOCK_DESIGNS, Architecture
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request, read_recipe
 from shoestring.settings.schema import MOST_PROXY_TOKENS, Settings
@@ -68,9 +74,8 @@ class Plan:
     steps: int
     epochs: float
     flops: float
-    # Only in an estimate for other hardware:
-    memory_bytes: int | None = None  # on each device
-    seconds: float | None = None
+    memory_bytes: int | None = None  # on each device: from a trained model, or in an estimate
+    seconds: float | None = None  # only in an estimate for other hardware
     assumptions: tuple[str, ...] | None = None
 
     def as_json(self) -> dict[str, Any]:
@@ -89,13 +94,17 @@ class Plan:
             f"Budget    {settings.budget} on {self.hardware}{compiled}\n"
             f"Model     {settings.recipe}, {format_count(self.parameters)} parameters: width "
             f"{model.width}, layers {model.layers}, vocabulary {self.vocab_size}, length "
-            f"{data.length}\n"
+            f"{data.length}\n{self._start()}"
             f"Updates   {counted(settings.batch.size, 'row')} each, {settings.optimizer.name} at "
             f"{settings.optimizer.lr:g}, weight decay {settings.optimizer.weight_decay:g}, "
             f"dropout {model.dropout:g}\n"
             f"Forecast  {counted(self.steps, 'update')}, {format_count(self.tokens)} tokens: "
             f"{text}{caveat}{self._estimate()}"
         )
+
+    def _start(self) -> str:
+        memory = self.memory_bytes if self.seconds is None else None
+        return f"{describe_start(self.settings, memory)}\n" if self.settings.from_model else ""
 
     def _estimate(self) -> str:
         if self.seconds is None or self.memory_bytes is None:
@@ -120,9 +129,11 @@ def plan_pretraining(
     if request.settings.prices:
         request = for_prices(request)
     if request.settings.from_model:
-        model, tokenizer = open_model(request.settings.from_model)
-        source, request = model.config, fitted_to(request, model.config)
+        model, tokenizer = open_start(request, hardware)
+        source, request = model.config, fitted_to(request, model.config, tokenizer)
         del model
+    else:
+        require_fresh(request)
     request, resources, store, identity = fit_corpus(
         request, partial(measured, hardware), tokenizer, text_for
     )
@@ -150,7 +161,12 @@ def plan_pretraining(
             math.ceil(plan.tokens / 2), MOST_PROXY_TOKENS
         )
     settings = with_micro_batch(updated(settings, resolved), request, resources, config)
+    keys = ["eval.batch", *([] if resources.accelerators else ["batch.micro"])]
+    keys = [key for key in keys if key not in request.given]
+    settings = updated(settings, rows_per_pass(config, settings, keys) if config.stock else {})
     plan = replace(plan, settings=settings, corpus_tokens=len(store.train.tokens))
+    if source:
+        plan = replace(plan, memory_bytes=round(run_memory(settings, config, hardware)))
     with recording(None):
         speed = _usual_speed(hardware) if resources.accelerators else 0
         warn_of_repetition(request, settings, resources, plan.epochs, speed)
@@ -199,7 +215,7 @@ def forecast(settings: Settings, config: Architecture, resources: Resources, har
     return Plan(
         settings=settings,
         hardware=hardware,
-        parameters=parameter_count(meta_model(config)),
+        parameters=parameters_of(config),
         vocab_size=config.vocab_size,
         corpus_tokens=round(resources.corpus_tokens),
         tokens=round(tokens),
@@ -243,7 +259,7 @@ def _architecture(
     vocab, ordering = Vocabulary.of(tokenizer), settings.objective.sentence_order
     objective_spec(settings).require_tokens(settings, vocab)
     if source:
-        config = replace(source, dropout=settings.model.dropout)
+        config = as_trained(source, settings)
         config = replace(config, pooler=True, order_head=True) if ordering else config
     else:
         least = settings.data.vocab_size if settings.model.size == "published" else 0
@@ -252,7 +268,14 @@ def _architecture(
     return with_heads_of(objective_spec(settings), config)
 
 
-def fitted_to(request: Request, config: Architecture) -> Request:
+def require_fresh(request: Request) -> None:
+    settings = request.settings
+    if settings.lora.rank or settings.model.design in STOCK_DESIGNS.values():
+        key = "lora.rank" if settings.lora.rank else f"model.design={settings.model.design}"
+        raise InputError(f"Setting {key} is for a trained model. Name one with --from.")
+
+
+def fitted_to(request: Request, config: Architecture, tokenizer: Tokenizer) -> Request:
     name, given = request.settings.from_model, request.given
     recipe = given.get("recipe", "embedder" if config.is_embedder else config.family_spec.recipe)
     if DESIGNS[read_recipe(recipe)["model.design"]].family != config.family:
@@ -260,7 +283,8 @@ def fitted_to(request: Request, config: Architecture) -> Request:
     if given.get("data.length", 0) > config.length:
         raise InputError(f"Setting data.length: {name} takes {config.length} tokens at most.")
     decided = decided_by(config, request)
-    gentle: Flat = {"recipe": recipe, **_GENTLE}
+    gentle = {"recipe": recipe, **_GENTLE} | kept_by(config, request)
+    gentle |= objective_for(config, tokenizer)
     if not DESIGNS[config.design].sentence_order:
         gentle["objective.sentence_order"] = False
     request = replace(Request.gather({}, overrides=gentle | given | decided), given=given)

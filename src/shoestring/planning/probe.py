@@ -57,6 +57,10 @@ class _Timing(NamedTuple):
 def flops_per_second(settings: Settings, hardware: Hardware) -> float:
     """Over a whole run, by all the processes. Only this one is timed."""
     alone, processes = replace(hardware, group=SINGLE_PROCESS), hardware.group.world_size
+    if settings.lora.rank:  # its stand-in trains every weight, which all its blocks may not fit
+        settings = updated(
+            settings, {"lora.rank": None, "model.layers": min(2, settings.model.layers)}
+        )
     if not _fits_alone(settings, alone):
         log.info("The model is too large to time here, so its speed is taken from a small one.")
         settings = updated(settings, _SMALL_MODEL)

@@ -10,16 +10,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from shoestring.checkpoint.load_model import open_model
+from shoestring.checkpoint.load_model import open_model, starting_model
 from shoestring.distributed.group import SINGLE_PROCESS
 from shoestring.engine.evaluate import evaluate
 from shoestring.engine.out_of_memory import within_memory
 from shoestring.events import ScoresJSON
+from shoestring.models.base import Model
 from shoestring.models.init import inherited, init_model
 from shoestring.models.train_module import TrainModule
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.identity import require_same_inputs
 from shoestring.runs.setup import RunContext
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, task_spec
 from shoestring.tasks.baselines import SECONDS
 from shoestring.tasks.data_module import FinetuneDataModule
@@ -69,7 +72,7 @@ def score_baselines(
             break
         allowed = min(left, _MOST_SECONDS)
         if name == "before":  # which takes about as long as the model's own evaluation
-            allowed = min(allowed, max(SECONDS, 2 * evaluation_seconds))
+            allowed = min(left, max(SECONDS, 2 * evaluation_seconds + SECONDS / 2))
         try:
             with _at_most(allowed):
                 scores = job(time.monotonic() + allowed)
@@ -95,15 +98,11 @@ def _before(
 ) -> ScoresJSON | None:
     """The starting model, read again since a resumed run never held it. None if it lacks a head."""
     folder, settings, _, hardware = context
-    config, start = folder.read_architecture(), open_model(str(settings.from_model), quiet=True)[0]
-    if config.labels and config.labels != start.config.labels:
-        return None
     require_same_inputs(folder, settings, ["from_model"])
     with hardware.fork_rng():
-        model = init_model(config)
-    if model.load_state_dict(inherited(config, start), strict=False).missing_keys:
+        model = _untuned(replace(folder.read_architecture(), lora=None), settings)
+    if model is None:
         return None
-    del start
     module = data_module.scorer(model, settings)
     alone = replace(hardware, group=SINGLE_PROCESS)
 
@@ -117,6 +116,15 @@ def _before(
         return evaluate(module.to(alone.device), in_time(), alone).as_json()
 
     return within_memory("the baseline 'before'", score, alone, module)
+
+
+def _untuned(config: Architecture, settings: Settings) -> Model | None:
+    if config.stock:
+        stock = starting_model(config, settings)
+        return None if config.labels and stock.fresh else stock
+    start, model = open_model(str(settings.from_model), quiet=True)[0], init_model(config)
+    lacks_a_head = model.load_state_dict(inherited(config, start), strict=False).missing_keys
+    return None if lacks_a_head else model
 
 
 def _with_one_error(scores: ScoresJSON, metric: str) -> ScoresJSON:

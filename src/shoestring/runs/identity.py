@@ -18,7 +18,7 @@ from shoestring.utils.units import parse_budget
 
 # These change where and how a run is computed or watched, not what it is. Text goes by content.
 _MAY_CHANGE = re.compile(
-    r"corpus|valid|device|precision|compile|batch\.micro|data\.cache"
+    r"corpus|valid|device|precision|compile|batch\.micro|data\.cache|model\.trust_remote_code"
     r"|parallel\.(strategy|compress|timeout|recompute)|(eval|checkpoint|recovery|log)\..*"
 )
 

@@ -9,7 +9,12 @@ import torch
 from shoestring.budget.clock import Clock, ReplayClock
 from shoestring.budget.plans import sample_plans
 from shoestring.budget.prices import Prices, ReferenceClock
-from shoestring.checkpoint.load_model import open_model
+from shoestring.checkpoint.load_model import (
+    new_model,
+    open_model,
+    require_same_base,
+    starting_model,
+)
 from shoestring.checkpoint.manager import CheckpointManager
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.checkpoint.store import Checkpoints
@@ -22,7 +27,9 @@ from shoestring.engine.recovery import Recovery, TrainState
 from shoestring.engine.step import TrainStep, build_train_step
 from shoestring.errors import ShoestringError
 from shoestring.events import Finished
-from shoestring.models.init import inherited, init_model
+from shoestring.models.base import Model
+from shoestring.models.init import inherited
+from shoestring.models.stock import StockModel
 from shoestring.models.train_module import TrainModule
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.observers.files import read_metrics
@@ -81,8 +88,7 @@ def set_up_run(context: RunContext, control: Control) -> Loop:
     folder, settings, data_module, hardware = context
     proxy = _train_proxy(context) if settings.selection.policy == "rho" else None
     torch.manual_seed(settings.seed)
-    init = "normal" if settings.from_model else settings.model.init
-    module = data_module.module(init_model(folder.read_architecture(), init), settings)
+    module = data_module.module(_first_model(context), settings)
     if not hardware.group.is_main:  # so that dropout differs
         torch.manual_seed(hash((settings.seed, hardware.group.rank)))
     examples, validation = data_module.examples(settings), data_module.validation(module)
@@ -102,15 +108,31 @@ def set_up_run(context: RunContext, control: Control) -> Loop:
     return loop
 
 
+def _first_model(context: RunContext) -> Model:
+    """Random weights stand in for those that `resume_or_load` will bring."""
+    folder, settings = context.folder, context.settings
+    config, init = folder.read_architecture(), settings.model.init
+    has_checkpoint = Checkpoints(folder.checkpoints).steps()
+    if not (config.needs_base or (config.stock and settings.from_model and not has_checkpoint)):
+        return new_model(config, "normal" if settings.from_model else init)
+    with context.hardware.group.barrier():
+        require_same_base(folder, str(settings.from_model))
+        return starting_model(config, settings)
+
+
 def resume_or_load(context: RunContext, loop: Loop) -> int | None:
     """Load the latest checkpoint and return its step, or else load the model to start from."""
-    step, name = loop.recovery.resume(), context.settings.from_model
+    step, settings, model = loop.recovery.resume(), context.settings, loop.core.module.model
     if step is None and context.folder.metrics.exists() and context.folder.metrics.stat().st_size:
         log.warning("There is no intact checkpoint, so the run starts from the beginning.")
-    if step is None and name:
+    is_loaded = isinstance(model, StockModel) and model.fresh is not None
+    if step is None and settings.from_model and not is_loaded:
         with loop.group.barrier():
-            require_same_inputs(context.folder, context.settings, ["from_model"])
-            weights = inherited(loop.core.module.model.config, open_model(name, quiet=True)[0])
+            require_same_inputs(context.folder, settings, ["from_model"])
+            if model.config.stock:
+                weights = starting_model(model.config, settings).state_dict()
+            else:
+                weights = inherited(model.config, open_model(settings.from_model, quiet=True)[0])
             named = {f"model.{key}": weight for key, weight in weights.items()}
             loop.core.optimizers.load_weights(named, strict=False)
     return step
@@ -172,7 +194,7 @@ def _train_proxy(context: RunContext) -> Proxy:
     examples = data_module.examples(settings, "proxy")
     settings = updated(settings, {"selection.policy": "all"})
     torch.manual_seed(seed)
-    model = init_model(folder.read_architecture(), settings.model.init)
+    model = new_model(folder.read_architecture(), settings.model.init)
     module, checkpoints = data_module.module(model, settings), Checkpoints(folder.proxy)
     loop = build_loop(settings, module, examples, None, hardware, Control(), checkpoints)
     loop.recovery.resume()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.checkpoint.gather import unshard
+from shoestring.checkpoint.load_model import hub_name, require_same_base, trained_model
 from shoestring.checkpoint.run_folder import VERSION, Run, RunFolder
 from shoestring.distributed.group import SINGLE_PROCESS, init_process_group, reporting_lost_contact
 from shoestring.distributed.out_of_memory import reporting_shortage
@@ -24,7 +25,6 @@ from shoestring.hub.card import training_section
 from shoestring.hub.folder import WEIGHTS, save_model
 from shoestring.inference.generate import sample_text
 from shoestring.models.embedding import parameter_count
-from shoestring.models.init import model_from_weights
 from shoestring.models.train_module import TrainModule, eval_mode
 from shoestring.observers.background import BackgroundObserver
 from shoestring.observers.console import ProgressDisplay, report_trouble
@@ -218,6 +218,7 @@ def _finish(context: RunContext, loop: Loop, outcome: _Outcome) -> Summary:
         "epochs": usage.epochs,
         "flops": usage.flops,
         "parameters": parameter_count(loop.core.module),
+        "implementation": loop.core.module.model.implementation,
         "budget": {"unit": clock.budget.unit, "total": clock.total, "spent": clock.spent},
         "training_seconds": usage.seconds,
         "setup_seconds": outcome.setup_seconds,
@@ -273,9 +274,11 @@ def _export(context: RunContext, loop: Loop, summary: Summary) -> str:
         own = {
             k.removeprefix("model."): w.cpu() for k, w in state.items() if k.startswith("model.")
         }
-        model = model_from_weights(module.model.config, own)
+        if module.model.config.needs_base:
+            require_same_base(folder, str(settings.from_model))
+        model = trained_model(module.model.config, own, settings)
         card = training_section(settings, summary, str(hardware))
-        save_model(folder.model, model, data_module.tokenizer, card)
+        save_model(folder.model, model, data_module.tokenizer, card, hub_name(settings.from_model))
         return file_sha256(folder.model / WEIGHTS)
 
     return loop.group.on_main(write)

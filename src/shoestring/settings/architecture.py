@@ -40,6 +40,33 @@ class TaskCard(TypedDict, total=False):
     label: str | None
 
 
+class Conventions(TypedDict, total=False):
+    """How a model is prompted and decoded. They pass on to the models trained from it."""
+
+    chat_template: str
+    generation: dict[str, Any]  # generation_config.json
+    tokenizer: dict[str, Any]  # of a published model: its special tokens, and how it pads
+    token_ids: dict[str, Any]  # as its config.json names them
+    framing: list[list[str]]  # of a text and of a pair: see `special_tokens.template`
+
+
+class Stock(TypedDict):
+    """Of a model that runs in the classes of transformers. Its other sizes only count FLOPs."""
+
+    reason: str  # why not in our layers
+    config: dict[str, Any]  # config.json, before any new head or dropout
+    parameters: int
+    idle_weights: int  # of the experts that a token does not visit
+    has_own_code: bool
+
+
+class Lora(TypedDict):
+    rank: int
+    alpha: float
+    dropout: float
+    targets: list[str]
+
+
 @dataclass(frozen=True)
 class Architecture:
     """The defaults describe Llama."""
@@ -55,7 +82,7 @@ class Architecture:
     family: Family = "decoder"
     dropout: float = 0.0
     decoder_layers: int = 0  # of an encoder-decoder
-    start_id: int | None = None  # that a published decoder expects before any text
+    start_id: int | None = None  # that a published model's decoder expects before any text
 
     embedding_width: int | None = None  # if there is a map from it to the width
     embedding_norm: Literal["learned", "folded"] | None = None  # an export folds it into the table
@@ -96,6 +123,28 @@ class Architecture:
     order_head: bool = False
     labels: tuple[str, ...] = ()  # of a classifier; a single one stands for regression
     task: TaskCard | None = None
+
+    conventions: Conventions | None = None
+    stock: Stock | None = None
+    lora: Lora | None = None
+
+    @property
+    def is_published(self) -> bool:
+        """Whether it, or the model that it was trained from, was made by others."""
+        return "tokenizer" in (self.conventions or {})
+
+    @property
+    def chat_template(self) -> str | None:
+        return (self.conventions or {}).get("chat_template")
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        return (self.conventions or {}).get("generation", {})
+
+    @property
+    def needs_base(self) -> bool:
+        """Whether its checkpoints are of no use without the model that it started from."""
+        return bool(self.lora or (self.stock and self.stock["has_own_code"]))
 
     @property
     def family_spec(self) -> FamilySpec:
@@ -217,4 +266,10 @@ DESIGNS = {
         free_head_width=True,
         tags_tokens=False,
     ),
+}
+# Of models in the classes of transformers. Plans are timed on our layers, at the same sizes.
+STOCK_DESIGNS = {family: f"stock-{family}" for family in FAMILIES}
+DESIGNS |= {
+    name: Design({"family": family, "gated": False}, free_head_width=True)
+    for family, name in STOCK_DESIGNS.items()
 }

@@ -21,6 +21,7 @@ OBJECTIVES = {
     "masked_lm": "objectives.masked_lm:MASKED_LM",
     "passage_contrast": "objectives.passage_contrast:PASSAGE_CONTRAST",
     "span_corruption": "objectives.span_corruption:SPAN_CORRUPTION",
+    "text_infilling": "objectives.text_infilling:TEXT_INFILLING",
 }
 
 TASKS = {
@@ -40,6 +41,7 @@ TASKS = {
     "tag": "tasks.tagging:TAG",
     "multilabel": "tasks.multilabel:MULTILABEL",
     "embed": "tasks.embedding:EMBED",
+    "chat": "tasks.chat:CHAT",
 }
 
 

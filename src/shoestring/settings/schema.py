@@ -20,6 +20,7 @@ from shoestring.settings.architecture import (
     Family,
     FamilySpec,
     Init,
+    Lora,
 )
 from shoestring.settings.registry import OBJECTIVES, OPTIMIZERS, TASKS
 from shoestring.settings.validators import (
@@ -91,6 +92,10 @@ class ModelSettings(Section):
     """On the embedding and each block's outputs; in GPT-2, BERT and ALBERT also on attention."""
     init: Init = "speedrun"
     """The first weights: `speedrun`, `fan_in`, `t5`, `normal`, `gpt2` or `minigpt`."""
+    implementation: Literal["auto", "transformers"] = "auto"
+    """`auto` runs a published model in our own layers if they are exact for it."""
+    trust_remote_code: bool = False
+    """Let transformers run the Python files that come with a published model."""
 
     @property
     def family(self) -> Family:
@@ -115,9 +120,25 @@ class ModelSettings(Section):
         return self
 
 
+class LoraSettings(Section):
+    rank: Annotated[int, within(1, 2**12)] | None = None
+    """Train only adapters of this rank, and any new head; `null` to train every weight."""
+    alpha: Positive = 16.0
+    """An adapter's product is multiplied by this over the rank."""
+    dropout: Below1 = 0.0
+    """On the adapters' inputs."""
+    targets: Annotated[tuple[str, ...], BeforeValidator(from_commas)] = ()
+    """Names of the layers to adapt, such as `q_proj,v_proj`; empty for every linear one."""
+
+    def record(self) -> Lora | None:
+        if self.rank is None:
+            return None
+        return Lora(rank=self.rank, alpha=self.alpha, dropout=self.dropout, targets=[*self.targets])
+
+
 class ObjectiveSettings(Section):
     name: Annotated[str, AfterValidator(one_of(OBJECTIVES))] | None = None
-    """`causal_lm`, `masked_lm`, `passage_contrast` or `span_corruption`; `null` for the usual."""
+    """One of the [objectives](recipes.md#objectives); `null` for the family's usual one."""
     rate: Rate = 0.15
     """Share of tokens that encoders and encoder-decoders have to restore."""
     short_rate: Rate | None = None
@@ -157,6 +178,8 @@ class TaskSettings(Section):
     """Most taken from each task of `sni`. Of a zero-shot task's files, all unless it is given."""
     max_answer: Annotated[int, within(1, 2**20)] = 128
     """Most tokens in a target text, or a generated one."""
+    chat_template: str | None = None
+    """For `chat`: `chatml`, or a Jinja file; `null` for the model's own, or ChatML for ours."""
 
 
 class DataSettings(Section):
@@ -448,6 +471,7 @@ class Settings(Section):
     compile: Annotated[Literal["auto", "true", "false"], BeforeValidator(as_word)] = "auto"
     """`auto` compiles for runs of 90 s or more, except on a CPU with our kernels."""
     model: ModelSettings = ModelSettings()
+    lora: LoraSettings = LoraSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     task: TaskSettings = TaskSettings()
     data: DataSettings = DataSettings()
@@ -499,6 +523,7 @@ class Settings(Section):
             "window": model.window if design.sliding_window else None,
             "pooler": ordering,
             "order_head": ordering,
+            "lora": self.lora.record(),
             **design.switches,
         }
         if switches.get("tied") and switches["embedding_norm"] == "folded":

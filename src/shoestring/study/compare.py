@@ -230,7 +230,7 @@ class ZeroShot:
         if _read_scores(run):
             log.info("The examples or the weights have changed, so the stored scores are replaced.")
         request = Request.gather({}, overrides=self._settings | {"device": device})
-        model, tokenizer = open_model(str(run.path), quiet=True)
+        model, tokenizer = open_model(str(run.path), True, run.read_settings())
         scores = score_zero_shot(model, tokenizer, self.name, self._questions, request)
         record = ScoresRecord(version=VERSION, inputs=self._inputs(run), scores=scores)
         write_json(_scores_file(run), record)

@@ -11,13 +11,13 @@ from torch import Tensor
 from shoestring.budget.flops import row_flops
 from shoestring.distributed.device import Hardware
 from shoestring.events import Scores, ScoresJSON, UpdatePlan
+from shoestring.models.base import Model
 from shoestring.models.train_module import TrainModule
-from shoestring.models.transformer import Transformer
 from shoestring.protocols import MicroBatches
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.registry import TASKS, load_spec
 from shoestring.settings.schema import Settings
-from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
+from shoestring.tasks.examples import Cells, Encoded, Example, Inputs, TaskData, frame
 from shoestring.tasks.metrics import with_standard_error
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ class FinetuneTask(TrainModule):
     head: ClassVar[str]  # tasks with the same one can score each other's models
     is_text: Tensor
 
-    def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Model, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model)
         self.settings, self.tokenizer = settings, tokenizer
         self.vocab, _ = Vocabulary.of(tokenizer), settings.eval.batch  # so that it counts as used
@@ -42,6 +42,13 @@ class FinetuneTask(TrainModule):
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
         """Refuse one that cannot learn the task."""
+
+    @classmethod
+    def with_tokens(
+        cls, config: Architecture, tokenizer: Tokenizer, settings: Settings
+    ) -> tuple[Architecture, Tokenizer]:
+        """With whatever special tokens and conventions the task adds."""
+        return config, tokenizer
 
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
@@ -149,6 +156,8 @@ class TaskSpec:
     # Simple alternatives by name, each scored on the held-out examples. See `baselines`.
     baselines: Mapping[str, Callable[[TaskData], ScoresJSON]] = field(default_factory=dict)
     write_predictions: Callable[[Path, list[Cells]], None] = write_csv  # of a test split
+    read_inputs: Callable[[Settings, Architecture], Inputs] | None = None  # if not from a table
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of settings, in training
     subtasks: Callable[[str], list[str]] | None = None  # of a suite, from its --data
 
 
@@ -158,7 +167,8 @@ def task_spec(name: str | None) -> TaskSpec:
 
 def task_of(config: Architecture) -> str:
     """The one that a model was fine-tuned for. A published model tells only by its head."""
-    by_head = "classify" if config.labels[1:] else "regress" if config.labels else "seq2seq"
+    writing = "chat" if config.chat_template and config.causal else "seq2seq"
+    by_head = "classify" if config.labels[1:] else "regress" if config.labels else writing
     return (config.task or {}).get("name") or by_head
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from shoestring.errors import InputError
 from shoestring.events import Scores, UpdatePlan
+from shoestring.models.base import Model
 from shoestring.models.transformer import Transformer, pool
 from shoestring.protocols import Examples, MicroBatches, Probe, Term
 from shoestring.settings.architecture import DESIGNS, Architecture
@@ -42,7 +43,7 @@ class SequenceTask(FinetuneTask):
 
     needs_every_example = True
 
-    def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Model, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model, settings, tokenizer)
         has_pairs = (model.config.task or {}).get("pair") and not model.config.family_spec.generates
         self._overlap = settings.task.overlap if has_pairs else 0
@@ -89,7 +90,9 @@ class SequenceTask(FinetuneTask):
         """With any further terms to minimise."""
         if batch.shared is None:
             return self.model.classify(self.masked(batch.inputs), *batch[1:4]), {}
-        hidden = self.model.hidden(batch.inputs, batch.attention_mask, batch.segments)
+        model = self.model
+        assert isinstance(model, Transformer)
+        hidden = model.hidden(batch.inputs, batch.attention_mask, batch.segments)
         # One channel learns to flag shared tokens, so its mean is the overlap of the two texts.
         losses = F.binary_cross_entropy_with_logits(
             2 * hidden[..., 0].float(),
@@ -97,32 +100,29 @@ class SequenceTask(FinetuneTask):
             self.is_text[batch.inputs].float(),
             reduction="sum",
         )
-        logits = self.model.logits(self.model.summarise(hidden, batch.attention_mask))
+        logits = model.logits(
+            model.summarise(pool(hidden, batch.attention_mask, model.config.pooling))
+        )
         return logits, {"overlap_loss": Term(self._overlap * losses, batch.attention_mask.sum())}
 
     def fit_probe(self, examples: Examples, to_device: Callable[[Any], Any]) -> Probe:
         model, chosen = self.model, _within_reach(examples, self.flops)
+        assert isinstance(model, Transformer)
         summaries, targets = [], []
         for batch, _ in self.by_length(chosen):
-            summaries.append(self._pooled(to_device(batch)))
+            summaries.append(model.features(*to_device(batch)[:4]))
             targets.append(batch.targets)
         pooled, weights = torch.cat(summaries), {}
         if model.config.head_transform:
             weights = linear_transform(pooled.cpu())
             model.load_state_dict(weights, strict=False)
-        features = model.summarise(pooled[:, None], pooled.new_ones(len(pooled), 1).bool()).cpu()
+        features = model.summarise(pooled).cpu()
         weight, bias = self.fit_head(features.numpy(), torch.cat(targets).numpy())
         weights |= {"classifier.weight": weight} | (
             {} if model.config.causal else {"classifier.bias": bias}
         )
         tokens, flops = sum(len(e.ids) for e in chosen), sum(map(self.flops, chosen)) / 3
         return Probe({f"model.{name}": w for name, w in weights.items()}, tokens, flops)
-
-    def _pooled(self, batch: LabelledBatch) -> Tensor:
-        hidden = self.model.hidden(*batch[:3])
-        if batch.decoder_inputs is not None:
-            hidden = self.model.decoded(batch.decoder_inputs, hidden, batch.attention_mask)
-        return pool(hidden, batch.attention_mask, self.model.config.pooling)
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -189,7 +189,7 @@ class Regression(SequenceTask):
         return super().head_lr(config, data) * (float(spread) or 1.0)
 
     def init_head(self, train: Sequence[Encoded]) -> None:
-        if train and (bias := getattr(self.model.classifier, "bias", None)) is not None:
+        if train and (bias := self.model.classifier_bias) is not None:
             nn.init.constant_(bias, fmean(each.target for each in train))  # whatever the unit
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:

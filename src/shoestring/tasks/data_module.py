@@ -12,8 +12,8 @@ import torch
 from shoestring.distributed.device import Hardware
 from shoestring.errors import ShoestringError
 from shoestring.events import UpdatePlan
+from shoestring.models.base import Model
 from shoestring.models.train_module import eval_mode
-from shoestring.models.transformer import Transformer
 from shoestring.protocols import FromSource, Validation
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
@@ -41,12 +41,18 @@ class FinetuneDataModule:
             log.warning(f"Cut short to data.length={length}: {cut:,} {split} examples.")
         return encoded
 
-    def module(self, model: Transformer, settings: Settings) -> FinetuneTask:
+    @property
+    def longest(self) -> int:
+        """Tokens in a training row, with its answer."""
+        sizes = (len(e.ids) + max(map(len, e.answers), default=0) for e in self._train)
+        return min(max(sizes), self._settings.data.length)
+
+    def module(self, model: Model, settings: Settings) -> FinetuneTask:
         module = self.scorer(model, settings)
         module.init_head(self._train)
         return module
 
-    def scorer(self, model: Transformer, settings: Settings) -> FinetuneTask:
+    def scorer(self, model: Model, settings: Settings) -> FinetuneTask:
         """Around the model as it is."""
         return self._spec.module(model, settings, self.tokenizer)
 

@@ -30,6 +30,9 @@ class Fields(NamedTuple):
     label: str | None
 
 
+Inputs = tuple[list[Row], Fields, list[Example | None]]  # to predict for: None where there is none
+
+
 @dataclass
 class TaskData:
     fields: Fields

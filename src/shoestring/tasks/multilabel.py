@@ -49,7 +49,7 @@ class Multilabel(SequenceTask):
 
     def init_head(self, train: Sequence[Encoded]) -> None:
         """At each label's log-odds, so that no updates go on learning that most are rare."""
-        if train and (bias := getattr(self.model.classifier, "bias", None)) is not None:
+        if train and (bias := self.model.classifier_bias) is not None:
             numbers = torch.tensor([number for each in train for number in each.target])
             shares = (numbers.bincount(minlength=len(bias)) + 0.5) / (len(train) + 1)
             bias.detach().copy_(shares.logit())

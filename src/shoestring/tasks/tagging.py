@@ -14,17 +14,18 @@ from torch import Tensor
 
 from shoestring.errors import InputError
 from shoestring.events import Scores, UpdatePlan
-from shoestring.models.transformer import Transformer
+from shoestring.hub.formats.registry import FORMATS
+from shoestring.models.base import Model
 from shoestring.protocols import MicroBatches, Term
 from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
-from shoestring.tasks.sentences import load_held_out, load_sentences
+from shoestring.tasks.sentences import load_held_out, load_sentences, read_untagged
 from shoestring.tasks.tabular import label_numbers
 from shoestring.tasks.tag_baselines import TAGGERS
 from shoestring.tasks.tag_scores import tag_counts, tag_metrics
-from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
+from shoestring.tokenizer.special_tokens import Vocabulary, around_text
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class TaggedBatch(NamedTuple):
 class Tagging(FinetuneTask):
     head, needs_every_example = "tags", True
 
-    def __init__(self, model: Transformer, settings: Settings, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Model, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model, settings, tokenizer)
         self._space = tokenizer.encode(" ")
         labels = model.config.labels
@@ -63,7 +64,7 @@ class Tagging(FinetuneTask):
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
         if not DESIGNS[config.design].tags_tokens:
-            able = ", ".join(key for key, design in DESIGNS.items() if design.tags_tokens)
+            able = ", ".join(key for key in FORMATS if DESIGNS[key].tags_tokens)
             raise InputError(
                 f"{name} has the design {config.design}, which no token-classification class "
                 f"holds whole. For the task {task}, start from one of these: {able}."
@@ -88,14 +89,13 @@ class Tagging(FinetuneTask):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
-        specials, roles = special_ids(Vocabulary.of(tokenizer), config), template(config, False)
-        at, number_of = roles.index("$A"), label_numbers(config.labels)
-        before, after = ([specials[role] for role in x] for x in (roles[:at], roles[at + 1 :]))
+        before, after = around_text(Vocabulary.of(tokenizer), config)
+        number_of = label_numbers(config.labels)
         room = max(1, settings.data.length - len(before) - len(after))
         spelt = tokenizer.encode_with_ends([example.text for example in examples])
         encoded = []
         for example, (ids, ends) in zip(examples, spelt, strict=True):
-            words, ids = example.target.words, ids or [specials["eos"]]
+            words, ids = example.target.words, ids or [tokenizer.end_id]
             tags = [number_of(tag) or 0 for tag in example.target.tags] or [0] * len(words)
             starts = [*accumulate((len(word) + 1 for word in words), initial=0)][:-1]
             # A word that the tokenizer deletes is read at its neighbour.
@@ -145,12 +145,18 @@ class Tagging(FinetuneTask):
         )
 
     def _logits(self, batch: TaggedBatch) -> Tensor:
-        rows = len(batch.inputs) if self.training else self.settings.eval.batch
-        parts = zip(
-            self.masked(batch.inputs).split(rows), batch.attention_mask.split(rows), strict=True
-        )
-        hidden = torch.cat([self.model.hidden(*part) for part in parts])
-        return self.model.logits(self.model.transform(hidden.flatten(0, 1)[batch.firsts]))
+        inputs, (count, length) = self.masked(batch.inputs), batch.inputs.shape
+        if self.training:
+            return self.model.tag(inputs, batch.attention_mask, batch.firsts)
+        rows, parts = self.settings.eval.batch, []  # a long sentence has many windows
+        for start in range(0, count, rows):
+            places = batch.firsts - start * length
+            places, some = (
+                places[(places >= 0) & (places < rows * length)],
+                slice(start, start + rows),
+            )
+            parts.append(self.model.tag(inputs[some], batch.attention_mask[some], places))
+        return torch.cat(parts)
 
     def forward(self, batch: TaggedBatch) -> dict[str, Term]:
         logits, targets = self._logits(batch), batch.targets
@@ -215,4 +221,5 @@ TAG = TaskSpec(
     ),
     packages=("sklearn", "scipy", "seqscore"),
     baselines=TAGGERS,
+    read_inputs=read_untagged,
 )

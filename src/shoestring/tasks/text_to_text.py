@@ -22,6 +22,7 @@ from shoestring.tasks.baselines import commonest_answer, held_out, nearest_answe
 from shoestring.tasks.columns import ANSWER
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
 from shoestring.tasks.tabular import tabular_task
+from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _FIGURES = ("rouge_l", "exact_match")
@@ -59,12 +60,15 @@ class TextToText(FinetuneTask):
         if config.causal:  # the answer shares its row, on a new line
             most = settings.data.length - room
             examples = [Example(_as_prompt(example), None, example.target) for example in examples]
+        elif config.stock:  # its positions may be learned
+            most = min(most, config.length - 1)
+        before = [] if config.causal else around_text(Vocabulary.of(tokenizer), config)[0]
+
+        def answer(text: str) -> list[int]:
+            return [*[*before, *tokenizer.encode(text)][: most - 1], tokenizer.end_id]
+
         return [
-            e._replace(
-                answers=[
-                    [*tokenizer.encode(t)[: most - 1], tokenizer.end_id] for t in e.target or ()
-                ]
-            )
+            e._replace(answers=[*map(answer, e.target or ())])
             for e in frame(examples, tokenizer, config, room, keep_end=config.causal)
         ]
 
@@ -82,7 +86,8 @@ class TextToText(FinetuneTask):
 
     def batch(self, examples: Sequence[Encoded]) -> AnswerBatch:
         pad, is_decoder = self.vocab.pad, self.model.config.causal
-        leads = [example.ids if is_decoder else [pad] for example in examples]
+        start = decoder_start(self.vocab, self.model.config)
+        leads = [example.ids if is_decoder else [start] for example in examples]
         pairs = [
             (lead, e.answers[0] if e.answers else [pad])
             for lead, e in zip(leads, examples, strict=True)
@@ -99,18 +104,13 @@ class TextToText(FinetuneTask):
         )
 
     def forward(self, batch: AnswerBatch) -> dict[str, Term]:
-        model = self.model
-        if model.decoder is None:
-            hidden = model.hidden(batch.decoder_inputs)
+        if self.model.config.causal:
+            outputs = self.model.token_states(batch.decoder_inputs, places=batch.places)
         else:
-            source = model.hidden(batch.prompts, batch.attention_mask)
-            hidden = model.decoded(batch.decoder_inputs, source, batch.attention_mask)
-        states, copies = (
-            hidden.flatten(0, 1)[batch.places],
-            model.pointer_weights(hidden, batch.decoder_inputs),
-        )
-        copies = copies and copies.at(batch.places)
-        terms = token_terms(self, states, batch.targets, (), copies)
+            outputs = self.model.token_states(
+                batch.prompts, batch.attention_mask, None, batch.decoder_inputs, batch.places
+            )
+        terms = token_terms(self, outputs, batch.targets)
         if self.training:
             return terms
         scores = torch.from_numpy(_row_scores(self._answers(batch), batch.references))
@@ -123,7 +123,8 @@ class TextToText(FinetuneTask):
         return [{"prediction": answer} for answer in self._answers(batch)]
 
     def _answers(self, batch: AnswerBatch) -> list[str]:
-        sizes, bounds = batch.attention_mask.sum(dim=1).tolist(), (self.vocab.pad, self.vocab.end)
+        sizes = batch.attention_mask.sum(dim=1).tolist()
+        bounds = decoder_start(self.vocab, self.model.config), self.vocab.end
         prompts = [row[:size] for row, size in zip(batch.prompts.tolist(), sizes, strict=True)]
         rows = answers(self.model, prompts, bounds, self.settings.task.max_answer)
         return [self.tokenizer.decode(row).strip() for row in rows]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from itertools import count, takewhile
+from typing import Any
 
 import numpy as np
 from tokenizers import decoders, models
@@ -54,8 +55,12 @@ class Vocabulary:
         return cls(specials, 0, size, lambda: [" a" if n % 16 else "." for n in range(size)])
 
     @property
+    def has_mask(self) -> bool:
+        return self._mask != self.end
+
+    @property
     def mask(self) -> int:
-        if self._mask == self.end:
+        if not self.has_mask:
             raise InputError(
                 "The tokenizer has no [MASK] or <mask> token, which an encoder needs. Choose "
                 "another data.tokenizer."
@@ -105,15 +110,51 @@ def _token_strings(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def special_ids(vocab: Vocabulary, config: Architecture) -> dict[str, int]:
+    """By their roles in a `template`."""
     ids = {"bos": vocab.end, "eos": vocab.end, "pad": vocab.pad}
+    ids |= {word: int(word) for word in template(config, is_pair=True) if word.isdigit()}
+    ids |= {word: int(word) for word in template(config, is_pair=False) if word.isdigit()}
     if not config.family_spec.generates:
         framing = {"cls": vocab.start, "sep": vocab.separator, "mask": vocab.mask}
         return ids | framing | {"bos": vocab.start, "eos": vocab.separator}
-    return ids | ({} if config.start_id is None else {"bos": config.start_id})
+    return ids | ({"bos": config.start_id} if config.causal and config.start_id is not None else {})
+
+
+def named_tokens(tokenizer: Tokenizer, config: Architecture) -> dict[str, Any]:
+    """As tokenizer_config.json has them. A published model keeps its own."""
+    vocab, name_of = Vocabulary.of(tokenizer), tokenizer.backend.id_to_token
+    ids = special_ids(vocab, config)
+    tokens = {f"{role}_token": name_of(ids[role]) for role in ids if role.isalpha()}
+    if theirs := (config.conventions or {}).get("tokenizer"):
+        tokens |= {key: value for key, value in theirs.items() if value or key == "bos_token"}
+    # A classifier finds the end of a row by its padding.
+    return tokens | ({"pad_token": name_of(vocab.pad)} if config.labels else {})
+
+
+def around_text(vocab: Vocabulary, config: Architecture) -> tuple[list[int], list[int]]:
+    """The ids before a single text, and those after it."""
+    ids, words = special_ids(vocab, config), template(config, is_pair=False)
+    at = words.index("$A")
+    return [ids[word] for word in words[:at]], [ids[word] for word in words[at + 1 :]]
+
+
+def decoder_start(vocab: Vocabulary, config: Architecture) -> int:
+    """Of an encoder-decoder's output."""
+    return vocab.pad if config.start_id is None else config.start_id
+
+
+def end_ids(vocab: Vocabulary, config: Architecture) -> list[int]:
+    """Those that end what the model writes."""
+    named = config.generation.get("eos_token_id")
+    others = named if isinstance(named, list) else [] if named is None else [named]
+    is_special = (index for index in others if 0 <= index < vocab.size and not vocab.is_text[index])
+    return [*dict.fromkeys([vocab.end, *is_special])]
 
 
 def template(config: Architecture, is_pair: bool) -> list[str]:
-    """Roles of special tokens, and $A and $B for the texts."""
+    """Special tokens by their roles or as numbers, and $A and $B for the texts."""
+    if framing := (config.conventions or {}).get("framing"):
+        return framing[is_pair]
     if config.causal:
         first = [] if config.start_id is None else ["bos"]
         between, last = ["eos"] if config.labels else first, []

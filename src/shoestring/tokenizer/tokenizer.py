@@ -135,13 +135,15 @@ class Tokenizer:
             end -= 1
         return ids[start:end]
 
-    @cached_property
-    def _encoder(self) -> tokenizers.Tokenizer:
-        if self._encoder_json is None:
-            return self.backend
-        encoder = tokenizers.Tokenizer.from_str(self._encoder_json)
+    def copy_of_encoder(self) -> tokenizers.Tokenizer:
+        """Which finds no special tokens in text."""
+        encoder = tokenizers.Tokenizer.from_str(self._encoder_json or self.backend.to_str())
         encoder.encode_special_tokens = True
         return encoder
+
+    @cached_property
+    def _encoder(self) -> tokenizers.Tokenizer:
+        return self.backend if self._encoder_json is None else self.copy_of_encoder()
 
     @cached_property
     def _encoder_json(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from shoestring.errors import InputError, ShoestringError
 
@@ -18,9 +19,14 @@ def download(name: str, patterns: list[str], problem: str, remedy: str) -> Path:
     if name.endswith(".json") or not (owned or _OWNERLESS.fullmatch(name)):
         raise InputError(f"{problem}. {remedy}")
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):  # most calls find everything in the cache
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 2})
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
     except errors.GatedRepoError as error:
         raise InputError(
             f"{name} is gated. Ask for access on its page on the Hub, then {_LOG_IN}."

@@ -153,6 +153,8 @@ def _rows_within(value: Any, name: str, reading: Reading) -> list[Any] | None:
     lists = [
         v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict | str)
     ]
+    if any(isinstance(rows[0], dict) and rows[0].keys() & {"role", "from"} for rows in lists):
+        return None  # the turns of one conversation
     tables = [rows for rows in lists if isinstance(rows[0], dict)] or (
         lists if len(value) == 1 else []
     )

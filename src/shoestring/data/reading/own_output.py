@@ -63,7 +63,7 @@ def _is_own_folder(folder: Path) -> bool:
             return True
     if "\ncheckpoint:" in _head(folder / "config.yaml") and holds(LOCK, "checkpoints/step-*"):
         return True  # a Trainer's
-    if _head(folder / "Modelfile").startswith("FROM ./model.gguf\nTEMPLATE "):
+    if _head(folder / "Modelfile").startswith("FROM ./model.gguf\n"):
         return True
     return _CARD_LINE in _head(folder / "README.md") and holds("*.safetensors")
 

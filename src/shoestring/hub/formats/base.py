@@ -100,6 +100,14 @@ class Format:
         if config.activation not in ACTIVATIONS:
             raise ValueError(f"the activation {config.activation} is not supported")
 
+    def require_same_dropout(self, hf_config: HFConfig) -> None:
+        """Our layers have one rate, and only in these places."""
+        rates = dropouts_in(hf_config)
+        ours = {rate for key, rate in rates.items() if key in self.dropouts}
+        if len(ours) > 1 or any(rate for key, rate in rates.items() if key not in self.dropouts):
+            listed = ", ".join(f"{key}={rate}" for key, rate in rates.items())
+            raise ValueError(f"its dropout ({listed}) is not supported")
+
     def unknown_keys(self, hf_config: HFConfig, config: Architecture) -> list[str]:
         """A test holds the known ones against all that transformers reads."""
         known = {*_READ_FOR_ALL, *self.keys.values(), *self.read, *self.harmless, *self.dropouts}
@@ -122,6 +130,19 @@ class Format:
         name = name.replace("#", layer[0] if layer else "").replace("~", self.prefix)
         before, parts, after = re.split("[{}]", name) if "{" in name else (name, "", "")
         return [before + part + after for part in parts.split(",")]
+
+
+def is_dropout(key: str, value: object) -> bool:
+    return bool(re.search("dropout|pdrop", key)) and type(value) in (int, float)
+
+
+def dropouts_in(hf_config: HFConfig) -> dict[str, float]:
+    """The rates below any task's head."""
+    return {
+        key: float(value)
+        for key, value in hf_config.items()
+        if is_dropout(key, value) and not re.search("classif|summary|^(cls|qa|pooler)_", key)
+    }
 
 
 def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
