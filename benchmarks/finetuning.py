@@ -3,11 +3,13 @@
 import argparse
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from measuring import BASELINES, SHOESTRING, measure
 
 BERT, FLAN = "google-bert/bert-base-uncased", "google/flan-t5-small"
+DISTILBERT, SMOL = "distilbert/distilbert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER = BASELINES / "hf_finetuning.py"
 
 
@@ -21,13 +23,23 @@ def tune(model: object, task: str, tasks: Path, budget: str) -> dict:
         return run("finetune", model, *words, "--set", "eval.every=null")
 
 
-def bert(tasks: Path) -> None:
-    ours = tune(BERT, "sst2", tasks, "5m")
-    print(f"shoestring: {ours['valid']['accuracy']:.1%} after {ours['steps']} updates", flush=True)
-    print(
-        "Trainer:",
-        measure([PEER, "sst2", BERT, tasks, 300]).output.splitlines()[-1],
-    )
+def race(model: str, budget: str, tasks: Path) -> None:
+    """On SST-2. The Trainer gets the time that we took."""
+    ours = tune(model, "sst2", tasks, budget)
+    seconds, accuracy = ours["training_seconds"], ours["valid"]["accuracy"]
+    speed = f"{ours['tokens'] / seconds:.0f} tokens/s"
+    print(f"shoestring: {accuracy:.1%} after {ours['steps']} updates in {seconds:.0f} s, {speed}")
+    print("Trainer:", measure([PEER, "sst2", model, tasks, seconds]).output.splitlines()[-1])
+
+
+def chat(tasks: Path) -> None:
+    with tempfile.TemporaryDirectory() as out:
+        words = ["--task", "chat", "--data", tasks / "dolly", "--budget", "5m", "--out", out]
+        done = measure([*SHOESTRING, "finetune", SMOL, *words, "--set", "lora.rank=8", "--json"])
+    summary = json.loads(done.output)
+    before, after = summary["baselines"]["before"]["loss"], summary["valid"]["loss"]
+    memory = f"{done.peak_bytes / 1e9:.2f} GB"
+    print(f"Loss {before:.3f}, and {after:.3f} after {summary['steps']} updates, in {memory}")
 
 
 def small(tasks: Path) -> None:
@@ -43,7 +55,9 @@ def sni(tasks: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["bert", "small", "sni"])
-    parser.add_argument("tasks", type=Path, help="holds GLUE's folders, such as SST-2, and sni")
+    parts = {"bert": partial(race, BERT, "5m"), "distilbert": partial(race, DISTILBERT, "150steps")}
+    parts |= {"small": small, "sni": sni, "chat": chat}
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("tasks", type=Path, help="holds GLUE's folders, sni and dolly")
     args = parser.parse_args()
-    {"bert": bert, "small": small, "sni": sni}[args.part](args.tasks)
+    parts[args.part](args.tasks)

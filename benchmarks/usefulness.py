@@ -2,6 +2,7 @@
 
 Settings are the defaults, except that the last weights are kept: the rows that give a figure
 must not also choose the weights. Runs stay in --out, so the same command goes on after a stop.
+With --published, that model is fine-tuned instead, for as long as both stages would have taken.
 """
 
 import argparse
@@ -25,7 +26,8 @@ def read_lines(path: Path) -> list[dict]:
 
 
 class Benchmark:
-    def __init__(self, data: Path, out: Path, seed: int) -> None:
+    def __init__(self, data: Path, out: Path, seed: int, published: str | None) -> None:
+        self.published = published
         self.data, self.tasks, self.out, self.seed = data, data / "tasks", out / str(seed), seed
 
     def pretrain(self, name: str, corpus: object, recipe: str, budget: str) -> shoestring.Run:
@@ -40,40 +42,46 @@ class Benchmark:
         yield "random", shoestring.train(config=config, settings=frozen, out=out, quiet=True)
 
     def finetune(
-        self, base: shoestring.Run, task: str, data: Path, budget: str, valid: Path | None
-    ):
+        self, model: object, out: object, task: str, data: Path, seconds: int, valid: Path | None
+    ) -> shoestring.Run:
         more = {"valid": valid, "seed": self.seed, "settings": LAST_WEIGHTS, "quiet": True}
-        return shoestring.finetune(base, task, data, budget, out=f"{base.folder}-tuned", **more)
+        return shoestring.finetune(model, task, data, f"{seconds}s", out=out, **more)
 
-    def row(self, run: shoestring.Run, metric: str, *finetuning: object) -> Row:
+    def row(self, pretraining: tuple, metric: str, task: tuple) -> Row:
+        kind, data, seconds, valid = task
+        if self.published:
+            seconds += 60 * int(pretraining[-1].removesuffix("m")) // (5 if kind == "glue" else 1)
+            models = [("published", self.published, self.out / f"published-{pretraining[0]}")]
+        else:
+            runs = self.both(self.pretrain(*pretraining))
+            models = [(name, run, f"{run.folder}-tuned") for name, run in runs]
         row = {}
-        for name, base in self.both(run):
-            summary = self.finetune(base, *finetuning).summary
+        for name, model, out in models:
+            summary = self.finetune(model, out, kind, data, seconds, valid).summary
             row[name] = summary["valid"][metric]
             row |= {key: scores[metric] for key, scores in summary["baselines"].items()}
         return row
 
     def imdb(self) -> Row:
-        run = self.pretrain("imdb", self.tasks / "imdb/unlabelled.jsonl.gz", "embedder", "5m")
-        return self.row(run, "accuracy", *self._imdb_task())
+        pretraining = "imdb", self.tasks / "imdb/unlabelled.jsonl.gz", "embedder", "5m"
+        return self.row(pretraining, "accuracy", self._imdb_task())
 
     def imdb_longer(self) -> Row:
         row, corpus = {}, self.tasks / "imdb/unlabelled.jsonl.gz"
         for budget in ("2m", "10m"):
-            tuned = self.finetune(
-                self.pretrain("imdb", corpus, "embedder", budget), *self._imdb_task()
-            )
+            run = self.pretrain("imdb", corpus, "embedder", budget)
+            tuned = self.finetune(run, f"{run.folder}-tuned", *self._imdb_task())
             row[budget] = tuned.summary["valid"]["accuracy"]
         return row
 
-    def _imdb_task(self) -> tuple[str, Path, str, Path]:
+    def _imdb_task(self) -> tuple[str, Path, int, Path]:
         folder = self.tasks / "imdb"
-        return "classify", folder / "few-labels/train.jsonl.gz", "1m", folder / "final.jsonl.gz"
+        return "classify", folder / "few-labels/train.jsonl.gz", 60, folder / "final.jsonl.gz"
 
     def banking77(self) -> Row:
         train, test = (self.tasks / "banking77" / name for name in ("train.csv", "test.csv"))
-        run = self.pretrain("banking77", train, "embedder", "2m")
-        return self.row(run, "accuracy", "classify", train, "2m", test)
+        pretraining = "banking77", train, "embedder", "2m"
+        return self.row(pretraining, "accuracy", ("classify", train, 120, test))
 
     def ud_ewt(self) -> Row:
         folder, few = self.tasks / "ud_ewt", self.out / "few.conllu"
@@ -81,12 +89,12 @@ class Benchmark:
         self.out.mkdir(parents=True, exist_ok=True)
         few.write_text("\n\n".join(text.strip().split("\n\n")[::25]) + "\n\n", encoding="utf-8")
         corpus = [self.data / "books/train-*", self.data / "wikipedia/train-*"]
-        run = self.pretrain("prose", corpus, "encoder", "5m")
-        return self.row(run, "accuracy", "tag", few, "1m", folder / "en_ewt-ud-test.conllu.gz")
+        task = "tag", few, 60, folder / "en_ewt-ud-test.conllu.gz"
+        return self.row(("prose", corpus, "encoder", "5m"), "accuracy", task)
 
     def glue(self) -> Row:
-        run = self.pretrain("books", self.data / "books/train-*", "encoder", "10m")
-        return self.row(run, "average", "glue", self.tasks, "20s", None)
+        pretraining = "books", self.data / "books/train-*", "encoder", "10m"
+        return self.row(pretraining, "average", ("glue", self.tasks, 20, None))
 
     def scifact(self) -> Row:
         abstracts = read_lines(self.tasks / "scifact/corpus.jsonl.gz")
@@ -115,11 +123,11 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("runs/usefulness"))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--published", metavar="MODEL", help="for the first four rows")
     args = parser.parse_args()
-    for name in args.rows:
-        found = [
-            getattr(Benchmark(args.data, args.out, seed), name)() for seed in range(args.seeds)
-        ]
+    for name in [row for row in args.rows if row in rows[:4] or not args.published]:
+        runs = (Benchmark(args.data, args.out, seed, args.published) for seed in range(args.seeds))
+        found = [getattr(run, name)() for run in runs]
         for key in found[0]:
             scores = [row[key] for row in found]
             error = f" ± {stdev(scores) / len(scores) ** 0.5:.4f}" if scores[1:] else ""

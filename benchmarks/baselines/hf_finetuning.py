@@ -60,6 +60,7 @@ def sst2(name: str, tasks: str, seconds: float) -> None:
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
+            include_num_input_tokens_seen="non_padding",
         )
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, clock.rate)
         trainer = hf.Trainer(
@@ -72,7 +73,9 @@ def sst2(name: str, tasks: str, seconds: float) -> None:
         )
         steps = trainer.train().global_step
         result = trainer.predict(read("dev"))
-    print(f"{(result.predictions.argmax(1) == result.label_ids).mean():.1%} after {steps} updates")
+    accuracy = (result.predictions.argmax(1) == result.label_ids).mean()
+    speed = trainer.state.num_input_tokens_seen / seconds
+    print(f"{accuracy:.1%} after {steps} updates, {speed:.0f} tokens/s")
 
 
 def sni(name: str, tasks: str) -> None:
