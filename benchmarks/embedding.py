@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    prose = " ".join((arguments.text or find_files(["sample"])[0]).read_text("utf-8").split())
+    prose = " ".join((arguments.text or min(find_files(["sample"]))).read_text("utf-8").split())
     texts = re.split(r"(?<=[.!?]) ", prose)[: arguments.sentences]
     ours = Embedder(arguments.model, Request.gather({"device": "cpu"}))
     theirs = SentenceTransformer(arguments.model, device="cpu")

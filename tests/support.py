@@ -21,7 +21,7 @@ from shoestring.models.init import init_model
 from shoestring.settings.keys import build
 
 ROOT = Path(__file__).parent.parent
-ALICE = find_files(["sample"])[0].read_text(encoding="utf-8")
+ALICE = next(iter(find_files(["sample"]))).read_text(encoding="utf-8")
 PARAGRAPHS = ALICE.split("\n\n")[:200]
 TINY = {
     "model.width": 32,

@@ -47,7 +47,7 @@ def test_rows_without_text_are_counted():
 
 def test_another_text_field():
     write_rows("a.jsonl", [{"id": 1, "title": "One", "summary": "Two"}])
-    with pytest.raises(InputError, match=r"a\.jsonl.*title, summary.*data\.text_field"):
+    with pytest.raises(InputError, match=r"a\.jsonl.*title .*, summary.*data\.text_field"):
         shoestring.prepare("a.jsonl", "out")
     assert shoestring.prepare("a.jsonl", "out", settings={"data.text_field": "title"})["bytes"] == 3
 

@@ -23,7 +23,7 @@ from support import PARAGRAPHS, prepared, python, write_rows
 import shoestring
 from shoestring import InputError
 from shoestring.data.reading.context import Reading
-from shoestring.data.reading.documents import read_documents
+from shoestring.data.reading.files import read_file
 from shoestring.settings.schema import DataSettings
 
 DOCUMENTS = [
@@ -73,7 +73,7 @@ def save(name, content):
 
 def read(name, content, **settings):
     reading = Reading(DataSettings(**settings))
-    return list(read_documents(Path(save(name, content)), reading)), reading
+    return list(read_file(Path(save(name, content)), reading)), reading
 
 
 TEXT_FILES = {f"{index}.txt": text.encode() for index, text in enumerate(DOCUMENTS)}
@@ -173,7 +173,7 @@ def test_code_pages(encoding, text):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_text_survives_any_format(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr("shoestring.data.reading.decoding._BLOCK", rng.choice([4096, 2**20]))
+    monkeypatch.setattr("shoestring.data.reading.unpacking.BLOCK", rng.choice([4096, 2**20]))
     parts = [
         *",;|\t\n\"'\\ []{}",
         '""',
@@ -209,7 +209,7 @@ def test_bare_quotes_in_a_tsv_are_text():
 
 def test_lists_of_paragraphs_or_messages_are_texts():
     row = {"source": "scraped from the forum", "chat": [{"content": d} for d in DOCUMENTS]}
-    with pytest.raises(InputError, match="source, chat"):
+    with pytest.raises(InputError, match=r"source \('scraped from the forum'\), chat"):
         read("a.jsonl", json.dumps(row) + "\n{}")
     assert read("a.jsonl", json.dumps(row) + "\n{}", text_field="chat")[0] == [
         "\n\n".join(DOCUMENTS)
@@ -238,12 +238,12 @@ def test_a_few_broken_rows_are_skipped_and_counted():
         ("a.json", json.dumps(ROWS, indent=1)[:-30], r"a\.json, line \d+ is not JSON"),
         ("a.csv", "id,text\n" + "1,Bare commas, here, again\n" * 9, r"a\.csv, line 2.*quotes"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
-        ("a.csv", "q,a\nWhat is it for?,It is for this.\n", r"q, a.*data\.text_field"),
+        ("a.csv", "q,a\nWhat is it for?,It is for this.\n", r"q .*for\?.*, a .*data\.text_field"),
         ("a.txt", "é".encode() * 99 + b"\n\xe9 x", r"a\.txt, line 2.*encoding"),
         ("a.txt.gz", gzip.compress(LINES.encode())[:-20], r"a\.txt\.gz.*Repair"),
-        ("a.txt.zst", zstandard.compress(LINES.encode())[:-5], "ends too soon"),
+        ("a.txt.zst", zstandard.compress(LINES.encode())[:-5], "ended before"),
         ("a.parquet", columnar(pyarrow.parquet.write_table)[:-9], r"a\.parquet.*Repair"),
-        ("a.pdf", b"%PDF-1.7 text", r"a\.pdf is not text"),
+        ("a.pdf", b"%PDF-1.7 text", r"Cannot read a\.pdf"),
         ("a.txt", bytes(range(256)) * 4 + bytes(99), r"a\.txt is not text"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "LFS"),
     ],
@@ -255,8 +255,7 @@ def test_what_is_unclear_is_refused(name, content, message):
 
 
 def test_limits(monkeypatch):
-    for module in ("decoding", "json_files", "fields"):
-        monkeypatch.setattr(f"shoestring.data.reading.{module}.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("shoestring.data.reading.context.LONGEST_RECORD", 1000)
     monkeypatch.setattr("shoestring.data.reading.context.FREE_EXPANSION", 1000)
     packed = LINES.encode()
     for _ in range(5):
@@ -282,7 +281,8 @@ def test_a_folder_lists_what_it_skips(cli):
     save("in/scan.pdf", b"%PDF"), save("in/photo.png", b"\x89PNG"), save("in/.DS_Store", b"\0")
     result = cli("prepare", "in", "--out", "a", "--json")
     assert result.json["text_sha256"] == SHA256
-    assert "photo.png, scan.pdf" in result.err
+    assert "other kinds in in: photo.png" in result.err
+    assert "Cannot read in/scan.pdf" in result.err and result.json["dropped"] == {"unreadable": 1}
     assert prepared("in/**/*.TXT")[1] == DOCUMENTS
 
 
@@ -325,7 +325,7 @@ def test_streamed_datasets(monkeypatch, tmp_path):
 def test_importing_the_readers_changes_no_global_state():
     result = python(
         "-c",
-        "import codecs, csv, shoestring.data.reading.documents; print(csv.field_size_limit()); "
+        "import codecs, csv, shoestring.data.reading.files; print(csv.field_size_limit()); "
         "codecs.lookup_error('shoestring.mark')",
     )
     assert int(result.stdout) == 131_072 and "LookupError" in result.stderr

@@ -187,7 +187,7 @@ def test_labels_as_people_type_them(caplog):
 @pytest.mark.parametrize(
     ("kind", "cells", "message"),
     [
-        ("classify", {"mood": "a", "topic": "b"}, r"mood, topic.*task\.label_field"),
+        ("classify", {"mood": "a", "topic": "b"}, r"mood .*, topic.*task\.label_field"),
         ("classify", {"label": None}, "'label' has 1 different values"),
         ("regress", {"score": "high"}, r"a\.csv, line \d+: 'high0?1?' is not a number"),
         ("regress", {"score": "1,23"}, r"Write 123\d or 1\.23\d"),

@@ -83,7 +83,7 @@ def test_faults_are_given_with_their_line(tagger, caplog):
     assert "gap.jsonl, line 3" in caplog.text
     assert "'B-ORG' at new.conll, line 3" in caplog.text
     both = write_rows("both.jsonl", [{"tokens": ["a"], "pos_tags": [1], "ner_tags": [0]}])
-    with pytest.raises(shoestring.InputError, match=r"pos_tags, ner_tags.*task.label_field"):
+    with pytest.raises(shoestring.InputError, match=r"pos_tags .*, ner_tags.*task\.label_field"):
         loaded(both)
 
 

@@ -78,7 +78,7 @@ def train(
 def finetune(
     model: PathLike,
     task: str,
-    data: PathLike,
+    data: Corpus,
     budget: str | None = None,
     *,
     out: PathLike | None = None,

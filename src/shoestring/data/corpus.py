@@ -10,7 +10,7 @@ from typing import Protocol
 from shoestring.data.cache import cached, entry
 from shoestring.data.raw_corpus import RawCorpus, by_name
 from shoestring.data.reading.sources import SAMPLE
-from shoestring.data.sources import gather, locate
+from shoestring.data.sources import gather, locate, say_what_was_read
 from shoestring.data.token_store import Stream, TokenStore, is_token_store
 from shoestring.data.tokenize import write_token_store
 from shoestring.data.workers import Workers
@@ -18,7 +18,9 @@ from shoestring.errors import InputError
 from shoestring.settings.schema import TOKENIZER_KINDS, CleanSettings, DataSettings, Settings
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.tokenizer.unknown import report_unknown
 from shoestring.utils.files import fingerprint
+from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +83,8 @@ class PreparedCorpus:
 
     def read(self, most_bytes: int | None) -> tuple[str, int]:
         store, settings = self._store, self._settings
-        identity = store.manifest["identity"]
+        identity, documents = store.manifest["identity"], len(store.train.offsets) - 1
+        log.info(f"Read the prepared corpus {store.folder}: {counted(documents, 'document')}.")
         if settings.valid:
             valid = tokenize_for_scoring(settings.valid, store.tokenizer, settings.data, apart=True)
             self._store = store.with_valid(valid)
@@ -122,11 +125,11 @@ class PreparedCorpus:
 def tokenize_for_scoring(
     names: Sequence[str], tokenizer: Tokenizer, data: DataSettings, apart: bool = False
 ) -> Stream:
-    sources = locate(names, apart, cache=data.cache)
+    sources = locate(names, apart, data)
     with closing(Workers()) as workers:
         texts = gather(sources, data, tokenizer, workers)
-        for notice in texts.notices:
-            log.warning(notice)
+        say_what_was_read(sources, texts)
+        report_unknown(tokenizer, [*texts.documents.sample(2**18, 1024)], "the text", False)
         split = by_name(sources, texts)
         folder = entry(data, "tokens", "scoring", texts.identity, tokenizer.identity, list(split))
         return cached(

@@ -14,7 +14,15 @@ import numpy as np
 from shoestring.data.cache import cached, crc32, entry
 from shoestring.data.cleaning import cleaned
 from shoestring.data.overlap import shared_fraction
-from shoestring.data.sources import Source, gather, locate, short_names
+from shoestring.data.reading.selection import listed
+from shoestring.data.sources import (
+    Source,
+    for_training,
+    gather,
+    locate,
+    say_what_was_read,
+    short_names,
+)
 from shoestring.data.split import draw, hold_out
 from shoestring.data.text_store import Passages, TextStore
 from shoestring.data.token_store import Provenance, TokenStore
@@ -25,6 +33,7 @@ from shoestring.settings.schema import TOKENIZER_KINDS, Settings
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.train import sample_bytes, train_tokenizer, warn_of_deletions
+from shoestring.tokenizer.unknown import report_unknown
 from shoestring.utils.files import fingerprint, read_json, write_json
 from shoestring.utils.units import format_count
 
@@ -51,10 +60,12 @@ class RawCorpus:
             raise InputError(
                 "clean.normalise cannot change an existing data.tokenizer. Leave one out."
             )
-        self._valid_sources = locate(settings.valid, apart=True, cache=data.cache)
+        self._valid_sources = locate(settings.valid, True, data)
         self._sources = locate(
-            settings.corpus, bool(data.weights), self._valid_sources, data.cache, sample_only
+            settings.corpus, bool(data.weights), data, self._valid_sources, sample_only
         )
+        if data.discovery == "full":
+            self._set_splits_aside()
         self._existing = (
             None
             if data.tokenizer in TOKENIZER_KINDS
@@ -66,6 +77,19 @@ class RawCorpus:
         self.weights = data.weights
         self._workers = Workers()  # from reading until the end of tokenizing
         self._gathered: Sequence[Source] = ()
+
+    def _set_splits_aside(self) -> None:
+        """A corpus's own validation split is its held-out text, unless the settings say more."""
+        data, pairs = self._settings.data, [*map(for_training, self._sources)]
+        self._sources = [source for source, _ in pairs]
+        if not (valid := [part for _, parts in pairs for part in parts]):
+            return
+        names = listed(part.inner for part in valid)
+        if self._valid_sources or data.weights or not data.holdout:
+            log.warning(f"Kept out of training, as the validation split: {names}.")
+        else:
+            log.info(f"Taking the held-out text from {names}.")
+            self._valid_sources = [Source(names, valid)]
 
     def likely_bytes(self) -> float:
         return sum(source.likely_bytes() for source in self._sources)
@@ -132,16 +156,21 @@ class RawCorpus:
         return [cleaned(gather(sources, data, *using), self._settings, *using), *valid]
 
     def _warn(self) -> None:
-        for notice in dict.fromkeys(chain.from_iterable(store.notices for store in self._stores)):
-            log.warning(notice)
-        if losses := [f"{n:,} {why}" for why, n in self._dropped.items() if "budget" not in why]:
-            log.warning(f"Dropped: {', '.join(losses)}.")
+        say_what_was_read(self._gathered, self._stores[0])
+        for store in self._stores[1:]:
+            say_what_was_read(self._valid_sources, store, " to validate on")
+        if self._existing:
+            sample = [*self._stores[0].documents.sample(_SAMPLE_BYTES, _SAMPLE_STRETCH)]
+            report_unknown(self._existing, sample, "the corpus", must_learn=True)
 
     def _split(self) -> tuple[Split, Split]:
         data = self._settings.data
         whole = by_name(self._sources, self._stores[0])
         if self._valid_sources:
-            return whole, by_name(self._valid_sources, self._stores[1])
+            valid = by_name(self._valid_sources, self._stores[1])
+            if not self._settings.valid:  # nobody asked for all of it to be scored
+                valid = {name: draw(part, data.holdout_bytes) for name, part in valid.items()}
+            return whole, valid
         train, valid = {}, {}
         for (name, part), share in zip(whole.items(), self._shares, strict=True):
             size = min(data.holdout_bytes * share, data.holdout * part.size)

@@ -1,24 +1,28 @@
 """Reading everything that a user named into one cached text store."""
 
+import logging
 import math
 import os
+import re
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from shoestring.data.cache import Journal, cached, entry
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.documents import read_documents
+from shoestring.data.reading.context import Reading, UnclearError, UnreadableError
 from shoestring.data.reading.fields import Document
+from shoestring.data.reading.files import read_file
 from shoestring.data.reading.hub_datasets import SHARD_COUNTS, Dataset
-from shoestring.data.reading.kinds import is_packed
+from shoestring.data.reading.kinds import is_packed, kind_by_name
+from shoestring.data.reading.selection import by_split, listed
 from shoestring.data.reading.sources import HUB, absolute, find_files
 from shoestring.data.split import turn
 from shoestring.data.text_store import (
@@ -36,7 +40,11 @@ from shoestring.settings.schema import DataSettings
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import Meter
 from shoestring.utils.files import file_sha256
+from shoestring.utils.units import counted, format_count
 
+log = logging.getLogger(__name__)
+
+_CARD = re.compile(r"(?i)(readme|licen[cs]e|citation)(\.\w+)?")
 _PACKING = 3  # the usual ratio of text to its compressed size
 _FEWEST_FILES = 32  # that a part of a huge corpus is drawn from
 _GROUP_BYTES = 2**21  # small files go to a worker together
@@ -50,6 +58,9 @@ class Part:
     named: bool  # by the user, rather than found in a folder
     share: float = 1.0  # of its documents to keep
     most_bytes: int | None = None  # of a dataset, whose size is not known
+    inner: str = ""  # the part of its name that may tell its split
+    is_training: bool = False
+    is_data: bool = False  # in a folder that is mostly tables, as opposed to a repository
 
     def stored_bytes(self) -> int:
         return self.place.stat().st_size if isinstance(self.place, Path) else 0
@@ -68,7 +79,14 @@ class Part:
             digest = file_sha256(self.place / MANIFEST if self.place.is_dir() else self.place)
         except PermissionError:
             raise InputError(f"Cannot read {self.place}. Change its permissions.") from None
-        return str(self.place.absolute()), digest, self.share, self.named
+        return (
+            str(self.place.absolute()),
+            digest,
+            self.share,
+            self.named,
+            self.is_training,
+            self.is_data,
+        )
 
     def documents(
         self, reading: Reading, cursor: dict[str, Any], checkpoint: Callable[[], None]
@@ -77,7 +95,13 @@ class Part:
             return self.place.documents(reading, self.most_bytes, cursor, checkpoint)
         if self.place.is_dir():
             return TokenStore(self.place).texts()
-        return read_documents(self.place, reading, self.named)
+        return self._of_file(self.place, reading)
+
+    def _of_file(self, file: Path, reading: Reading) -> Iterator[Document]:
+        tolerated = UnreadableError if self.is_data else (UnreadableError, UnclearError)
+        reading.is_training = self.is_training
+        with reading.skipping(() if self.named else tolerated):
+            yield from read_file(file, reading)
 
 
 @dataclass(frozen=True)
@@ -108,15 +132,15 @@ class Source:
             chosen.append(index)
             held += files[index].likely_bytes()
         share = min(1.0, size / max(1.0, held))
-        parts = [Part(files[index].place, files[index].named, share) for index in sorted(chosen)]
+        parts = [replace(files[index], share=share) for index in sorted(chosen)]
         return Source(self.name, parts + streams, len(files) - len(chosen))
 
 
 def locate(
     names: Sequence[str],
     apart: bool,
+    data: DataSettings,
     without: Sequence[Source] = (),
-    cache: str | None = None,
     sample_only: bool = False,
 ) -> list[Source]:
     """A source for each name if they are kept `apart`, else one for all. No file comes twice."""
@@ -126,7 +150,7 @@ def locate(
     groups = [[name] for name in names] if apart else [list(names)]
     sources = []
     for group in groups:
-        found = {_key(part): part for name in group for part in _parts(name, cache, sample_only)}
+        found = {_key(part): part for name in group for part in _parts(name, data, sample_only)}
         parts = [part for key, part in found.items() if key not in taken]
         if not parts:
             raise InputError(
@@ -135,6 +159,35 @@ def locate(
             )
         sources.append(Source(", ".join(group), parts))
     return sources
+
+
+def for_training(source: Source) -> tuple[Source, list[Part]]:
+    """Without the files that are named as a test or a validation split. Also returns the second."""
+    groups = by_split({part: part.inner for part in source.parts})
+    cards = [part for part in groups[None] if groups["train"] and _CARD.fullmatch(part.inner)]
+    if cards := [part for part in cards if not part.named]:
+        log.info(f"Not reading what describes the splits: {listed(p.inner for p in cards)}.")
+    held_out = {*groups["valid"], *groups["test"], *cards}
+    kept = [replace(part, is_training=True) for part in source.parts if part not in held_out]
+    if not kept and all(part.named for part in held_out):
+        log.warning(f"Training on {source.name}, although it is named as held-out text.")
+        return source, []
+    if not kept:
+        raise InputError(f"{source.name} has only test and validation splits. Name other text.")
+    if groups["test"]:
+        files = listed(part.inner for part in groups["test"])
+        log.warning(f"Kept out of training, as the test split: {files}.")
+    return replace(source, parts=kept), groups["valid"]
+
+
+def say_what_was_read(sources: Sequence[Source], store: TextStore, purpose: str = "") -> None:
+    parts, texts = sum(len(source.parts) for source in sources), store.documents
+    size = f"{counted(len(texts), 'document')}, {format_count(texts.size)} bytes"
+    log.info(f"Read {counted(parts, 'file')}{purpose}: {size}.")
+    for notice in store.notices:
+        log.warning(notice)
+    if losses := [f"{n:,} {why}" for why, n in store.dropped.items() if "budget" not in why]:
+        log.warning(f"Dropped: {', '.join(losses)}.")
 
 
 def short_names(sources: Sequence[Source]) -> list[str]:
@@ -153,7 +206,9 @@ def gather(
     """`tokenizer` is the one that made any rows of ids."""
     with ThreadPoolExecutor(usable_cores(), "hashing") as threads:
         contents = [([*threads.map(Part.content, s.parts)], s.left_out) for s in sources]
-    how = data.text_field, data.encoding, tokenizer and tokenizer.identity
+    how: tuple[object, ...] = data.text_field, data.encoding, tokenizer and tokenizer.identity
+    if data.discovery == "full":  # else what the release cached of a Hub dataset still serves
+        how += (data.header, data.separator, find_spec("markitdown") is not None)
     folder = entry(data, "texts", contents, how)
     return cached(folder, TextStore, lambda fresh: _read(fresh, sources, data, tokenizer, workers))
 
@@ -302,13 +357,19 @@ def _as_text(document: Document, part: Part, tokenizer: Tokenizer | None) -> str
     return Tokenized(tokenizer.decode(ids), ids)
 
 
-def _parts(name: str, cache: str | None, sample_only: bool) -> list[Part]:
+def _parts(name: str, data: DataSettings, sample_only: bool) -> list[Part]:
     if name.startswith(HUB):
-        return [Part(Dataset.find(name, cache, sample_only), True)]
+        return [Part(Dataset.find(name, data.cache, sample_only), True)]
     if is_token_store(Path(name)):
         read_manifest(Path(name))  # refuses a damaged one, before anything hashes it
         return [Part(Path(name), True)]
-    return [Part(file, file == Path(name)) for file in find_files([name])]
+    files, sizes = find_files([name], data.discovery), Counter[bool]()
+    for file in files:
+        sizes[kind_by_name(file.name) in ("json", "table", "columnar", "sheet")] += (
+            file.stat().st_size
+        )
+    is_data = sizes[True] > sizes[False]
+    return [Part(f, f == Path(name), inner=inner, is_data=is_data) for f, inner in files.items()]
 
 
 def _key(part: Part) -> Path | str:

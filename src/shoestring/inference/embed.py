@@ -1,15 +1,14 @@
 """One vector of unit length for each row of a file."""
 
-import io
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, NamedTuple, Self
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +17,6 @@ from torch import Tensor, nn
 
 from shoestring.checkpoint.load_model import open_sentence_encoder
 from shoestring.data.reading.context import Reading
-from shoestring.data.reading.documents import LONGEST_DOCUMENT, read_documents
 from shoestring.data.reading.sources import find_files
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError, ShoestringError
@@ -29,6 +27,7 @@ from shoestring.settings.schema import Settings
 from shoestring.tasks.base import padded
 from shoestring.tasks.columns import Columns, find_fields, header_names, text_of
 from shoestring.tasks.examples import Row
+from shoestring.tasks.rows import stream_rows
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text
 from shoestring.utils.console import Meter
 from shoestring.utils.files import PARTIAL, sync, writing
@@ -142,7 +141,7 @@ def _pool(hidden: Tensor, mask: Tensor, mode: str, start: int) -> Tensor:
 
 def embed_file(name: str, request: Request, out: Path | None) -> Embedded:
     """All rows are read first, into a scratch file, so that a bad one costs no model time."""
-    files, cut = find_files(request.settings.corpus), _Tally()
+    files, cut = [*find_files(request.settings.corpus)], _Tally()
     embedder = Embedder(name, request)
     with (
         writing(out or Path(tempfile.gettempdir())),
@@ -196,59 +195,19 @@ def _saved(out: Path, blocks: Iterator[np.ndarray], count: int) -> np.ndarray:
     return np.load(out, mmap_mode="r")
 
 
-class _Passing(list[Row]):
-    """Stands where readers collect rows, and passes them on in place of keeping them."""
-
-    def __init__(self, take: Callable[[Iterable[Row]], None]) -> None:
-        self._take = take
-
-    def __iadd__(self, rows: Iterable[Row]) -> Self:  # type: ignore[override, misc]
-        self._take(rows)
-        return self
-
-
 def _spool(files: Sequence[Path], settings: Settings, scratch: IO[bytes]) -> tuple[int, _Tally]:
     """Write each row's place and text. Returns their number, and the empty ones."""
     count, empty = 0, _Tally()
-
-    def take(rows: Iterable[Row]) -> None:
-        nonlocal count
-        if sample := [*islice(rest := iter(rows), _SAMPLE_ROWS)]:
-            column = _text_column(sample, settings)
-            for place, cells in chain(sample, rest):
-                if not (text := text_of(cells.get(column))):
-                    empty.add(place)
-                scratch.write(json.dumps([place, text]).encode() + b"\n")
-                count += 1
-
-    reading = Reading(settings.data, rows=_Passing(take), columns=header_names(settings))
     for file in files:
-        before = count
-        lines = enumerate(_lines(map(str, read_documents(file, reading))), 1)
-        take((f"{file}, line {number}", {"text": line}) for number, line in lines)
-        if reading.dropped["broken"]:
-            _, [place, *_] = next(note for key, note in reading.notes.items() if "broken" in key)
-            raise InputError(f"{place}. Repair it, or vectors and rows would not match in order.")
-        if count == before:
-            raise InputError(f"{file} has no rows. Fill it, or leave it out.")
-    for notice in reading.notices():
-        log.warning(notice)
+        reading = Reading(settings.data, wants_rows=True, columns=header_names(settings))
+        rows = stream_rows([file], reading, must_match=True)
+        column = _text_column(sample := [*islice(rows, _SAMPLE_ROWS)], settings)
+        for place, cells in chain(sample, rows):
+            if not (text := text_of(cells.get(column))):
+                empty.add(place)
+            scratch.write(json.dumps([place, text]).encode() + b"\n")
+            count += 1
     return count, empty
-
-
-def _lines(documents: Iterable[str]) -> Iterator[str]:
-    """A long file comes in pieces, which may end inside a line."""
-    rest = ""
-    for document in documents:
-        for line in io.StringIO(rest + document, newline="\n"):
-            rest = "" if line.endswith("\n") else line
-            if not rest:
-                yield line
-        if rest and len(document) < LONGEST_DOCUMENT // 2:
-            yield rest
-            rest = ""
-    if rest:
-        yield rest
 
 
 def _text_column(sample: Sequence[Row], settings: Settings) -> str:

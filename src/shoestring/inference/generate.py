@@ -38,6 +38,8 @@ def generate_text(
     vocab, config = Vocabulary.of(tokenizer), model.config
     before, after = around_text(vocab, config)
     if config.causal:
+        if (config.task or {}).get("name") in ("seq2seq", "sni"):  # as fine-tuning ended it
+            prompt = prompt.rstrip() + "\n"
         ids = [*before, *tokenizer.encode(prompt)]
         written = write(model, tokenizer, ids or [vocab.end], max_tokens, sampling)
         return prompt + decoded_after(tokenizer, ids, written)

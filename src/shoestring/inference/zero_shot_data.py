@@ -8,18 +8,18 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from string import ascii_lowercase
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from shoestring.data.reading.context import Reading
-from shoestring.data.reading.documents import read_documents
 from shoestring.data.reading.fields import is_prose, plain
+from shoestring.data.reading.files import read_file
 from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tasks.columns import Columns, label_of, text_of
 from shoestring.tasks.examples import Cells, Row
-from shoestring.tasks.tabular import DEV, rows_of, split_files
+from shoestring.tasks.rows import DEV, reader, split_files
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def read_questions(task: str, request: Request) -> list[Question]:
     most = settings.task.max_instances if "task.max_instances" in request.given else None
     total, headers = 0, (*_HEADERS, plain(settings.task.label_field or "label"))
     for file in _files(settings.corpus):
-        rows = rows_of([file], Reading(settings.data, columns=headers, keeps_lists=True))
+        rows = reader(settings, headers, class_names=False)([file])
         found = _READERS[task](file, rows, settings)
         questions += found[:most]
         total += len(found)
@@ -92,23 +92,9 @@ def _likely_task(columns: Columns) -> str | None:
     return "choice" if answer and _choice_columns(columns, answer) else None
 
 
-class _EnoughError(Exception):
-    """Stops a reader."""
-
-
-class _FirstRow(list[Row]):
-    def __iadd__(self, rows: Iterable[Row]) -> NoReturn:  # type: ignore[override, misc]
-        self.extend(islice(rows, 1))
-        raise _EnoughError
-
-
 def _first_row(file: Path, settings: Settings) -> list[Row]:
-    """Without reading the rest, which may be a whole corpus. Plain text has none."""
-    rows = _FirstRow()
-    reading = Reading(settings.data, rows=rows, columns=_HEADERS, keeps_lists=True)
-    with suppress(_EnoughError):
-        next(read_documents(file, reading), None)
-    return rows
+    """Without reading the rest, which may be a whole corpus."""
+    return [*islice(read_file(file, Reading(settings.data, wants_rows=True, columns=_HEADERS)), 1)]
 
 
 def _files(names: Sequence[str]) -> list[Path]:

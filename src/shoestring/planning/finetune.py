@@ -54,7 +54,10 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     request = fitted_to_task(request, model.config, name)
     config, tokenizer = spec.module.with_tokens(model.config, tokenizer, request.settings)
     data = spec.load(request.settings, tokenizer)
-    usual = {key: value for key, value in spec.defaults.items() if key not in request.given}
+    limits = (
+        spec.module.limits(data, tokenizer, config, request.settings) if spec.follows_data else {}
+    )
+    usual = {k: v for k, v in {**spec.defaults, **limits}.items() if k not in request.given}
     request = request.fixing(usual | _for_a_small_encoder(model, data, request))
     request = request.fixing(_for_a_published_model(config, data, tokenizer, request))
     choices = {"batch.micro": request.settings.batch.size} | _rates(model, data, request.settings)
@@ -83,6 +86,8 @@ def _architecture(
 ) -> Architecture:
     (text, pair, label), task, length = data.fields, str(settings.task.name), settings.data.length
     card = TaskCard(name=task, length=length, text=text, pair=pair, label=label)
+    if task_spec(task).module.head == "text":
+        card["max_answer"] = settings.task.max_answer
     config = replace(as_trained(start, settings), task=card, order_head=False)
     config = replace(config, length=max(config.length, length)) if config.window else config
     config = task_spec(task).module.with_head(config, data)
@@ -136,6 +141,8 @@ def fitted_to_task(request: Request, config: Architecture, name: str) -> Request
         "data.length": (config.task or {}).get("length", usual),
         "batch.size": spec.batch_size,
     }
+    if most := (config.task or {}).get("max_answer"):
+        defaults["task.max_answer"] = most
     chosen = {key: value for key, value in defaults.items() if key not in request.given}
     return request.fixing(chosen | decided_by(config, request))
 

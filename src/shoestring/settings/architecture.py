@@ -35,6 +35,7 @@ class TaskCard(TypedDict, total=False):
 
     name: str
     length: int
+    max_answer: int
     text: str
     pair: str | None
     label: str | None

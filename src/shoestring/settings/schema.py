@@ -168,6 +168,8 @@ class TaskSettings(Section):
     """Rows with the same value in this column stay on one side of the split."""
     holdout: Rate = 0.1
     """Share of the rows held out when there is no `dev` file and no `valid`."""
+    stratify: bool = True
+    """Hold out that share of each class."""
     probe: bool = False
     """Start a new head as a linear probe, fitted on the clock to the frozen model's features."""
     mask_rate: Below1 = 0.0
@@ -177,7 +179,7 @@ class TaskSettings(Section):
     max_instances: Count = 100
     """Most taken from each task of `sni`. Of a zero-shot task's files, all unless it is given."""
     max_answer: Annotated[int, within(1, 2**20)] = 128
-    """Most tokens in a target text, or a generated one."""
+    """Most tokens in a target text, or a generated one. Unless given, it follows the data."""
     chat_template: str | None = None
     """For `chat`: `chatml`, or a Jinja file; `null` for the model's own, or ChatML for ours."""
 
@@ -193,6 +195,12 @@ class DataSettings(Section):
     """The field or column with the text, such as `body` or `meta.body`; `null` to find it."""
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
     """Of files without a byte order mark; `null` to detect it."""
+    header: bool | None = None
+    """Whether a table's first row names its columns; `null` to tell from its cells."""
+    separator: str | None = None
+    """A string that ends a document in plain text, such as `<|endoftext|>`; `\\n` is a newline."""
+    discovery: Literal["full", "basic"] = "full"
+    """`basic` finds files [as release 0.1.0 did](text.md#runs-of-release-010), for its runs."""
     weights: Annotated[tuple[Positive, ...], BeforeValidator(from_commas)] = ()
     """Each corpus's share of the training tokens, such as `3,1`; empty to join them as they are."""
     order: Literal["random", "sentences", "separators", "length", "rare", "common"] = "random"

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from shoestring.errors import InputError
-from shoestring.settings.keys import Flat, flatten, require_known
+from shoestring.settings.keys import DEFAULTS, Flat, flatten, require_known
 from shoestring.settings.schema import Settings
 
 
@@ -43,6 +43,8 @@ def read_settings(path: Path) -> Flat:
     if not isinstance(content, dict | None):
         raise InputError(f"{path} should hold `key: value` lines, such as `budget: 10m`.")
     flat = flatten(content or {})
+    sections = {key.partition(".")[0] for key in DEFAULTS if "." in key}
+    flat = {key: value for key, value in flat.items() if not (key in sections and value is None)}
     require_known(flat, str(path))
     return flat
 

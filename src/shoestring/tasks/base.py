@@ -1,6 +1,7 @@
 """What the fine-tuning tasks share, and what each says of itself."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,6 +25,7 @@ from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import to_csv, write_text
 
 _MOST_EVAL_ROWS = 256
+LONGEST_ROW, _FRAMING = 4096, 4  # tokens that a default allows, and special ones in a row
 
 
 class FinetuneTask(TrainModule):
@@ -53,6 +55,13 @@ class FinetuneTask(TrainModule):
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
         return config
+
+    @classmethod
+    def limits(
+        cls, data: TaskData, tokenizer: Tokenizer, config: Architecture, settings: Settings
+    ) -> dict[str, int]:
+        """Settings under which its longest examples are whole, as far as the model allows."""
+        return {"data.length": whole_length(data, tokenizer, config, settings, _FRAMING)}
 
     @classmethod
     def head_lr(cls, config: Architecture, data: TaskData) -> float | None:
@@ -120,6 +129,20 @@ class FinetuneTask(TrainModule):
             yield self.batch([examples[place] for place in places]), places
 
 
+def whole_length(
+    data: TaskData, tokenizer: Tokenizer, config: Architecture, settings: Settings, more: int
+) -> int:
+    """For the longest text or pair, and `more` tokens."""
+    longest = most_tokens((f"{each.text} {each.pair or ''}" for each in data.labelled), tokenizer)
+    return max(settings.data.length, min(longest + more, config.length, LONGEST_ROW))
+
+
+def most_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> int:
+    """In any of them, which is one of the longest in bytes."""
+    longest = heapq.nlargest(256, texts, key=lambda text: len(text.encode(errors="replace")))
+    return max(map(len, tokenizer.encode_all(longest)), default=0)
+
+
 def fitting_eval_batch(config: Architecture, settings: Settings, hardware: Hardware) -> int:
     """An accelerator idles on a few rows, so it takes as many as a quarter of its memory holds."""
     if not hardware.is_accelerator:
@@ -150,6 +173,7 @@ class TaskSpec:
     budget: str = "5epochs"
     length: int = 512
     may_outgrow_context: bool = False  # where the model's positions are relative
+    follows_data: bool = False  # whether the module's `limits` may raise that length
     batch_size: int = 16
     lr_factor: float = 1.0
     bare_quotes: bool = False  # in its files, quotation marks are text

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shoestring.data.reading.fields import LIKELY, is_prose, joined, plain
+from shoestring.data.reading.fields import LIKELY, is_prose, joined, plain, with_examples
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Cells, Example, Fields, Row
@@ -23,10 +23,18 @@ _PAIRS = (
     *(("question", "sentence"), ("instruction", "input")),
 )
 _INPUTS = ("input", "source", "prompt", "question")
+_WRITINGS = ("review", "review_text", "comment", "message", "tweet", "post", "description")
+_TITLES = ("title", "subject", "headline", "heading", "summary")
+_REMARKS = re.compile(r"(.*[ _.-])?(notes?|remarks?|reasons?|rationale|explanation)")
+_IDS = ("id", "idx", "index")
 _LABELS = ("label", "labels", "gold_label", "class", "category", "target", "sentiment", "y")
 _NUMBERS = ("label", "score", "target", "rating", "value", "y")
 _ANSWERS = ("target", "output", "summary", "answer", "response", "completion", "label")
-HEADERS = (*_INPUTS, *(name for names in (*_PAIRS, _LABELS, _NUMBERS, _ANSWERS) for name in names))
+HEADERS = (
+    *_INPUTS,
+    *_WRITINGS,
+    *(name for names in (*_PAIRS, _LABELS, _NUMBERS, _ANSWERS) for name in names),
+)
 
 _NO_LABEL = ("", "nan", "n/a", "#n/a", "null")  # but NA may be a region, and - a sentiment
 
@@ -64,7 +72,7 @@ class Columns:
         return found
 
     def unclear(self, problem: str, names: Iterable[str], setting: str) -> InputError:
-        listed = ", ".join(name[:40] for name in [*names][:30])
+        listed = with_examples({name: self.values[name] for name in names})
         return InputError(f"In {self.file} {problem}: {listed}. Name one: --set {setting}=NAME.")
 
 
@@ -81,8 +89,8 @@ def find_fields(rows: Sequence[Row], settings: Settings, target: Target | None) 
     if target and not label:
         label = _label(columns, target, taken=(text, pair, group))
     if not text:
-        text, found = _texts(columns, target, taken=(pair, label, group))
-        pair = pair or (None if task.pair_field else found)
+        text, found = _texts(columns, target, (pair, label, group), not task.pair_field)
+        pair = pair or found
     elif not task.pair_field:
         pair = columns.first_of(second for first, second in _PAIRS if first == plain(text))
         pair = None if pair == label else pair
@@ -91,9 +99,12 @@ def find_fields(rows: Sequence[Row], settings: Settings, target: Target | None) 
             f"In {columns.file}, '{label}' cannot be both text and target. Give each a column."
         )
     fields = Fields(text, pair, label)
-    if not set(fields) <= {None, "text", "label", *named.values()}:
+    if len(columns.values) > 1:
         roles = (f"{role} from '{name}'" for role, name in fields._asdict().items() if name)
-        log.info(f"Taking the {', the '.join(roles)}.")
+        unused = ", ".join(name for name in columns.values if name not in (*fields, group))
+        log.info(
+            f"Taking the {', the '.join(roles)}.{f' Not used: {unused[:300]}.' * bool(unused)}"
+        )
     return fields
 
 
@@ -108,7 +119,7 @@ def _label(columns: Columns, target: Target, taken: Sequence[str | None]) -> str
         likely = prose[1:] if len(prose) == 2 and not taken[0] else prose
     else:
         likely = [name for name in free if name not in prose and plain(name) not in LIKELY]
-        likely = [name for name in likely if plain(name) not in ("id", "idx", "index")]
+        likely = [name for name in likely if plain(name) not in _IDS]
     if target.is_class:
         counts = {name: len({*map(str, columns.values[name])}) for name in likely}
         likely = [name for name in likely if 1 < counts[name] < len(columns.values[name])]
@@ -119,24 +130,46 @@ def _label(columns: Columns, target: Target, taken: Sequence[str | None]) -> str
 
 
 def _texts(
-    columns: Columns, target: Target | None, taken: Sequence[str | None]
+    columns: Columns, target: Target | None, taken: Sequence[str | None], may_pair: bool
 ) -> tuple[str, str | None]:
+    """What the cells hold counts for more than a usual name: `source` may be a web site."""
     free = [name for name in columns.values if name not in taken]
+
+    def first_free(names: Iterable[str], among: Sequence[str] = free) -> str | None:
+        return columns.first_of(name for name in names if columns.first_of([name]) in among)
+
     for names in _PAIRS:
-        first, second = (columns.first_of([name]) for name in names)
-        if first in free and second in free:
-            return str(first), second
+        first, second = (first_free([name]) for name in names)
+        if first and second:
+            return first, second if may_pair else None
     prose = [name for name in free if is_prose(columns.values[name])]
-    usual = columns.first_of(
-        name for name in (*LIKELY, *_INPUTS) if columns.first_of([name]) in free
-    )
-    if usual and (plain(usual) == "text" or len(prose) <= 1):
-        return usual, None
-    likely = prose or free
-    if len(likely) == 1 or (len(prose) == 2 and not (target and target.is_prose)):
-        return likely[0], likely[1] if likely[1:] else None
-    problem = "it is unclear which column holds the text"
+    prose = [name for name in prose if not _REMARKS.fullmatch(plain(name))] or prose
+    if text := first_free(["text"]):
+        return text, None
+    if len(prose) < 2 and (text := first_free((*LIKELY, *_INPUTS, *_WRITINGS), prose or free)):
+        return text, None
+    main = [name for name in prose if plain(name) in (*LIKELY, *_WRITINGS)]
+    if len(main) == 1 and not first_free((*_TITLES, *_INPUTS), prose):
+        if others := [name for name in prose if name != main[0] and may_pair]:
+            log.warning(f"'{others[0]}' is not used. To add it: --set task.pair_field={others[0]}.")
+        return main[0], None
+    likely = prose or [name for name in free if _has_words(columns.values[name], name)]
+    if len(prose) == 2 and not (target and target.is_prose):
+        if may_pair:
+            log.warning(
+                f"Guessing that '{prose[0]}' and '{prose[1]}' are a pair of texts. To use only "
+                "one, name it with --set data.text_field=NAME."
+            )
+        return prose[0], prose[1] if may_pair else None
+    if len(likely) == 1:
+        return likely[0], None
+    problem = "it is unclear which column holds the text" if likely else "no column holds text"
     raise columns.unclear(problem, likely or columns.values, "data.text_field")
+
+
+def _has_words(cells: Sequence[Any], name: str) -> bool:
+    worded = sum(any(map(str.isalpha, text_of(cell)[:100])) for cell in cells)
+    return 2 * worded > len(cells) and plain(name) not in _IDS
 
 
 def text_of(cell: Any) -> str:
@@ -166,6 +199,11 @@ def number_of(cell: Any, place: str) -> float:
             f"{place}: {text} is ambiguous. "
             f"Write {text.replace(',', '')} or {text.replace(',', '.')}."
         )
+    grouped = re.fullmatch(
+        r"[-+]?\d{1,3}(([,.' \xa0\u202f’])\d{3})(\2\d{3})*((?!\2)[.,]\d+)?", text
+    )
+    if grouped and (grouped[3] or grouped[4] or grouped[2] != "."):  # 1.234 is a decimal
+        text = text.replace(grouped[2], "")
     try:
         if math.isfinite(number := float(text.replace(",", "."))):
             return number
@@ -182,7 +220,7 @@ def to_examples(rows: Sequence[Row], fields: Fields, target: Target | None) -> l
 
     def example(place: str, row: Cells) -> Example | None:
         found = Example(text_of(row.get(str(text))), text_of(row.get(pair)) if pair else None)
-        cell = text_of(row.get(label)) if label else ""
+        cell = text_of(_single(row.get(label), place, target)) if label else ""
         if not found.text or (target and cell.lower() in target.missing):
             return None
         return found._replace(target=target.parse(cell, place)) if target else found
@@ -202,12 +240,15 @@ def usable(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Exam
     return [*filter(None, examples)]
 
 
-def _class_of(cell: str, place: str) -> str:
-    if "\n\n" in cell:
+def _single(cell: Any, place: str, target: Target | None) -> Any:
+    """A list of one class is that class."""
+    if not (target and target.is_class) or (items := list_of(cell)) is None:
+        return cell
+    if items[1:]:
         raise InputError(f"{place} has several labels. Give it one, or use --task multilabel.")
-    return label_of(cell)
+    return items[0] if items else None
 
 
-CLASS = Target(_LABELS, _class_of, is_class=True)
+CLASS = Target(_LABELS, lambda cell, _: label_of(cell), is_class=True)
 NUMBER = Target(_NUMBERS, number_of, (*_NO_LABEL, "na", "-"))
 ANSWER = Target(_ANSWERS, lambda cell, _: [cell], ("",), is_prose=True)

@@ -3,17 +3,16 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from shoestring.data.reading.context import Reading
+from shoestring.data.reading.fields import joined
 from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tasks.columns import Columns, list_of, text_of
 from shoestring.tasks.examples import Cells, Example, Fields, Inputs, Row, TaskData
-from shoestring.tasks.tabular import held_apart, rows_of, table_files
+from shoestring.tasks.rows import held_apart, read_held_out, read_splits, reader
 from shoestring.tokenizer.chat import Message
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
@@ -24,6 +23,7 @@ _TURNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialog
 _QUESTIONS = ("instruction", "prompt", "question", "query", "input", "text")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
+_HEADERS = (*_TURNS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS)
 _SYSTEMS = ("system", "system_prompt")
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
 _ROLES |= dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant")
@@ -34,7 +34,7 @@ class _UnusableError(Exception):
 
 
 def load_conversations(settings: Settings, _: Tokenizer) -> TaskData:
-    train, valid, test = (_read(files, settings) for files in table_files(settings))
+    train, valid, test = read_splits(settings, reader(settings, _HEADERS))
     fields = _fields(train, settings)
     train, valid = (
         _answered(rows, _fields(rows, settings)) if rows else [] for rows in (train, valid)
@@ -48,20 +48,35 @@ def load_conversations(settings: Settings, _: Tokenizer) -> TaskData:
 
 
 def load_held_out(settings: Settings, _: Tokenizer, __: Architecture) -> TaskData:
-    rows = _read(find_files(settings.corpus), settings)
+    rows = read_held_out(settings, reader(settings, _HEADERS))
     fields = _fields(rows, settings)
     return TaskData(fields, [], {"dev": _examples(_answered(rows, fields))})
 
 
 def read_unanswered(settings: Settings, _: Architecture) -> Inputs:
-    rows = _read(find_files(settings.corpus), settings)
+    rows = reader(settings, _HEADERS)(find_files(settings.corpus))
     fields = _fields(rows, settings)
     return rows, fields._replace(pair=None), _unanswered(rows, fields)
 
 
-def _read(files: list[Path], settings: Settings) -> list[Row]:
-    names = (*_TURNS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS)
-    return rows_of(files, Reading(settings.data, columns=names, keeps_lists=True)) if files else []
+def as_questions(rows: list[Row]) -> list[Row]:
+    """For `seq2seq`: if they are conversations, then each one's last answer and all before it."""
+    column = rows and Columns(rows).first_of(_TURNS)
+    if not column or not isinstance(next(iter(list_of(rows[0][1].get(column)) or [None])), dict):
+        return rows
+    log.warning(
+        f"Taking the last turn of each of {counted(len(rows), 'conversation')} for the target, and "
+        "those before it for the text. --task chat would learn every answer, and who says what."
+    )
+
+    def row(cells: Cells) -> Cells:
+        turns = [turn for turn in list_of(cells.get(column)) or () if isinstance(turn, dict)]
+        speaker = str(turns[-1].get("role") or turns[-1].get("from")).lower() if turns else ""
+        answer = [turns.pop()] if _ROLES.get(speaker) == "assistant" else []
+        texts = ("" if not isinstance(x := joined(part), str) else x for part in (turns, answer))
+        return dict(zip(("input", "output"), texts, strict=True))
+
+    return [(place, row(cells)) for place, cells in rows]
 
 
 def _fields(rows: Sequence[Row], settings: Settings) -> Fields:

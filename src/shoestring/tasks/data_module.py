@@ -20,6 +20,7 @@ from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, task_spec
 from shoestring.tasks.examples import Cells, Encoded, Example, LengthGroupedSampler, TaskData
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.tokenizer.unknown import report_unknown
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +36,16 @@ class FinetuneDataModule:
         self._limit: int | None = None  # of the latest evaluation
 
     def _encode(self, examples: Sequence[Example], split: str) -> list[Encoded]:
+        texts = [text for example in examples for text in example[:2] if text]
+        report_unknown(self.tokenizer, texts, f"the {split} texts", split == "training")
         encoded = self._spec.module.encode(examples, self.tokenizer, self._config, self._settings)
         if cut := sum(example.is_cut for example in encoded):
-            length = self._settings.data.length
-            log.warning(f"Cut short to data.length={length}: {cut:,} {split} examples.")
+            limits = f"data.length={self._settings.data.length}"
+            if any(
+                each.answers and each.answers[0][-1] != self.tokenizer.end_id for each in encoded
+            ):
+                limits += f" and task.max_answer={self._settings.task.max_answer}"
+            log.warning(f"Cut short to {limits}: {cut:,} {split} examples.")
         return encoded
 
     @property

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from shoestring.budget.flops import row_flops
-from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.events import Scores, ScoresJSON, UpdatePlan
 from shoestring.models.transformer import pool
@@ -27,7 +26,7 @@ from shoestring.tasks.baselines import held_out, scored
 from shoestring.tasks.columns import NUMBER, Columns, find_fields, header_names, to_examples
 from shoestring.tasks.examples import Cells, Encoded, Example, Fields, Row, TaskData, frame
 from shoestring.tasks.metrics import number_metrics
-from shoestring.tasks.tabular import held_apart, read_rows, table_files
+from shoestring.tasks.rows import held_apart, read_held_out, read_splits, reader
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
 
@@ -235,10 +234,7 @@ def _load(settings: Settings, _: Tokenizer) -> TaskData:
         raise InputError(
             "Setting batch.size: embed compares the pairs of a batch. Make it 2 or more."
         )
-    headers = _headers(settings, ())
-    train, valid, test = (
-        read_rows(files, settings.data, headers) for files in table_files(settings)
-    )
+    train, valid, test = read_splits(settings, reader(settings, _headers(settings, ())))
     fields = _fields(train, settings, TaskCard())
     train, valid = held_apart(train, valid, fields, settings)
     data = TaskData(fields, _pairs(train, fields), {"dev": _pairs(valid, fields)})
@@ -255,7 +251,7 @@ def _load(settings: Settings, _: Tokenizer) -> TaskData:
 def _load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
     card = config.task or TaskCard()
     headers = _headers(settings, (card.get("text"), card.get("pair"), card.get("label")))
-    rows = read_rows(find_files(settings.corpus), settings.data, headers)
+    rows = read_held_out(settings, reader(settings, headers))
     fields = _fields(rows, settings, card)
     return TaskData(fields, [], {"dev": _pairs(rows, fields)})
 

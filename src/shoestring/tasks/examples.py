@@ -42,6 +42,10 @@ class TaskData:
     labels: tuple[str, ...] = ()
 
     @property
+    def labelled(self) -> list[Example]:
+        return [example for part in (self.train, *self.valid.values()) for example in part]
+
+    @property
     def identity(self) -> str:
         return fingerprint(self.train, self.valid)
 

@@ -13,7 +13,8 @@ from shoestring.tasks.baselines import BINARY_CLASSIFICATION, CLASSIFICATION, RE
 from shoestring.tasks.classification import PACKAGES, Classification, Regression
 from shoestring.tasks.columns import CLASS, HEADERS, NUMBER, Columns, label_of, to_examples
 from shoestring.tasks.examples import Cells, Example, Fields, Row, TaskData
-from shoestring.tasks.tabular import DEV, TEST, TRAIN, as_held_out, labelled, read_rows, split_files
+from shoestring.tasks.rows import DEV, TEST, TRAIN, reader, split_files
+from shoestring.tasks.tabular import as_held_out, labelled
 from shoestring.utils.files import write_text
 
 
@@ -91,11 +92,11 @@ def _rows(settings: Settings, name: str, split: str, ending: str) -> list[Row]:
     folder = _subfolder(data, name) or Path(data).expanduser()
     files = split_files(folder, split + ending) if folder.is_dir() else []
     if split == DEV and settings.valid:
-        files = find_files(settings.valid)
+        files = [*find_files(settings.valid)]
     elif split == TRAIN and not folder.is_dir():
-        files = find_files([data])
+        files = [*find_files([data])]
     columns = (*HEADERS, "quality", "#1 string")
-    return read_rows(files, settings.data, columns, bare_quotes=True)
+    return reader(settings, columns, bare_quotes=True, class_names=False)(files)
 
 
 def _subfolder(data: str, name: str) -> Path | None:

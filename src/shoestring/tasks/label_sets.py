@@ -4,10 +4,8 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from shoestring.data.reading.context import Reading
 from shoestring.data.reading.fields import LIKELY, is_prose, joined, plain
 from shoestring.errors import InputError
 from shoestring.settings.architecture import Architecture
@@ -23,14 +21,12 @@ from shoestring.tasks.columns import (
     usable,
 )
 from shoestring.tasks.examples import Example, Fields, Row, TaskData
+from shoestring.tasks.rows import held_apart, read_splits, reader
 from shoestring.tasks.tabular import (
     fields_as_trained,
-    held_apart,
     in_order,
     require_known,
     rows_as_trained,
-    rows_of,
-    table_files,
     warn_of_untaught,
 )
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -46,12 +42,9 @@ LabelSet = list[str] | None  # None if the row does not say
 
 
 def load_label_sets(settings: Settings, _: Tokenizer) -> TaskData:
-    def read(files: list[Path]) -> list[Row]:
-        named = map(plain, (settings.task.label_field or "").split(","))
-        headers = (*header_names(settings), *_USUAL, *filter(None, named))
-        return rows_of(files, Reading(settings.data, columns=headers, keeps_lists=True))
-
-    train, valid, test = map(read, table_files(settings))
+    named = map(plain, (settings.task.label_field or "").split(","))
+    headers = (*header_names(settings), *_USUAL, *filter(None, named))
+    train, valid, test = read_splits(settings, reader(settings, headers))
     names = _label_columns(train, settings)
     fields = find_fields(_without(train, names), settings, None)._replace(label=",".join(names))
     train, valid = held_apart(train, valid, fields, settings)
@@ -76,7 +69,7 @@ def load_label_sets(settings: Settings, _: Tokenizer) -> TaskData:
 
 
 def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
-    rows = rows_as_trained(settings, config, None)
+    rows = rows_as_trained(settings, config, None, to_score=True)
     names = _label_columns(rows, settings, (config.task or {}).get("label"))
     fields = fields_as_trained(_without(rows, names), settings, config, None)
     examples, places = _labelled(rows, fields, _label_sets(rows, names, config.labels))

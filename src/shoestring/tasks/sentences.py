@@ -8,26 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shoestring.data.reading.conll import WORD_LINES, is_named_conll
-from shoestring.data.reading.context import Reading
 from shoestring.data.reading.fields import plain
-from shoestring.data.reading.kinds import is_hidden
-from shoestring.data.reading.sources import find_files, matches
+from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.settings.architecture import Architecture, TaskCard
 from shoestring.settings.schema import Settings
 from shoestring.tasks.columns import Columns, label_of, list_of, text_of, usable
 from shoestring.tasks.examples import Example, Fields, Row, TaskData
-from shoestring.tasks.tabular import (
-    DEV,
-    TEST,
-    TRAIN,
-    held_apart,
-    in_order,
-    require_known,
-    rows_of,
-    split_files,
-    warn_of_untaught,
-)
+from shoestring.tasks.rows import Read, held_apart, read_held_out, read_splits, reader
+from shoestring.tasks.tabular import in_order, require_known, warn_of_untaught
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
 
@@ -47,8 +36,7 @@ class Sentence(NamedTuple):
 
 
 def load_sentences(settings: Settings, _: Tokenizer) -> TaskData:
-    train_files, valid_files, test_files = _splits(settings)
-    train, valid = _read(train_files, settings), _read(valid_files, settings)
+    train, valid, test = read_splits(settings, _reader(settings), _reader(settings, "any"))
     fields = _fields(train, settings, {})
     train, valid = held_apart(train, valid, fields, settings)
     (taught, taught_at), (held, held_at) = _tagged(train, fields), _tagged(valid, fields)
@@ -62,18 +50,14 @@ def load_sentences(settings: Settings, _: Tokenizer) -> TaskData:
         )
     warn_of_untaught({tag: place for tag, place in held_at.items() if tag not in taught_at})
     data = TaskData(fields, taught, {"dev": held}, labels=in_order(taught_at | held_at))
-    if test := _read(test_files, settings, needs_tags=False):
+    if test:
         found = _untagged(test, _fields(test, settings, {"text": fields.text}, needs_tags=False))
         data.tests["test"] = [each or _example([], []) for each in found]
     return data
 
 
 def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
-    folder = Path(settings.corpus[0]).expanduser()
-    dev = _split_files(folder, DEV) if len(settings.corpus) == 1 and folder.is_dir() else []
-    if dev:
-        log.info(f"Scoring {', '.join(file.name for file in dev)}.")
-    rows = _read(dev or _find(settings.corpus), settings)
+    rows = read_held_out(settings, _reader(settings))
     fields = _fields(rows, settings, config.task or {})
     examples, places = _tagged(rows, fields)
     require_known(places, config.labels)
@@ -84,7 +68,7 @@ def read_untagged(
     settings: Settings, config: Architecture
 ) -> tuple[list[Row], Fields, list[Example | None]]:
     """Rows of running text gain the `tokens` that it was split into."""
-    rows = _read(_find(settings.corpus), settings, needs_tags=False)
+    rows = _reader(settings, "any")(find_files(settings.corpus))
     fields = _fields(rows, settings, config.task or {}, needs_tags=False)
     examples = _untagged(rows, fields)
     for (_, row), example in zip(rows, examples, strict=True):
@@ -110,48 +94,15 @@ def split_words(text: str) -> list[str]:
     return words
 
 
-def _splits(settings: Settings) -> tuple[list[Path], list[Path], list[Path]]:
-    folder, valid = Path(settings.corpus[0]).expanduser(), _find(settings.valid)
-    if len(settings.corpus) == 1 and folder.is_dir() and (train := _split_files(folder, TRAIN)):
-        splits = train, valid or _split_files(folder, DEV), _split_files(folder, TEST)
-        roles = zip(("training", "validation", "test"), splits, strict=True)
-        named = (f"{' and '.join(f.name for f in files)} for {x}" for x, files in roles if files)
-        log.info(f"Taking {', '.join(named)}.")
-        return splits
-    spared = {file.resolve() for file in valid}
-    if not (train := [file for file in _find(settings.corpus) if file.resolve() not in spared]):
-        raise InputError("--valid takes in all of --data. Name other files.")
-    return train, valid, []
-
-
-def _split_files(folder: Path, split: str) -> list[Path]:
-    """Those with the split as a word of their name. A treebank has its raw text beside them."""
-    word = re.compile(rf"(?<![a-z]){split}(?![a-z])", re.IGNORECASE)
-    named = [file for file in _files_in(folder) if word.search(file.name)]
-    return [f for f in named if is_named_conll(f.name)] or split_files(folder, split) or named
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return [
-        file for file in sorted(folder.iterdir()) if file.is_file() and not is_hidden(file.name)
-    ]
-
-
-def _find(names: Iterable[str]) -> list[Path]:
-    found = []
-    for name in names:
-        path = Path(name).expanduser()
-        near = _files_in(path) if path.is_dir() else [] if path.exists() else matches(str(path))
-        found += sorted(file for file in near if is_named_conll(file.name)) or find_files([name])
-    return found
-
-
-def _read(files: Iterable[Path], settings: Settings, needs_tags: bool = True) -> list[Row]:
+def _reader(settings: Settings, words: str = "tagged") -> Read:
     named = filter(None, (settings.data.text_field, settings.task.label_field))
-    columns = (*_WORDS, *_TAGS, *map(plain, named))
-    reading = Reading(settings.data, columns=columns, keeps_lists=True)
-    reading.words = "tagged" if needs_tags else "any"
-    return rows_of(files, reading)
+    read = reader(settings, (*_WORDS, *_TAGS, *map(plain, named)), words=words)
+
+    def without_raw_text(files: Iterable[Path]) -> list[Row]:
+        """Which a treebank has beside its sentences."""
+        return read([file for file in files if is_named_conll(file.name)] or files)
+
+    return without_raw_text
 
 
 def _columns(rows: Sequence[Row]) -> Columns:

@@ -12,7 +12,7 @@ from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Example, Fields, TaskData
 from shoestring.tasks.tabular import as_held_out
-from shoestring.tasks.text_to_text import SEQ2SEQ, prompt_room
+from shoestring.tasks.text_to_text import SEQ2SEQ, TextToText, baselines, prompt_room
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 Fits = Callable[[str], bool]
@@ -26,9 +26,9 @@ def load_sni(settings: Settings, tokenizer: Tokenizer, with_training: bool = Tru
     folder = Path(settings.corpus[0]).expanduser()
     train, test = (_files(folder, split) for split in ("train", "test"))
     if not train and not test:  # a plain folder of tasks
-        everything = find_files(settings.corpus)
+        everything = [*find_files(settings.corpus)]
         train, test = (everything, []) if with_training else ([], everything)
-    test = find_files(settings.valid) or test
+    test = [*find_files(settings.valid)] or test
     if not test or (with_training and not train):
         raise InputError(
             f"--data {folder} should have `train` and `test` folders of tasks, or `tasks` and "
@@ -93,8 +93,15 @@ def _listed(value: str | list[str]) -> list[str]:
     return [value] if isinstance(value, str) else [value[0], *value[1:]]
 
 
+class Instructions(TextToText):
+    is_english = True  # as the benchmark's own scorer has it
+
+
 SNI = replace(
     SEQ2SEQ,
+    module=Instructions,
+    baselines=baselines(is_english=True),
+    follows_data=False,
     load=load_sni,
     examples=(),
     load_held_out=lambda s, tokenizer, _: load_sni(as_held_out(s), tokenizer, with_training=False),

@@ -1,6 +1,5 @@
-"""A user's own task, from a file or from a folder with `train` and `dev` files."""
+"""A user's own task, from rows with a text, perhaps a second text, and a target."""
 
-import hashlib
 import logging
 import re
 from collections import Counter, defaultdict
@@ -8,53 +7,49 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.documents import read_documents
 from shoestring.data.reading.fields import plain
-from shoestring.data.reading.kinds import is_worth_opening
+from shoestring.data.reading.selection import listed
 from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.settings.architecture import Architecture
-from shoestring.settings.schema import DataSettings, Settings
+from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, TaskSpec, task_of, task_spec
 from shoestring.tasks.columns import (
+    ANSWER,
     Columns,
     Target,
     find_fields,
     header_names,
-    label_of,
     to_examples,
     usable,
 )
+from shoestring.tasks.conversations import as_questions
 from shoestring.tasks.examples import Example, Fields, Row, TaskData
+from shoestring.tasks.rows import by_class_folder, held_apart, read_held_out, read_splits, reader
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _MOST_LABELS = 10_000
-
-TRAIN, DEV, TEST = "train(?:ing)?", "(?:dev|val|valid|validation)", "test"
+_NO_CLASS = ("-1", "?", "-", "none", "unlabeled", "unlabelled", "unsup", "unknown")
 
 
 def tabular_task(module: type[FinetuneTask], target: Target, metric: str, **more: Any) -> TaskSpec:
-    """One that reads rows with a text, perhaps a second text, and a target."""
-
     def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
         rows, fields = read_as_trained(settings, config, target)
         if target.is_class and config.labels:
             require_known(_label_places(rows, fields, target), config.labels)
         return TaskData(fields, [], {"dev": labelled(rows, fields, target)})
 
+    more.setdefault("follows_data", True)
     return TaskSpec(module, metric, lambda s, _: load_table(s, target), load_held_out, **more)
 
 
 def load_table(settings: Settings, target: Target) -> TaskData:
-    def read(files: list[Path]) -> list[Row]:
-        return read_rows(files, settings.data, header_names(settings, target)) if files else []
-
-    train, valid, test = map(read, table_files(settings))
+    splits = read_splits(settings, reader(settings, header_names(settings, target)))
+    train, valid, test = (_shaped(rows, target, settings) for rows in splits)
     fields = find_fields(train, settings, target)
-    train, valid = held_apart(train, valid, fields, settings)
+    train, valid = held_apart(train, valid, fields, settings, target.is_class)
     data = TaskData(
         fields, labelled(train, fields, target), {"dev": labelled(valid, fields, target)}
     )
@@ -62,18 +57,15 @@ def load_table(settings: Settings, target: Target) -> TaskData:
         data.tests["test"] = [found or Example("") for found in to_examples(test, fields, None)]
     if target.is_class:
         _settle_labels(data, _label_places(valid, fields, target))
+        _warn_of_odd_labels(data)
     return data
 
 
-def held_apart(
-    train: list[Row], valid: list[Row], fields: Fields, settings: Settings
-) -> tuple[list[Row], list[Row]]:
-    """Training and held-out rows. Without `valid`, they are drawn from `train`."""
-    if not valid:
-        return _split(train, fields, settings)
-    if settings.task.group_field:
-        _warn_of_shared_groups(train, valid, settings.task.group_field)
-    return train, valid
+def _shaped(rows: list[Row], target: Target | None, settings: Settings) -> list[Row]:
+    """Where they are not a table as they stand."""
+    if target is ANSWER and not settings.data.text_field and settings.data.discovery == "full":
+        return as_questions(rows)
+    return by_class_folder(rows) if target and target.is_class else rows
 
 
 def _label_places(rows: list[Row], fields: Fields, target: Target) -> dict[str, str]:
@@ -118,7 +110,8 @@ def in_order(labels: Iterable[str]) -> tuple[str, ...]:
 def read_as_trained(
     settings: Settings, config: Architecture, target: Target | None
 ) -> tuple[list[Row], Fields]:
-    rows = rows_as_trained(settings, config, target)
+    rows = rows_as_trained(settings, config, target, to_score=target is not None)
+    rows = _shaped(rows, ANSWER if task_of(config) == "seq2seq" else target, settings)
     return rows, fields_as_trained(rows, settings, config, target)
 
 
@@ -127,15 +120,17 @@ def _trained_fields(config: Architecture) -> Fields:
     return Fields(*(card.get(role) for role in Fields._fields))  # type: ignore[arg-type]
 
 
-def rows_as_trained(settings: Settings, config: Architecture, target: Target | None) -> list[Row]:
+def rows_as_trained(
+    settings: Settings, config: Architecture, target: Target | None, to_score: bool
+) -> list[Row]:
     usual = map(plain, filter(None, _trained_fields(config)))
-    reading = Reading(
-        settings.data,
-        columns=(*header_names(settings, target), "#1 string", *usual),
+    read = reader(
+        settings,
+        (*header_names(settings, target), "#1 string", *usual),
         bare_quotes=task_spec(task_of(config)).bare_quotes,
-        keeps_lists=config.is_multilabel,
+        class_names=not all(re.fullmatch(r"(LABEL_)?-?\d+", label) for label in config.labels),
     )
-    return rows_of(find_files(settings.corpus), reading)
+    return read_held_out(settings, read) if to_score else read(find_files(settings.corpus))
 
 
 def fields_as_trained(
@@ -168,51 +163,6 @@ def labelled(rows: list[Row], fields: Fields, target: Target) -> list[Example]:
     return usable(rows, to_examples(rows, fields, target))
 
 
-def table_files(settings: Settings) -> list[list[Path]]:
-    folder, valid = Path(settings.corpus[0]).expanduser(), find_files(settings.valid)
-    if len(settings.corpus) == 1 and folder.is_dir() and (train := split_files(folder, TRAIN)):
-        return [train, valid or split_files(folder, DEV), split_files(folder, TEST)]
-    spared = {file.resolve() for file in valid}
-    train = [file for file in find_files(settings.corpus) if file.resolve() not in spared]
-    if not train:
-        raise InputError("--valid takes in all of --data. Name other files.")
-    return [train, valid, []]
-
-
-def _split(rows: list[Row], fields: Fields, settings: Settings) -> tuple[list[Row], list[Row]]:
-    """By group, or else by text so that copies stay together. No seed or row order changes it."""
-    group = settings.task.group_field
-    columns = [group] if group else filter(None, fields[:2])
-    groups = [*map("\n".join, zip(*(_groups(rows, column) for column in columns), strict=True))]
-    sizes, held, size = Counter(groups), set(), 0
-    if len(sizes) < 2:
-        raise InputError(
-            f"{rows[0][0].rpartition(', ')[0]} has one {'group' if group else 'text'} only, so "
-            "none can be held out. Add rows, or name --valid."
-        )
-    for name in sorted(sizes, key=lambda name: hashlib.sha256(name.encode()).digest())[:-1]:
-        if size < settings.task.holdout * len(rows):
-            held.add(name)
-            size += sizes[name]
-    if size > max(3, 3 * settings.task.holdout * len(rows)):
-        log.warning(f"Holding out {size / len(rows):.0%} of the rows, to keep large groups whole.")
-    sides = [name in held for name in groups]
-    train, valid = ([r for r, s in zip(rows, sides, strict=True) if s == side] for side in (0, 1))
-    return train, valid
-
-
-def _groups(rows: list[Row], column: str) -> list[str]:
-    column = Columns(rows).named(column, "task.group_field")
-    return [label_of(row.get(column)).casefold() for _, row in rows]
-
-
-def _warn_of_shared_groups(train: list[Row], valid: list[Row], column: str) -> None:
-    if shared := set(_groups(train, column)) & set(_groups(valid, column)):
-        log.warning(
-            f"{len(shared):,} values of '{column}' are on both sides, which flatters scores."
-        )
-
-
 def _settle_labels(data: TaskData, held_out: Mapping[str, str]) -> None:
     """Labels that differ only in letter case are one, spelt the most common way."""
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
@@ -234,33 +184,24 @@ def _settle_labels(data: TaskData, held_out: Mapping[str, str]) -> None:
     data.labels = in_order(usual.values())
 
 
-def read_rows(
-    files: Iterable[Path], data: DataSettings, columns: tuple[str, ...], bare_quotes: bool = False
-) -> list[Row]:
-    return rows_of(files, Reading(data, columns=columns, bare_quotes=bare_quotes))
+def _warn_of_odd_labels(data: TaskData) -> None:
+    taught, held = (Counter(e.target for e in split) for split in (data.train, data.valid["dev"]))
+    counts, usual = taught + held, len(data.train) / len(data.labels)
 
+    def named(labels: Iterable[str]) -> str:
+        return listed(f"'{label[:40]}' ({counts[label]:,})" for label in labels)
 
-def rows_of(files: Iterable[Path], reading: Reading) -> list[Row]:
-    """Each line of plain text is a row."""
-    rows: list[Row] = []
-    reading.rows = rows
-    for file in files:
-        before = len(rows)
-        for document in read_documents(file, reading):
-            lines = enumerate(str(document).removesuffix("\n").split("\n"), 1)
-            rows += [(f"{file}, line {n}", {"text": line}) for n, line in lines if document]
-        if len(rows) == before:
-            raise InputError(f"{file} has no rows. Fill it, or leave it out.")
-    for notice in reading.notices():
-        if not (reading.bare_quotes and "no header row" in notice):  # as CoLA is published
-            log.warning(notice)
-    return rows
-
-
-def split_files(folder: Path, split: str) -> list[Path]:
-    """Those named after a split, such as dev.csv, DEV-00.parquet or dev/part.jsonl."""
-    found = []
-    for path in sorted(folder.iterdir()):
-        if re.fullmatch(rf"{split}([-_]?\d.*|\..*)?", path.name, re.IGNORECASE):
-            found += sorted(path.iterdir()) if path.is_dir() else [path]
-    return [file for file in found if file.is_file() and is_worth_opening(file.name)]
+    is_scale = {*counts} <= {"-1", "0", "1"} and counts["-1"] > usual / 3
+    odd = [x for x in counts if counts[x] <= min(3, usual / 4) or plain(x) in _NO_CLASS[is_scale:]]
+    if odd:
+        log.warning(
+            "Each of these is taken for a class, but may be a slip or a mark for no label, which "
+            f"an empty cell would be: {named(odd)}."
+        )
+    parts = {label: {*map(str.strip, re.split("[,;|]", label))} for label in counts}
+    if joint := [
+        label for label in counts if len(parts[label]) > 1 and parts[label] & counts.keys()
+    ]:
+        log.warning(f"Each of these is one class: {named(joint)}. Did you mean --task multilabel?")
+    if unscored := [label for label in data.labels if not held[label]]:
+        log.warning(f"No held-out row has these labels, so they are not scored: {named(unscored)}.")

@@ -1,8 +1,9 @@
 """A text for a text, from an encoder-decoder or a decoder."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +18,16 @@ from shoestring.objectives.loss import token_terms
 from shoestring.protocols import Term
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
-from shoestring.tasks.base import FinetuneTask, padded
+from shoestring.tasks.base import LONGEST_ROW, FinetuneTask, most_tokens, padded, whole_length
 from shoestring.tasks.baselines import commonest_answer, held_out, nearest_answer, scored
 from shoestring.tasks.columns import ANSWER
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
+from shoestring.tasks.rouge import rouge_l
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.tokenizer.unknown import report_unknown
+from shoestring.utils.units import clamp
 
 _FIGURES = ("rouge_l", "exact_match")
 
@@ -40,6 +44,7 @@ class AnswerBatch(NamedTuple):
 class TextToText(FinetuneTask):
     head = "text"
     needs_every_example = True  # for the standard error
+    is_english = False
 
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
@@ -49,6 +54,15 @@ class TextToText(FinetuneTask):
             )
 
     @classmethod
+    def limits(
+        cls, data: TaskData, tokenizer: Tokenizer, config: Architecture, settings: Settings
+    ) -> dict[str, int]:
+        answer = most_tokens((text for each in data.labelled for text in each.target), tokenizer)
+        answer = int(clamp(settings.task.max_answer, answer + 2, LONGEST_ROW))
+        length = whole_length(data, tokenizer, config, settings, 4 + answer * config.causal)
+        return {"task.max_answer": answer, "data.length": length}
+
+    @classmethod
     def encode(
         cls,
         examples: Sequence[Example],
@@ -56,21 +70,26 @@ class TextToText(FinetuneTask):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
-        room, most = prompt_room(settings), settings.task.max_answer
-        if config.causal:  # the answer shares its row, on a new line
-            most = settings.data.length - room
-            examples = [Example(_as_prompt(example), None, example.target) for example in examples]
-        elif config.stock:  # its positions may be learned
-            most = min(most, config.length - 1)
+        written = [text for example in examples for text in example.target or ()]
+        report_unknown(tokenizer, written, "the targets", must_learn=False)
         before = [] if config.causal else around_text(Vocabulary.of(tokenizer), config)[0]
+        if config.causal:  # the answer shares its row, on a new line
+            examples = [Example(_as_prompt(example), None, example.target) for example in examples]
 
-        def answer(text: str) -> list[int]:
-            return [*[*before, *tokenizer.encode(text)][: most - 1], tokenizer.end_id]
+        def with_answers(example: Encoded) -> Encoded:
+            """One that is cut gets no end token, which would teach the model to stop there."""
+            room = settings.data.length - len(example.ids) if config.causal else math.inf
+            room = config.length - 1 if config.stock and not config.causal else room
+            most = int(min(settings.task.max_answer, room))
+            whole = [
+                [*before, *ids, tokenizer.end_id]
+                for ids in tokenizer.encode_all(example.target or ())
+            ]
+            is_cut = example.is_cut or any(len(ids) > most for ids in whole)
+            return example._replace(answers=[ids[:most] for ids in whole], is_cut=is_cut)
 
-        return [
-            e._replace(answers=[*map(answer, e.target or ())])
-            for e in frame(examples, tokenizer, config, room, keep_end=config.causal)
-        ]
+        prompts = frame(examples, tokenizer, config, prompt_room(settings), keep_end=config.causal)
+        return [*map(with_answers, prompts)]
 
     def target_count(self, example: Encoded) -> int:
         return len(example.answers[0])
@@ -113,7 +132,8 @@ class TextToText(FinetuneTask):
         terms = token_terms(self, outputs, batch.targets)
         if self.training:
             return terms
-        scores = torch.from_numpy(_row_scores(self._answers(batch), batch.references))
+        rows = _row_scores(self._answers(batch), batch.references, self.is_english)
+        scores = torch.from_numpy(rows)
         return terms | {
             name: Term(values.sum(), len(values), values)
             for name, values in zip(_FIGURES, scores.T, strict=True)
@@ -140,32 +160,29 @@ def _as_prompt(example: Example) -> str:
     return "\n".join(filter(None, (example.text, example.pair))).rstrip() + "\n"
 
 
-def _row_scores(written: Sequence[str], references: Sequence[list[str] | None]) -> np.ndarray:
+def _row_scores(
+    written: Sequence[str], references: Sequence[list[str] | None], is_english: bool
+) -> np.ndarray:
     """A row for each answer, and a column for each of `_FIGURES`."""
     pairs = zip(written, (right or [] for right in references), strict=True)
-    return np.array([(rouge_l(answer, right), answer in right) for answer, right in pairs], float)
+    return np.array(
+        [(rouge_l(answer, right, is_english), answer in right) for answer, right in pairs], float
+    )
 
 
-def _baseline(answer: Callable[[TaskData], list[str]], data: TaskData) -> ScoresJSON:
+def _baseline(
+    answer: Callable[[TaskData], list[str]], is_english: bool, data: TaskData
+) -> ScoresJSON:
     def means(_: np.ndarray, rows: np.ndarray) -> dict[str, float]:
         return dict(zip(_FIGURES, rows.mean(axis=0).tolist(), strict=True))
 
     references = [example.target for example in held_out(data)]
-    return scored(data, _row_scores(answer(data), references), means)
+    return scored(data, _row_scores(answer(data), references, is_english), means)
 
 
-def rouge_l(answer: str, references: Sequence[str]) -> float:
-    """From 0 to 100, against the best reference."""
-    scores = (_scorer().score(reference, answer)["rougeL"].fmeasure for reference in references)
-    return 100.0 * max(scores, default=0)
-
-
-@cache
-def _scorer() -> Any:
-    from rouge_score import rouge_scorer, tokenizers
-
-    # Naming the tokenizer avoids a line of logging that would set up the root logger.
-    return rouge_scorer.RougeScorer(["rougeL"], tokenizer=tokenizers.DefaultTokenizer(True))
+def baselines(is_english: bool) -> dict[str, Callable[[TaskData], ScoresJSON]]:
+    ways = {"majority": commonest_answer, "tfidf": nearest_answer}
+    return {name: partial(_baseline, answer, is_english) for name, answer in ways.items()}
 
 
 SEQ2SEQ = tabular_task(
@@ -175,8 +192,5 @@ SEQ2SEQ = tabular_task(
     examples=({"input": "The cat", "target": "sat"}, {"input": "The dog", "target": "ran"}),
     packages=("rouge_score",),
     batch_size=8,
-    baselines={
-        "majority": partial(_baseline, commonest_answer),
-        "tfidf": partial(_baseline, nearest_answer),
-    },
+    baselines=baselines(is_english=False),
 )

@@ -66,7 +66,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
 def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
     """Read a JSON object, and refuse one whose format is newer than `version`."""
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
     if not isinstance(content, dict):

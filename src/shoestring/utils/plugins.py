@@ -13,7 +13,12 @@ from shoestring.utils.global_state import import_from_working_directory
 
 _PATH = re.compile(r"([\w.]+):(\w+)(\(.*\))?", re.DOTALL)
 
-_PACKAGES = {"sklearn": "scikit-learn", "rouge_score": "rouge-score"}
+_PACKAGES = {
+    "sklearn": "scikit-learn",
+    "rouge_score": "rouge-score",
+    "python_calamine": "python-calamine",
+    "markitdown": '"markitdown[docx,pdf]"',
+}
 
 
 def parse_path(path: str) -> tuple[str, str, dict[str, Any]]:
@@ -50,6 +55,6 @@ def instance(path: str, setting: str) -> Any:
         raise InputError(f"Setting {setting}: cannot make {path}: {error}. Repair it.") from error
 
 
-def require(purpose: str, *modules: str) -> None:
+def require(purpose: str, *modules: str, error: type[InputError] = InputError) -> None:
     if missing := [_PACKAGES.get(name, name) for name in modules if find_spec(name) is None]:
-        raise InputError(f"{purpose} needs more packages: pip install {' '.join(missing)}.")
+        raise error(f"{purpose} needs more packages: pip install {' '.join(missing)}.")

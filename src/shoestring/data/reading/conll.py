@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.decoding import first_undecoded, lines
+from shoestring.data.reading.context import Reading, Record, first_undecoded
 from shoestring.data.reading.fields import plain
 from shoestring.data.reading.kinds import kind_by_name, suffix_of
 from shoestring.errors import InputError
@@ -36,10 +35,9 @@ def looks_like_conll(name: str, start: str, reading: Reading) -> bool:
     return has_tags or (kind_by_name(name) != "table" and start.startswith("-DOCSTART-"))
 
 
-def read_conll(chunks: Iterable[str], name: str, reading: Reading) -> Iterator[str]:
+def read_conll(lines: Iterable[str], name: str) -> Iterator[Record]:
     """A row for each sentence, with a list for each column."""
-    assert reading.rows is not None
-    numbered = [(n, line.strip(" \t\n")) for n, line in enumerate(lines(chunks, name), 1)]
+    numbered = [(n, line.strip(" \t\n")) for n, line in enumerate(lines, 1)]
     sure = [line for _, line in numbered if line and not line.startswith(("#", "-DOCSTART-"))]
     separator = re.compile(" *\t *" if 2 * sum("\t" in x for x in sure) > len(sure) else "[ \t]+")
     widths = Counter(len(separator.split(line)) for line in sure)
@@ -64,8 +62,7 @@ def read_conll(chunks: Iterable[str], name: str, reading: Reading) -> Iterator[s
                 words[number] = cells
         if words:
             row = dict(zip(columns, map(list, zip(*words.values(), strict=True)), strict=True))
-            reading.rows.append((f"{name}, line {min(words)}", row | {WORD_LINES: [*words]}))
-    yield from ()
+            yield f"line {min(words)}", row | {WORD_LINES: [*words]}
 
 
 def _require_sound(line: str, found: int, expected: int, place: str) -> None:

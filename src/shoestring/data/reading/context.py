@@ -1,6 +1,8 @@
 """What every reader is given: its limits, and a place to report guesses and losses."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -18,18 +20,42 @@ _TOLERATED_ROWS, _TOLERATED_SHARE, _HOPELESS_ROWS = 3, 0.05, 1000
 _PLACES = 5  # that a notice names
 
 
+READ = (
+    "text, source code, JSON, JSON Lines, CSV, TSV, spreadsheets, Parquet, Arrow, HTML, EPUB, "
+    "DOCX, PDF, zip and tar"
+)
+Record = tuple[str, Any]  # where it stands, and a mapping or a bare document
+
+
+class UnreadableError(InputError):
+    """A file is damaged, or holds no text."""
+
+
+class UnclearError(InputError):
+    """A file can be read, but only with a setting or after repairs to many rows."""
+
+
 @dataclass
 class Reading:
     settings: DataSettings
     dropped: Counter[str] = field(default_factory=Counter)
     notes: dict[str, list[Any]] = field(default_factory=dict)  # message: [count, first places]
     meter: Meter = field(default_factory=lambda: Meter("Reading", 0))
-    # For labelled data: whole rows go here with their places, and readers yield no documents.
-    rows: list[tuple[str, dict[str, Any]]] | None = None
+    is_training: bool = False  # so an archive's held-out splits are left out
+    wants_rows: bool = False  # whole, with their places, and not only their text
     columns: tuple[str, ...] = ()  # further names that mark a table's header
     bare_quotes: bool = False  # where in doubt, quotation marks are text
-    keeps_lists: bool = False  # in rows, where otherwise a list of strings is one text
+    class_names: bool = False  # in place of the numbers that `datasets` stores
     words: Literal["tagged", "any"] | None = None  # sentences are wanted, so CoNLL is read
+
+    @contextmanager
+    def skipping(self, kinds: type[InputError] | tuple[type[InputError], ...]) -> Iterator[None]:
+        """For one file among many. What it gave before such an error is kept."""
+        try:
+            yield
+        except kinds as error:
+            self.dropped["unreadable"] += 1
+            self.note("Skipped what could not be read", str(error).rstrip("."))
 
     def note(self, message: str, place: str) -> None:
         """Each message is said once, with the places that it applies to."""
@@ -78,10 +104,19 @@ class Damage:
     def _require_few(self) -> None:
         rows = self.rows
         if self._broken > max(_TOLERATED_ROWS, _TOLERATED_SHARE * rows) or not self.sound:
-            raise InputError(
+            raise UnclearError(
                 f"{self._first}. {self._broken:,} of the {rows:,} rows read are broken, too many "
                 "to skip. Repair the file, or leave it out."
             )
+
+
+def first_undecoded(text: str) -> int | None:
+    """Bytes that could not be decoded are left as lone surrogates, which no real text holds."""
+    try:
+        text.encode()  # much the quickest way to look
+    except UnicodeEncodeError as error:
+        return error.start
+    return None
 
 
 def too_long(place: str) -> InputError:

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shoestring.data.reading.context import Damage, Reading
-from shoestring.data.reading.fields import Document, Record, find_field, read_records
+from shoestring.data.reading.context import Damage, Reading, Record
+from shoestring.data.reading.fields import Document, documents_in, find_field
 from shoestring.data.reading.sources import HUB
 from shoestring.data.split import turn
 from shoestring.errors import InputError, ShoestringError
@@ -114,7 +114,7 @@ class Dataset:
     ) -> Iterator[Document]:
         damage, first = Damage(self.name, reading), cursor["cut"].pop(str(shard), 0)
         records = islice(_records(rows, f"shard {shard + 1}, "), first, None)
-        for document in read_records(records, damage, reading, cursor["field"]):
+        for document in documents_in(records, damage, reading, cursor["field"]):
             yield document
             cursor["taken"] += len(document)
             reading.meter.advance(len(document))

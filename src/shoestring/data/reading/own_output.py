@@ -13,7 +13,8 @@ _CACHE_FILE = re.compile(
 _CACHE_FOLDERS = {
     "texts": ["texts.json"],
     "tokenizers": ["tokenizer.json"],
-    "inputs": ["texts.jsonl", "stdin", "pipe"],
+    "inputs": ["texts.jsonl", "texts.zip", "stdin", "pipe"],
+    "downloads": [".stamps.json"],
 }
 _RECORDS = {  # a file that marks its folder, and the top-level keys that make it ours
     "run.json": ("version", "starts"),

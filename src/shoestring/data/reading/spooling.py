@@ -7,13 +7,17 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from shoestring.data.cache import ELSEWHERE, make_folder
+from shoestring.data.reading.fields import with_class_names
+from shoestring.data.reading.remote import is_address, mirrored
 from shoestring.data.reading.sources import HUB, SAMPLE, matches
 from shoestring.errors import InputError
 from shoestring.utils.files import NO_ROOM, PARTIAL, PathLike, cache_root, file_sha256, writing
@@ -28,17 +32,21 @@ class Texts:
         self.texts = texts
 
 
-Corpus = PathLike | Iterable[PathLike] | Texts
+Corpus = PathLike | Iterable[Any] | Texts  # names, or else texts, rows or a table
 
 
 def names_or_texts(corpus: Corpus) -> tuple[str, ...] | Texts:
     if isinstance(corpus, Texts):
         return corpus
+    if isinstance(corpus, Mapping) or any(
+        hasattr(corpus, mark) for mark in ("columns", "features")
+    ):
+        return Texts(corpus)  # type: ignore[arg-type]
     items = iter([corpus] if isinstance(corpus, str | os.PathLike) else corpus)
     first = list(islice(items, 100))
     has_paths = isinstance(corpus, str) or any(isinstance(item, os.PathLike) for item in first)
     if not has_paths and not all(map(_could_be_a_name, first)):
-        return Texts(chain(first, items))  # type: ignore[arg-type]
+        return Texts(chain(first, items))
     names = tuple(os.path.expanduser(item) for item in chain(first, items))  # noqa: PTH111
     if "" in names:
         raise InputError("A corpus has an empty name. Name a file, a folder or a glob.")
@@ -48,24 +56,58 @@ def names_or_texts(corpus: Corpus) -> tuple[str, ...] | Texts:
 def spooled(corpus: tuple[str, ...] | Texts, cache: str | None) -> tuple[str, ...]:
     """Names that can all be read more than once."""
     if isinstance(corpus, Texts):
-        return (_spool_texts(corpus, cache_root(cache)),)
-    return tuple(_spool_if_a_pipe(name, cache_root(cache)) for name in corpus)
+        return (_spool_texts(corpus.texts, cache_root(cache)),)
+    return tuple(_local(name, cache_root(cache)) for name in corpus)
 
 
-def _spool_texts(texts: Texts, cache: Path) -> str:
-    def write(file: IO[bytes]) -> None:
-        for number, text in enumerate(texts.texts, 1):
-            if not isinstance(text, str | dict | None):
+def _spool_texts(texts: Any, cache: Path) -> str:
+    def write_rows(rows: Any, file: IO[bytes]) -> None:
+        for number, row in enumerate(_rows(rows), 1):
+            if not isinstance(row, str | Mapping | tuple | list | None) and row == row:
                 raise InputError(
-                    f"Item {number} of the corpus is a {type(text).__name__}, not a string."
+                    f"Item {number} of the corpus is a {type(row).__name__}, not a string or a row."
                 )
-            record = text if isinstance(text, dict) else {"text": text}
-            file.write(json.dumps(record, default=str).encode() + b"\n")
+            row = dict(enumerate(row, 1)) if isinstance(row, tuple | list) else row
+            cells = row.items() if isinstance(row, Mapping) else [("text", row)]
+            record = {str(key): None if _is_nan(cell) else cell for key, cell in cells}
+            file.write(json.dumps(record, default=_plain).encode() + b"\n")
 
-    return _spool(write, cache, "texts.jsonl")
+    def write_splits(file: IO[bytes]) -> None:
+        with zipfile.ZipFile(file, "w") as archive:
+            for split, rows in texts.items():  # without a date, so that the bytes repeat
+                with archive.open(zipfile.ZipInfo(f"{split}.jsonl"), "w", force_zip64=True) as part:
+                    write_rows(rows, part)
+
+    if isinstance(texts, Mapping) and "train" in texts:
+        return _spool(write_splits, cache, "texts.zip")
+    return _spool(partial(write_rows, texts), cache, "texts.jsonl")
 
 
-def _spool_if_a_pipe(name: str, cache: Path) -> str:
+def _rows(table: Any) -> Iterable[Any]:
+    """Of pandas, Polars, Arrow or `datasets`, or a dict of columns. Anything else is its rows."""
+    if isinstance(table, Mapping):
+        if not all(isinstance(column, list | tuple) for column in table.values()):
+            raise InputError(f"There is no `train` among {', '.join(map(str, table))}. Pass one.")
+        return (dict(zip(table, row, strict=True)) for row in zip_longest(*table.values()))
+    if hasattr(features := getattr(table, "features", None), "to_dict") and hasattr(table, "split"):
+        return map(partial(with_class_names, features=features.to_dict()), table)  # type: ignore[union-attr]
+    for method in ("to_dicts", "to_pylist"):
+        if hasattr(type(table), method):
+            return getattr(table, method)()
+    return table.to_dict("records") if hasattr(table, "columns") else table
+
+
+def _is_nan(cell: Any) -> bool:
+    return isinstance(cell, float) and cell != cell
+
+
+def _plain(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else str(cell)
+
+
+def _local(name: str, cache: Path) -> str:
+    if is_address(name):
+        return mirrored(name, cache)
     if name == STANDARD_INPUT:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("`-` reads standard input, and nothing is piped into it.")

@@ -1,185 +1,92 @@
-"""CSV and its relatives, with whatever separator, title rows and empty rows they came with."""
+"""The cells of CSV and its relatives, and of spreadsheets."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
+from typing import IO, Any
 
-from shoestring.data.reading.context import LONGEST_RECORD, Damage, Reading, too_long
-from shoestring.data.reading.decoding import lines
-from shoestring.data.reading.fields import LIKELY, Document, Record, plain, read_records
-from shoestring.errors import InputError
+from shoestring.data.reading import context
+from shoestring.data.reading.context import Damage, Reading, UnreadableError, too_long
+from shoestring.data.reading.headers import Cells, names_a_column
+from shoestring.data.reading.text import lines
 from shoestring.utils.global_state import raise_csv_field_limit
+from shoestring.utils.plugins import require
 
-_SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas belong to the text
-_SAMPLE_LINES, _SAMPLE_CHARACTERS, _MOST_TITLE_ROWS = 500, 1_000_000, 20
 
 
-@dataclass(frozen=True)
-class Dialect:
-    separator: str
-    quoted: bool = True
-    padded: bool = False
-
-    def rows(self, source: Iterable[str]) -> Iterator[tuple[int, int, list[str] | csv.Error]]:
-        """Each row that is not empty, after its first and last line numbers."""
-        reader = csv.reader(
-            source,
-            delimiter=self.separator,
-            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
-            skipinitialspace=self.padded,
-            strict=True,
-        )
-        while True:
-            first = reader.line_num + 1
-            try:
-                if any(map(str.strip, row := next(reader))):
-                    yield first, reader.line_num, row
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield first, reader.line_num, error
-
-
-@dataclass(frozen=True)
-class Layout:
-    dialect: Dialect
-    names: list[str]
-    first_line: int  # of the header, or of the data if there is none
-    has_header: bool
-    merit: tuple[float, ...]
-
-
-def looks_like_a_table(
-    head: str, separators: str = _SEPARATORS, more: tuple[str, ...] = ()
-) -> bool:
-    """For input without a telling name: is the first line a header with a column for text?"""
-    cells = re.split(f"[{separators}]", head[:1000].partition("\n")[0])
-    return len(cells) > 1 and any(plain(cell.strip('"')) in LIKELY + more for cell in cells)
-
-
-def read_table(chunks: Iterable[str], name: str, reading: Reading) -> Iterator[Document]:
-    raise_csv_field_limit(LONGEST_RECORD)
-    source, sample, size = lines(chunks, name), [], 0
-    for line in islice(source, _SAMPLE_LINES):
-        sample.append(line)
-        if (size := size + len(line)) > _SAMPLE_CHARACTERS and len(sample) > 1:
-            break
-    if not any(map(str.strip, sample)):
-        return iter(())
-    layout, damage = _find_layout(sample, name, reading), Damage(name, reading)
-    return read_records(_records(chain(sample, source), layout, damage), damage, reading)
-
-
-def _records(source: Iterable[str], layout: Layout, damage: Damage) -> Iterator[Record]:
-    names, spelt = layout.names, {plain(name): name for name in layout.names}
-    header = {name for name in spelt if not name.isdigit()}
-    for first, last, row in layout.dialect.rows(source):
-        place = f"line {first}"
-        if first < layout.first_line:
-            continue
+def read_csv(text: IO[str], start: str, damage: Damage, reading: Reading) -> Iterator[Cells]:
+    """In the dialect under which its first lines make the best table."""
+    raise_csv_field_limit(context.LONGEST_RECORD)
+    declared = re.match(r'"?sep=(.)"?\s*\n', start, re.IGNORECASE)
+    sample = re.findall(".*\n|.+", start)[bool(declared) : 500]
+    dialects = [
+        {
+            "delimiter": separator,
+            "quoting": quoting,
+            "skipinitialspace": _is_padded(sample, separator),
+        }
+        for separator in (declared[1] if declared else ",\t;|") + _NO_SEPARATOR
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 1 + (separator in "\t\x1f")]
+    ]
+    dialect = max(dialects, key=lambda dialect: _merit(sample, dialect, reading))
+    for first, last, row in _parse(lines(text, damage.name), dialect):
+        if "field limit" in str(row if isinstance(row, csv.Error) else ""):
+            raise too_long(f"{damage.name}, line {first}")
         if isinstance(row, csv.Error):
-            if "field limit" in str(row):
-                raise too_long(f"{damage.name}, {place}")
-            damage.add(place, "a quotation mark is unclosed or out of place", last - first + 1)
-        elif any(map(str.strip, row[len(names) :])):
-            cause = f"it has {len(row)} cells for {len(names)} columns, so text may lack its quotes"
-            damage.add(place, cause)
-        elif layout.has_header and _is_header(row, header):  # joined files repeat it
-            names = [spelt.get(_name(cell), str(n)) for n, cell in enumerate(row, 1)]
-        else:
-            yield place, dict(zip(names, row, strict=False))
+            damage.add(f"line {first}", "a quotation mark is out of place", last - first + 1)
+        elif first > bool(declared):
+            yield f"line {first}", row
 
 
-def _is_header(row: list[str], header: set[str]) -> bool:
-    """Its columns may come in another order."""
-    if any(len(cell) > 999 for cell in row):
-        return False
-    return {name for name in map(_name, row) if name and not name.isdigit()} == header
+def _parse(source: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, int, Any]]:
+    """Each row that is not empty, or its error, after its first and last line numbers."""
+    reader = csv.reader(source, strict=True, **dialect)
+    while True:
+        first = reader.line_num + 1
+        try:
+            if any(map(str.strip, row := next(reader))):
+                yield first, reader.line_num, row
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield first, reader.line_num, error
 
 
-def _name(cell: str) -> str:
-    return plain(cell.lstrip("\ufeff"))
-
-
-def _find_layout(sample: list[str], name: str, reading: Reading) -> Layout:
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE)
-    wanted = [plain(reading.settings.text_field)] if reading.settings.text_field else [*LIKELY]
-    wanted += reading.columns
-    layouts = [
-        layout
-        for separator in (declared[1] if declared else _SEPARATORS) + _NO_SEPARATOR
-        for quoted in (True, False)
-        if quoted or separator in ("\t", _NO_SEPARATOR)
-        if (layout := _try(sample, separator, quoted, wanted, reading.bare_quotes))
-    ]
-    if not layouts:
-        raise InputError(
-            f"{name} has no header row that can be found. Add one, with a column `text`."
-        )
-    layout = max(layouts, key=lambda layout: layout.merit)
-    plains = [*map(plain, layout.names)]
-    if twice := [column for column in wanted if plains.count(column) > 1]:
-        raise InputError(
-            f"{name}, line {layout.first_line}: two columns are '{twice[0]}'. Rename one."
-        )
-    if not layout.has_header:
-        reading.note("Found no header row, so columns go by number, in", name)
-    above = sample[1 if declared else 0 : layout.first_line - 1]
-    if any(line.strip(_SEPARATORS + " \n") for line in above):
-        reading.note("Passed over the title rows above", f"{name}, line {layout.first_line}")
-    return layout
-
-
-def _try(
-    sample: list[str], separator: str, quoted: bool, wanted: Iterable[str], likely_bare: bool
-) -> Layout | None:
-    """How the sample reads in one dialect, and how well."""
+def _is_padded(sample: list[str], separator: str) -> bool:
     top = next((line for line in sample if separator in line), "")
-    padded = top.count(separator) == top.count(f"{separator} ") > 0 and len(top) < 300
-    dialect = Dialect(separator, quoted, padded)
-    parsed = list(dialect.rows(sample))
-    if parsed and isinstance(parsed[-1][2], csv.Error) and parsed[-1][1] == len(sample):
-        parsed.pop()  # the sample may end inside a cell
-    rows = [(line, row) for line, _, row in parsed if isinstance(row, list)]
-    if not rows:
-        return None
-    usual = Counter(len(row) for _, row in rows).most_common(1)[0][0]
-    usual = max(usual, 1 if separator == _NO_SEPARATOR else 2)
-    tops = rows[:_MOST_TITLE_ROWS]
-    named = [(line, row) for line, row in tops if set(wanted) & {plain(c[:99]) for c in row}]
-    named = [(line, row) for line, row in named if len(row) >= min(2, usual)]
-    full = [
-        (line, row)
-        for line, row in tops
-        if len(row) >= usual and sum(map(bool, row)) >= min(2, usual)
-    ]
-    if not named and not full:
-        return None
-    line, cells = (named or full)[0]
-    has_header = bool(named) or all(map(_could_be_a_name, cells))
-    if not named and separator == _NO_SEPARATOR and not has_header:
-        return None
-    names = [
-        cell.strip() if has_header and cell.strip() else str(n) for n, cell in enumerate(cells, 1)
-    ]
-    body = [row for first, _, row in parsed if first >= line]
-    fitting = sum(isinstance(row, list) and len(row) == len(cells) for row in body) / len(body)
-    # A writer that quotes would have wrapped any cell with a quotation mark in it.
-    bare_quotes = any(
-        re.search(f'(^|{re.escape(separator)})[^"{separator}][^{separator}]*"', text)
-        for text in sample
+    return top.count(separator) == top.count(f"{separator} ") > 0 and len(top) < 300
+
+
+def _merit(sample: list[str], dialect: dict[str, Any], reading: Reading) -> tuple[float, ...]:
+    parsed = [row if isinstance(row, list) else [] for _, _, row in _parse(sample, dialect)] or [[]]
+    widths, mark = (
+        Counter(map(len, parsed[:-1] if parsed[1:] and not parsed[-1] else parsed)),
+        dialect["delimiter"],
     )
-    suits = quoted != (bare_quotes and not any('""' in text for text in sample))
-    if likely_bare:
-        suits = quoted == (not bare_quotes and any('"' in text for text in sample))
-    merit = (bool(named), len(cells) > 1 and fitting > 0.5, fitting, has_header, suits, len(cells))
-    return Layout(dialect, names, line, has_header, merit)
+    header = next((row for row in parsed[:20] if names_a_column(row, reading)), None)
+    width = len(header) if header else max(widths, key=lambda width: (width > 0, widths[width]))
+    fitting = widths[width] / widths.total()
+    # A writer that quotes would have wrapped any cell with a quotation mark, and doubled that.
+    has_bare = any(re.search(f'(^|[{mark}])[^"{mark}][^{mark}]*"', line) for line in sample)
+    is_bare = has_bare and (reading.bare_quotes or not any('""' in line for line in sample))
+    suits = is_bare == (dialect["quoting"] == csv.QUOTE_NONE)
+    return bool(header), width > 1 and fitting > 0.5, fitting, suits, width
 
 
-def _could_be_a_name(cell: str) -> bool:
-    sentence = len(cell) > 40 or cell.count(" ") > 3 or cell.endswith((".", "!", "。"))
-    return not sentence and not re.fullmatch(r"[-+\d.,:/ ]+", cell.strip() or "x")
+def read_sheet(file: IO[bytes], name: str, reading: Reading) -> Iterator[Cells]:
+    require(name, "python_calamine", error=UnreadableError)
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(file)
+        sheets = [sheet for sheet in map(book.get_sheet_by_name, book.sheet_names) if sheet.height]
+    except CalamineError as error:
+        raise UnreadableError(f"Cannot read {name}: {error}. Repair it.") from error
+    if sheets[1:]:
+        reading.note("Read only the first sheet of", f"{name} ({sheets[0].name})")
+    for number, row in enumerate(sheets[0].iter_rows() if sheets else (), 1):
+        cells = [f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in row]
+        if any(cells):
+            yield f"row {number}", cells
