@@ -296,10 +296,10 @@ def test_a_sheet_may_have_titles_numbers_and_further_sheets(caplog):
         *([x, n % 2] for n, x in enumerate(TEXTS)),
     ):
         book.active.append(row)
-    book.create_sheet("Notes").append(["A note"])
+    book.create_sheet("Cover", 0).append(["A note"])
     book.save("a.xlsx")
     assert (len((data := load("a.xlsx")).labelled), data.labels) == (20, ("0", "1"))
-    assert "Read only the first sheet of: a.xlsx" in caplog.text
+    assert "Read only one sheet of: a.xlsx (Sheet)" in caplog.text
 
 
 def test_squad_thousands_and_an_emptied_section():

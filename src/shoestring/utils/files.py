@@ -73,7 +73,7 @@ def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
         raise InputError(f"{path} should hold a JSON object. Restore it from a copy.")
     if version is not None and content.get("version") not in range(1, version + 1):
         raise InputError(
-            f"{path} has format version {content.get('version')}, and this release reads up to "
+            f"{path} has format version {content.get('version')!r}, and this release reads up to "
             f"{version}. Upgrade shoestring."
         )
     return content

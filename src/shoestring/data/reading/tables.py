@@ -85,7 +85,8 @@ def read_sheet(file: IO[bytes], name: str, reading: Reading) -> Iterator[Cells]:
     except CalamineError as error:
         raise UnreadableError(f"Cannot read {name}: {error}. Repair it.") from error
     if sheets[1:]:
-        reading.note("Read only the first sheet of", f"{name} ({sheets[0].name})")
+        sheets.sort(key=lambda sheet: ("train" not in sheet.name.lower(), -sheet.height))
+        reading.note("Read only one sheet of", f"{name} ({sheets[0].name})")
     for number, row in enumerate(sheets[0].iter_rows() if sheets else (), 1):
         cells = [f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in row]
         if any(cells):
