@@ -18,6 +18,7 @@ from support import ROOT, prepared, train_tiny, write_rows
 import shoestring
 from shoestring import InputError
 from shoestring.api.arguments import to_request
+from shoestring.data.reading import json_files
 from shoestring.settings.yaml_io import read_settings
 from shoestring.tasks.base import task_spec
 from shoestring.tasks.columns import number_of
@@ -35,6 +36,10 @@ def load(data, task="classify", **settings):
     data = CASES / data if isinstance(data, str) and (CASES / data).exists() else data
     request = to_request(data, None, None, settings, **{"task.name": task})
     return task_spec(task).load(request.settings, None)
+
+
+def texts_of(data):
+    return sorted(example.text for example in data.labelled)
 
 
 def tune(base, task, data, settings=None):
@@ -353,3 +358,43 @@ def test_every_command_says_what_it_read(cli, classifier, trained):
         assert "Read 60 rows from src.csv" in said and "text from 'review'" in said
     for words in (["evaluate", trained.folder], ["prepare", "--out", "a"]):
         assert "Read 1 file: 60 documents" in cli(*words, data).err
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("piece", [7, 50, 2**22])
+def test_nan_in_json_is_a_missing_value_and_in_a_string_is_text(indent, piece, monkeypatch):
+    monkeypatch.setattr(json_files, "_PIECE", piece)
+    rows = [row | {"text": f'{row["text"]} "NaN", NaN \\', "x": float("nan")} for row in ROWS]
+    lost = {"text": float("nan"), "label": "a", "x": -float("inf")}
+    Path("a.json").write_text(json.dumps([lost, *rows], indent=indent), encoding="utf-8")
+    assert texts_of(load("a.json")) == sorted(row["text"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("header", "first"),
+    [
+        ("Timestamp,How was your stay with us?,Would you recommend us?\n", "2024/01/02 10:00:{n},"),
+        ("Ticket,What did you think of your stay?,Mood\n", "{n},"),
+        (",0,1\n", "{n},"),
+        ("0,1\n", ""),
+        ("", "{n},"),
+    ],
+)
+def test_a_header_of_questions_or_of_column_numbers_is_no_row(header, first):
+    lines = (f"{first.format(n=n)}{row['text']},{row['label']}\n" for n, row in enumerate(ROWS))
+    Path("a.csv").write_text(header + "".join(lines), encoding="utf-8")
+    assert texts_of(load("a.csv")) == sorted(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "settings", "count"),
+    [("txt", {}, 6), ("txt", {"data.example": "file"}, 3), ("html", {}, 3)],
+)
+def test_a_file_can_be_one_example(classifier, suffix, settings, count):
+    Path("inbox").mkdir()
+    for n in range(3):
+        Path(f"inbox/{n}.{suffix}").write_text(
+            f"<p>Dear shop,</p>\n<p>{TEXTS[n]}</p>\n", encoding="utf-8"
+        )
+    assert len(shoestring.predict(classifier, "inbox", settings=settings)) == count
+    assert len(shoestring.embed(classifier, "inbox", settings=settings)) == count

@@ -108,7 +108,7 @@ def describe_start(settings: Settings, memory_bytes: float | None) -> str:
     """A line of the plan."""
     is_stock, rank = settings.model.design in STOCK_DESIGNS.values(), settings.lora.rank
     whose = "the classes of transformers" if is_stock else "shoestring's own layers"
-    memory = f", in about {memory_bytes / 1e9:,.1f} GB of memory" if memory_bytes else ""
+    memory = f", in about {max(memory_bytes / 1e9, 0.1):,.1f} GB of memory" if memory_bytes else ""
     return (
         f"Training  {f'LoRA of rank {rank}' if rank else 'every weight'}, through {whose}{memory}"
     )

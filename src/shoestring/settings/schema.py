@@ -199,6 +199,8 @@ class DataSettings(Section):
     """Whether a table's first row names its columns; `null` to tell from its cells."""
     separator: str | None = None
     """A string that ends a document in plain text, such as `<|endoftext|>`; `\\n` is a newline."""
+    example: Literal["line", "file"] = "line"
+    """What makes one example of plain text, in `predict` and `embed`: a `line` or a `file`."""
     discovery: Literal["full", "basic"] = "full"
     """`basic` finds files [as release 0.1.0 did](text.md#runs-of-release-010), for its runs."""
     weights: Annotated[tuple[Positive, ...], BeforeValidator(from_commas)] = ()

@@ -21,6 +21,7 @@ from shoestring.tasks.base import FinetuneTask, task_spec
 from shoestring.tasks.examples import Cells, Encoded, Example, LengthGroupedSampler, TaskData
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import report_unknown
+from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class FinetuneDataModule:
                 each.answers and each.answers[0][-1] != self.tokenizer.end_id for each in encoded
             ):
                 limits += f" and task.max_answer={self._settings.task.max_answer}"
-            log.warning(f"Cut short to {limits}: {cut:,} {split} examples.")
+            log.warning(f"Cut short to {limits}: {counted(cut, f'{split} example')}.")
         return encoded
 
     @property

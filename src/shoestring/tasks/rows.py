@@ -167,7 +167,10 @@ def by_class_folder(rows: list[Row]) -> list[Row]:
         lines[_source(row)].append(row[1]["text"])
     if loose := [source for source, folder in folders.items() if folder in outer]:
         log.warning(f"Not used, since they are in no class's folder: {listed(loose)}.")
-    log.info(f"Each of {len(folders) - len(loose):,} files is an example of its folder's class.")
+    log.info(
+        f"Each of {len(folders) - len(loose):,} files is one example, of its folder's class. To "
+        "predict for whole files too, set data.example=file."
+    )
     return [
         (f"{source}, line 1", {"text": "\n".join(lines[source]), "label": folder.name})
         for source, folder in folders.items()

@@ -37,7 +37,9 @@ def plain(name: object) -> str:
     return str(name).strip().casefold()
 
 
-def in_prose(parts: Iterable[str], name: str, reading: Reading) -> Iterator[Any]:
+def in_prose(
+    parts: Iterable[str], name: str, reading: Reading, is_whole: bool = False
+) -> Iterator[Any]:
     """The documents of plain text, or a row for each line. A long file comes in `parts`."""
     separator = "\n" if reading.wants_rows else reading.settings.separator
     if not separator:
@@ -46,6 +48,8 @@ def in_prose(parts: Iterable[str], name: str, reading: Reading) -> Iterator[Any]
                 how = f"--set 'data.separator={markers[0]}' would end a document at each"
                 reading.note(f"Typed {markers[0]} markers stay text ({how}) in", name)
             yield part
+    elif reading.wants_rows and (is_whole or reading.settings.example == "file"):
+        yield f"{name}, line 1", {"text": "".join(parts).strip()}
     elif reading.wants_rows:
         lines = enumerate(_split(parts, separator), 1)
         yield from ((f"{name}, line {number}", _line(line)) for number, line in lines)

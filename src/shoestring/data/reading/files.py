@@ -71,7 +71,7 @@ class _Reader:
                     damage,
                 )
             else:
-                yield from fields.in_prose([convert(whole, name)], name, reading)
+                yield from fields.in_prose([convert(whole, name)], name, reading, is_whole=True)
         elif "columnar" in (content, kind):
             from shoestring.data.reading.columnar import read_columnar  # pyarrow is slow to load
 
@@ -107,9 +107,9 @@ class _Reader:
             records = under_header(read_csv(text, start, damage, reading), damage, reading)
         else:
             parts = read_plain(text, name, reading)
-            if kind == "document" and reading.settings.discovery == "full":
+            if is_page := kind == "document" and reading.settings.discovery == "full":
                 parts = iter([convert("".join(parts).encode(), name)])
-            return fields.in_prose(parts, name, reading)
+            return fields.in_prose(parts, name, reading, is_whole=is_page)
         return self._found(records, damage)
 
     def _found(self, records: Iterator[Record], damage: Damage) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from shoestring.errors import InputError
 
 Cells = tuple[str, list[str]]  # where a row stands, and its cells
 _MOST_TITLE_ROWS = 20
+_NUMBER = re.compile(r"[-+\d.,:/ ]+")  # or a date
 _SET = "(set data.header to change that)"
 
 
@@ -75,7 +76,10 @@ def _find_header(rows: list[list[str]], name: str, reading: Reading) -> tuple[in
     top, row = (top, rows[top]) if top < _MOST_TITLE_ROWS else (0, rows[0])
     if asked is not None:
         return top, asked
-    is_header = all(_could_be_a_name(c) and not _recurs(top, n, rows) for n, c in enumerate(row))
+    if rows[top + 1 :] and (cells := [*filter(None, row)]) == [*map(str, range(len(cells)))]:
+        return top + 1, False  # as pandas numbers columns that have no names
+    is_header = all(map(_could_be_a_name, row)) or _heads_numbers(row, rows[top + 1 :])
+    is_header &= not any(_recurs(top, n, rows) for n in range(len(row)))
     if usual == 1:  # a short text cannot be told from a name of several words
         is_header &= " " not in row[0].strip() or bool(names_a_column(row[0].split(), reading))
     if is_header:
@@ -83,6 +87,15 @@ def _find_header(rows: list[list[str]], name: str, reading: Reading) -> tuple[in
     else:
         reading.note(f"Found no header row {_SET}, so columns go by number, in", name)
     return top, is_header
+
+
+def _heads_numbers(row: list[str], below: list[list[str]]) -> bool:
+    """A word above numbers or dates marks a header, even one of questions as long as sentences."""
+    return len(below) > 2 and any(
+        all(other[n:] and _NUMBER.fullmatch(other[n]) for other in below)
+        for n, cell in enumerate(row)
+        if re.fullmatch(r"(?i)(?!n/?an?$|none$|null$)[^\W\d]\D*", cell.strip())
+    )
 
 
 def _recurs(top: int, column: int, rows: list[list[str]]) -> bool:
@@ -106,4 +119,4 @@ def _name(cell: str) -> str:
 
 def _could_be_a_name(cell: str) -> bool:
     is_sentence = len(cell) > 40 or cell.count(" ") > 3 or cell.endswith((".", "!", "。"))
-    return not is_sentence and not re.fullmatch(r"[-+\d.,:/ ]+", cell.strip() or "x")
+    return not is_sentence and not _NUMBER.fullmatch(cell.strip())

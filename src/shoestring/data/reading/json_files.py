@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from functools import partial
 from typing import IO, Any
 
 import ijson
@@ -17,6 +16,10 @@ _PADDING = " \t\n\ufeff\x1e\x1a\0"  # marks come from files that were joined end
 _OPENING = re.compile(r'\s*(\{\s*"(?:data|rows|records|items|documents)"\s*:\s*)?(\[)')
 # Not an array or an indented object, and one of the first lines is a whole record.
 _BY_LINE = re.compile(r'(?!\s*\[\s*[\n{"\[]|\s*\{\s*\n)(.*\n){0,9}?\W*?[{"\[].*[}"\]],?[ \t]*\n')
+_PIECE = 2**22  # characters
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_WHOLE_VALUES = re.compile(rf'(?:[^",\[{{]*+(?:[,\[{{]|{_STRING}))*+')
+_NAN = re.compile(rf"({_STRING})|NaN|-?Infinity")
 
 
 def looks_like_json(start: str) -> bool:
@@ -45,8 +48,8 @@ def _streamed(text: IO[str], start: str, name: str) -> Iterator[Record]:
     events, builder, depth, line, size = ijson.sendable_list(), ijson.ObjectBuilder(), 0, 1, 0
     parser: Any = ijson.basic_parse_coro(events, multiple_values=True)
     try:
-        for piece in iter(partial(text.readline, 2**22), ""):
-            if (size := size + len(piece)) > context.LONGEST_RECORD + 2**22:
+        for piece in _without_nan(text):
+            if (size := size + len(piece)) > context.LONGEST_RECORD + _PIECE:
                 raise context.too_long(f"{name}, line {line}")
             parser.send(piece.encode(errors="surrogateescape"))
             for event, value in events:
@@ -70,3 +73,17 @@ def _streamed(text: IO[str], start: str, name: str) -> Iterator[Record]:
     except (ijson.JSONError, UnicodeError) as error:
         cause = re.split(r"[.]?(\n|\\n)", str(error))[0].removeprefix("b'")
         raise UnreadableError(f"{name}, line {line} is not JSON: {cause}. Repair it.") from None
+
+
+def _without_nan(text: IO[str]) -> Iterator[str]:
+    """Python writes NaN for a missing value, which JSON spells null. A long line is in pieces."""
+    rest = ""
+    while piece := rest + (fresh := text.readline(_PIECE)):
+        rest = ""
+        if len(fresh) == _PIECE and len(piece) <= context.LONGEST_RECORD + _PIECE:
+            cut = whole.end() if (whole := _WHOLE_VALUES.match(piece)) else 0
+            piece, rest = piece[:cut], piece[cut:]
+        if "NaN" in piece or "Infinity" in piece:
+            yield _NAN.sub(lambda found: found[1] or "null", piece)
+        elif piece:  # an empty one would tell the parser that the file has ended
+            yield piece
