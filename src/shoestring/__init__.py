@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
     from shoestring.api.embed import embed
     from shoestring.api.inference import chat, evaluate, export, generate, predict
-    from shoestring.api.study import calibrate, compare, report
+    from shoestring.api.study import calibrate, compare, report, results
     from shoestring.api.train import finetune, plan, prepare, recipes, train
     from shoestring.checkpoint.run_folder import Run
     from shoestring.data.reading.spooling import Texts
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         Event,
         Finished,
         Inspected,
+        MicroBatchEnded,
         RolledBack,
         Sampled,
         Saved,
@@ -40,6 +41,7 @@ __all__ = [
     "Finished",
     "InputError",
     "Inspected",
+    "MicroBatchEnded",
     "Plan",
     "RolledBack",
     "Run",
@@ -64,6 +66,7 @@ __all__ = [
     "prepare",
     "recipes",
     "report",
+    "results",
     "train",
 ]
 # The light ones first.

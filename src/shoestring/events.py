@@ -87,6 +87,14 @@ class Updated(Event):
 
 
 @dataclass(frozen=True)
+class MicroBatchEnded(Event):
+    """Under `log.micro_batches`: one for each pass of this process, just before their `Updated`."""
+
+    number: int  # within the update, from 0
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
 class Histogram:
     edges: list[float]
     counts: list[int]

@@ -76,12 +76,13 @@ def test_jobs_share_a_search_and_the_runs_after_it(cli, corpus):
         "--json",
         *flags(TINY),
     ]
-    results = [cli(*words, "--part", part) for part in ("1/2", "2/2", "1/2")]
-    assert [result.status for result in results] == [75, 75, 0]
+    results = [cli(*words, "--part", part) for part in ("1/2", "2/2", "1/2", "2/2")]
+    assert [result.status for result in results] == [75, 75, 75, 0]
     assert "Forecast: 5 runs" in results[0].err
-    slow = results[2].json["variants"][1]
-    assert (results[2].json["tuning"], slow["lr"], slow["lr_at_edge"]) == ("tuned", 0.002, True)
-    assert cli(*words).json == results[2].json
+    slow = results[-1].json["variants"][1]
+    assert results[-1].json["tuning"] == "tuned"
+    assert (slow["lr"], slow["lr_at_edge"]) == (0.002 * 2**5, True)  # five past the first three
+    assert cli(*words).json == results[-1].json
     final, search = (
         shoestring.train(out=f"c/runs/6steps/2-slow/{n}").settings for n in ("seed-1", "search-0")
     )

@@ -40,6 +40,8 @@ def to_request(
     tokenizer = to_path(asked.data.tokenizer)
     if tokenizer.exists() and asked.data.tokenizer not in TOKENIZER_KINDS:
         settled["data.tokenizer"] = str(tokenizer.absolute())
+    if asked.model.config:
+        settled["model.config"] = str(to_path(asked.model.config).absolute())
     overrides = flatten(overrides or {}) | {key: value for key, value in settled.items() if value}
     return Request.gather(flags, config, overrides)
 

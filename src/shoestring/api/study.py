@@ -15,8 +15,8 @@ from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
 from shoestring.settings.keys import Flat, flatten
 from shoestring.study.records import ComparisonSummary
-from shoestring.study.variants import Variants, parse_variants
-from shoestring.utils.files import PathLike, write_json
+from shoestring.study.variants import Grid, Variants, parse_variants
+from shoestring.utils.files import PathLike, require_vacant, write_json
 from shoestring.utils.global_state import float32_by_default
 from shoestring.utils.plugins import require
 from shoestring.utils.signals import Control
@@ -30,6 +30,7 @@ def compare(
     out: PathLike,
     variants: Variants = (),
     variants_file: PathLike | None = None,
+    grid: Grid = (),
     seeds: int = 3,
     search: int = 0,
     task: str | None = None,
@@ -47,13 +48,16 @@ def compare(
 ) -> ComparisonSummary:
     """Train each variant with each seed at each budget, and judge it against the first.
 
-    `variants` maps names to settings. `status` is `incomplete` while any run is still to do.
+    `variants` maps names to settings, and `grid` settings to their values, of which each variant
+    gets every combination. `status` is `incomplete` while any run is still to do.
     With a `task`, its score on `data` is the measure, and it gets the `task.*` of `settings`.
     """
     require("compare", "scipy", "matplotlib")
     if world_size() > 1:
         raise InputError("compare does not run under torchrun. Start one job for each --part.")
-    parsed = parse_variants(variants, None if variants_file is None else to_path(variants_file))
+    parsed = parse_variants(
+        variants, None if variants_file is None else to_path(variants_file), grid
+    )
     budgets = _budgets([budget] if isinstance(budget, str) else [*budget])
     share = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part or "1/1")
     if not share or not 1 <= int(share[1]) <= int(share[2]):
@@ -73,7 +77,7 @@ def compare(
     from shoestring.runs.train import Command
     from shoestring.study.compare import Comparison, Question
     from shoestring.study.report import write_report
-    from shoestring.study.statistics import results
+    from shoestring.study.statistics import results as judged
 
     first, folder = request.settings.seed, to_path(out)
     tuning, scoring = (None, measure) if task in ZERO_SHOT_TASKS else (measure, None)
@@ -85,25 +89,43 @@ def compare(
     if not comparison.run(command, int(share[1]) - 1, int(share[2])):
         return {"status": "incomplete", "metric": comparison.metric, "variants": []}
     with comparison.locked():
-        summary = results(comparison)
+        summary = judged(comparison)
         write_json(folder / "summary.json", summary)
         write_report([folder], folder / "report.html")
     return summary
 
 
-def report(runs: PathLike | Iterable[PathLike], out: PathLike | None = None) -> Path:
-    """Write one HTML page on these runs or comparisons, and its main table as CSV beside it."""
+def report(
+    runs: PathLike | Iterable[PathLike], out: PathLike | None = None, *, svg: PathLike | None = None
+) -> Path:
+    """Write one HTML page on these runs or comparisons, and its main table as CSV beside it.
+
+    With `svg`, a new or empty folder, each chart also goes there as a file.
+    """
     require("report", "matplotlib")
-    folders = [*map(to_path, [runs] if isinstance(runs, str | os.PathLike) else runs)]
-    if not folders:
-        raise InputError("There is nothing to report on. Name a run or a comparison.")
+    folders = _folders(runs)
+    if svg:
+        require_vacant(to_path(svg), "Choose another folder for --svg.")
     path = to_path(out) if out else (Path() if len(folders) > 1 else folders[0]) / "report.html"
     if out and (path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir()):
         raise InputError(f"--out {out} should be a .html file in a folder that exists.")
     from shoestring.study.report import write_report
 
-    write_report(folders, path)
+    write_report(folders, path, to_path(svg) if svg else None)
     return path
+
+
+def results(runs: PathLike | Iterable[PathLike]) -> list[dict[str, Any]]:
+    """A row for each run of these runs or comparisons, as `pandas.DataFrame` takes them."""
+    from shoestring.study.table import tidy_table
+
+    return tidy_table(_folders(runs))
+
+
+def _folders(runs: PathLike | Iterable[PathLike]) -> list[Path]:
+    if not (folders := [*map(to_path, [runs] if isinstance(runs, str | os.PathLike) else runs)]):
+        raise InputError("There is nothing to report on. Name a run or a comparison.")
+    return folders
 
 
 @float32_by_default()

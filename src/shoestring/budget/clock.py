@@ -4,12 +4,13 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, pairwise
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from shoestring.budget.plans import plan_update
+from shoestring.budget.schedules import warming
 from shoestring.events import UpdatePlan, Usage
 from shoestring.records import Line
-from shoestring.settings.schema import Settings
+from shoestring.settings.schema import ScheduleSettings, Settings
 from shoestring.utils.units import Amount
 
 _ROUNDING = 1e-9  # sums of floats can fall a hair short of a whole number
@@ -29,12 +30,28 @@ class Bill:
     free_seconds: float = 0.0  # that are not charged
 
 
+@dataclass
+class Plateau:
+    """Lowers the rate when held-out scores stop improving."""
+
+    factor: float = 1.0
+    best: float | None = None
+    misses: int = 0
+
+    def note(self, loss: float, schedule: ScheduleSettings) -> None:
+        is_best = math.isfinite(loss) and (self.best is None or loss < self.best)
+        self.best, self.misses = (loss, 0) if is_best else (self.best, self.misses + 1)
+        if self.misses == schedule.plateau:
+            self.factor, self.misses = self.factor * schedule.plateau_factor, 0
+
+
 class ClockState(TypedDict):
     budget: float
     total: float
     usage: dict[str, Any]
     anchor: Sequence[float]
     last: tuple[float, int]
+    plateau: NotRequired[dict[str, Any]]
 
 
 class Clock:
@@ -43,7 +60,7 @@ class Clock:
     def __init__(self, budget: Amount) -> None:
         self.budget = budget
         self.total = budget.size  # less, where a deadline cuts the budget
-        self.usage = Usage()
+        self.usage, self.plateau = Usage(), Plateau()
         self._anchor: Sequence[float] = (0, 0)  # progress and spent when the total last changed
         self._last_cost = 0.0
         self._last_rows = 1
@@ -71,7 +88,10 @@ class Clock:
             self._anchor, self.total = (self.progress, self.spent), total
 
     def next_plan(self, settings: Settings) -> UpdatePlan:
-        plan = plan_update(settings, self.usage.steps, self.progress)
+        plan, factor = plan_update(settings, self.usage.steps, self.progress), self.plateau.factor
+        if amount := settings.schedule.warmup_amount:
+            factor *= warming(getattr(self.usage, amount.unit) / amount.size, settings.schedule)
+        plan = replace(plan, rate=plan.rate * factor)
         if self.budget.unit in ("seconds", "steps") or not self._last_cost:
             return plan
         # The other budgets are spent row by row, so the last update can be trimmed to fit.
@@ -101,10 +121,11 @@ class Clock:
             "usage": asdict(self.usage),
             "anchor": self._anchor,
             "last": (self._last_cost, self._last_rows),
+            "plateau": asdict(self.plateau),
         }
 
     def load_state_dict(self, state: ClockState) -> None:
-        self.usage = Usage(**state["usage"])
+        self.usage, self.plateau = Usage(**state["usage"]), Plateau(**state.get("plateau", {}))
         self._last_cost, self._last_rows = state["last"]
         if state["budget"] == self.budget.size:  # else the run has been extended since
             self.total, self._anchor = state["total"], tuple(state["anchor"])

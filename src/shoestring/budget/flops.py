@@ -24,6 +24,8 @@ def stack_flops(config: Architecture, layers: int, length: int) -> float:
 
 def row_flops(config: Architecture, length: int, target_length: int = 0) -> float:
     """Of one row, without the head. `target_length` is an encoder-decoder's."""
+    if counted := config.counted_flops:
+        return length * (counted[0] + counted[1] * length)
     flops = length * stack_flops(config, config.layers, length)
     flops += 6.0 * length * config.pointer_width * (3 * config.width + length)
     if layers := config.decoder_layers:

@@ -6,8 +6,11 @@ progress since the warm-up, and cos½(q) = (1 + cos πq)/2. t counts updates, of
 
 import math
 from collections.abc import Callable
+from functools import cache
 
+from shoestring.errors import InputError
 from shoestring.settings.schema import ScheduleSettings as Schedule
+from shoestring.utils.plugins import instance
 
 
 def trapezoid(p: float, s: Schedule) -> float:
@@ -70,11 +73,33 @@ def rate_factor(s: Schedule, step: int, progress: float) -> float:
     p = min(progress, 1.0)
     if s.name in SHAPES:
         return SHAPES[s.name](p, s)
+    if ":" in s.name:
+        return _imported_factor(s.name, p) * _rising(p, s)
     t = nominal_step(s, step, p)
     if s.name == "t5_legacy":  # min(.01, 1/√t) for a peak of .01, then straight down to zero
         held = t * min(1, 0.9 / p) if p else t
         return min(1, 100 / math.sqrt(max(1, held))) * _falling(p, 0.1)
     return math.prod(FACTORS[name](t, s) for name in s.name.split("*"))
+
+
+_imported = cache(lambda path: instance(path, "schedule.name"))
+
+
+def _imported_factor(path: str, p: float) -> float:
+    try:
+        if 0 <= (factor := float(_imported(path)(p))) < math.inf:
+            return factor
+        raise ValueError(f"it gives {factor}")
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise InputError(
+            f"Setting schedule.name: {path} fails at progress {p:g}: {error}. Make it return a "
+            "factor of 0 or more."
+        ) from error
+
+
+def warming(share: float, s: Schedule) -> float:
+    """After that share of the warm-up."""
+    return _above((s.floor or 0) if s.warmup_from_floor else 0, share) if share < 1 else 1.0
 
 
 def nominal_step(s: Schedule, step: int, progress: float) -> int:
@@ -84,13 +109,13 @@ def nominal_step(s: Schedule, step: int, progress: float) -> int:
 
 def decay_start(s: Schedule) -> float:
     """The progress up to which a longer run would have had the same rates."""
-    if s.name in ("triangle", "one_cycle"):  # every rate depends on the whole budget
+    if s.name in ("triangle", "one_cycle") or ":" in s.name:  # rates follow the whole budget
         return 0.0
     return max(s.warmup, 1 - s.cooldown if s.name == "trapezoid" else 0.0) - 1e-9
 
 
 def _rising(p: float, s: Schedule) -> float:
-    return p / s.warmup if p < s.warmup else 1.0
+    return warming(p / s.warmup, s) if p < s.warmup else 1.0
 
 
 def _falling(p: float, cooldown: float) -> float:

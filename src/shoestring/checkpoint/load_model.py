@@ -19,10 +19,12 @@ from shoestring.hub.folder import load_model, read_architecture, read_config
 from shoestring.hub.formats.base import Weights
 from shoestring.hub.sentence import Pipeline, framing_of, read_pipeline
 from shoestring.hub.stock import load_stock, random_stock, stock_from_weights, untrusted
+from shoestring.hub.user import require_trusted
 from shoestring.models.base import Model
 from shoestring.models.embedding import parameter_count
 from shoestring.models.init import init_model, meta_model, model_from_weights
 from shoestring.models.stock import StockModel
+from shoestring.models.user import UserModel
 from shoestring.settings.architecture import Architecture, Init
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
@@ -70,7 +72,9 @@ def outline(name: str, asked: Settings | None) -> Architecture:
 
 
 def parameters_of(config: Architecture) -> int:
-    return config.stock["parameters"] if config.stock else parameter_count(meta_model(config))
+    if config.stock:
+        return config.stock["parameters"]
+    return config.module_parameters or parameter_count(meta_model(config))
 
 
 def _find_loadable(
@@ -90,6 +94,8 @@ def _code(asked: Settings | None) -> list[str]:
 
 
 def new_model(config: Architecture, init: Init = "normal") -> Model:
+    if config.module:
+        return UserModel(config)
     return random_stock(config) if config.stock else init_model(config, init)
 
 
@@ -107,14 +113,12 @@ def starting_model(config: Architecture, settings: Settings) -> StockModel:
 
 def trained_model(config: Architecture, weights: Weights, settings: Settings) -> Model:
     """From the weights of a run with these settings."""
-    if not config.stock:
-        return model_from_weights(config, weights)
-    if not config.needs_base:
-        return stock_from_weights(config, weights)
+    if not (config.needs_base or config.module):
+        return (stock_from_weights if config.stock else model_from_weights)(config, weights)
     with torch.random.fork_rng(devices=[]):
-        model = starting_model(config, settings)
+        model = UserModel(config) if config.module else starting_model(config, settings)
     model.load_state_dict(weights)
-    return model
+    return model.eval()
 
 
 def hub_name(name: str | None) -> str | None:
@@ -209,6 +213,8 @@ def latest_model(
     # Whoever wrote the folder does not get to decide that its code may run.
     trust = {"model.trust_remote_code": bool(_code(asked))}
     config, settings = run.read_architecture(), updated(run.read_settings(), trust)
+    if config.module:
+        require_trusted(config, str(run.path), asked)
     if config.needs_base:
         require_same_base(run, str(settings.from_model))
     return trained_model(config, weights, settings), run.read_tokenizer()

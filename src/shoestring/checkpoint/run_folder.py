@@ -21,7 +21,7 @@ from shoestring.utils.files import LOCK, read_json, remove, write_json, write_te
 
 VERSION = 1
 # For a run from before these settings, which must find the same text and split it the same way.
-_AS_RELEASED = {"data.discovery": "basic", "task.stratify": False}
+AS_RELEASED = {"data.discovery": "basic", "task.stratify": False}
 
 
 class RunFolder:
@@ -90,7 +90,7 @@ class RunFolder:
         return cast(Summary, read_json(self.summary, VERSION))
 
     def read_settings(self) -> Settings:
-        return build(_AS_RELEASED | read_settings(self.config))
+        return build(AS_RELEASED | read_settings(self.config))
 
     def write_settings(self, settings: Settings) -> None:
         texts = {key: [*map(absolute, getattr(settings, key))] for key in ("corpus", "valid")}

@@ -10,7 +10,7 @@ from shoestring.cli import options
 from shoestring.cli.output import show
 
 if TYPE_CHECKING:
-    from shoestring.study.records import VariantResult
+    from shoestring.study.records import Estimate, Scaling, VariantResult
 
 
 def compare(
@@ -29,6 +29,10 @@ def compare(
     ] = None,
     variants: Annotated[
         str | None, Option(metavar="FILE", help="A YAML file of names and their settings.")
+    ] = None,
+    grid: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=A,B,C", help="A variant for each value; repeat it for combinations."),
     ] = None,
     seeds: Annotated[int, Option(metavar="N", help="Runs of each variant.")] = 3,
     search: Annotated[
@@ -61,6 +65,7 @@ def compare(
         out=out,
         variants=variant or (),
         variants_file=variants,
+        grid=grid or (),
         seeds=seeds,
         search=search,
         task=task,
@@ -84,6 +89,7 @@ def compare(
     for name, rows in summary["budgets"].items():
         width = max(len(row["name"]) for row in rows)
         lines += [f"{name}  {row['name']:{width}}  {_describe(row)}" for row in rows]
+    lines += _describe_scaling(summary["scaling"]) if "scaling" in summary else []
     show(summary, "\n".join([*lines, f"Report: {Path(out, 'report.html')}"]), as_json)
     return 0
 
@@ -102,6 +108,19 @@ def _describe(row: "VariantResult") -> str:
     if row["lr_at_edge"]:
         parts.append("best rate at the edge of the search")
     return "  ".join(parts)
+
+
+def _describe_scaling(fit: "Scaling") -> list[str]:
+    def figures(estimates: dict[str, "Estimate"]) -> str:
+        form = "{} {:.4g} [{:.4g}, {:.4g}]"
+        return ", ".join(form.format(k, x["value"], *x["interval"]) for k, x in estimates.items())
+
+    if "problem" in fit:
+        return [f"No scaling law is fitted. {fit['problem']}"]
+    return [
+        f"Exponents of the budget: {figures(fit['exponents'])}",
+        f"At a budget of {fit['forecast_budget']:g}: {figures(fit['forecast'])}",
+    ]
 
 
 def calibrate(
@@ -123,9 +142,12 @@ def report(
     out: Annotated[
         str | None, Option(metavar="FILE", help="The page; report.html if not given.")
     ] = None,
+    svg: Annotated[
+        str | None, Option(metavar="FOLDER", help="Also save each chart there, as SVG.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML page with the curves, times and settings of runs."""
-    page = shoestring.report(runs, out)
+    page = shoestring.report(runs, out, svg=svg)
     table = page.with_suffix(".csv")
     show({"report": str(page), "table": str(table)}, f"Wrote {page} and {table}", as_json)

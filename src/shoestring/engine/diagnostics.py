@@ -32,8 +32,9 @@ class Diagnostics:
         self._loop, self._sample, settings = loop, sample, loop.settings.log
         self._inspect_every = settings.every
         self._sample_every = settings.samples if sample else None
-        self._histograms = bool(settings.every) and settings.histograms
-        self._tensors = bool(settings.every) and settings.tensors
+        self._gradients_every = settings.gradients_every or settings.every
+        self._histograms = bool(self._gradients_every) and settings.histograms
+        self._tensors = bool(self._gradients_every) and settings.tensors
         self._seconds = array("d")  # of each update since the last inspection
         self._epoch, self._sums, self._counts = 0, defaultdict[str, float](float), Counter[str]()
         for epochs, metrics in past:
@@ -50,8 +51,11 @@ class Diagnostics:
             means = self._close_epoch(event.usage.epochs, {} if event.skipped else event.metrics)
             if means:
                 yield EpochEnded(event.progress, event.usage, self._epoch, means)
-            if clock.crossed(self._inspect_every, before):
-                inspect = partial(self._inspect, event)
+            due = [
+                clock.crossed(each, before) for each in (self._inspect_every, self._gradients_every)
+            ]
+            if any(due):
+                inspect = partial(self._inspect, event, *due)
                 if inspected := within_memory("the weights' statistics", inspect, hardware):
                     yield inspected
             wants_sample = clock.crossed(self._sample_every, before) and not event.skipped
@@ -81,7 +85,7 @@ class Diagnostics:
         return Sampled(clock.progress, clock.usage, text)
 
     @torch.no_grad()
-    def _inspect(self, event: Updated) -> Inspected:
+    def _inspect(self, event: Updated, of_weights: bool, of_gradients: bool) -> Inspected:
         """Only the norm is worked out on the device. The main process alone sees whole tensors."""
         core, group = self._loop.core, self._loop.group
         named = {k.removeprefix("model."): w for k, w in core.module.named_parameters()}
@@ -93,7 +97,9 @@ class Diagnostics:
         grads = {name: weight.grad for name, weight in shown.items() if weight.grad is not None}
         weights, gradients = (
             {name: t.detach().cpu().to_dense() for name, t in tensors.items() if group.is_main}
-            for tensors in unshard([shown, grads], group)
+            for tensors in unshard(
+                [shown if of_weights else {}, grads if of_gradients else {}], group
+            )
         )
         kinds: dict[str, Mapping[str, Tensor]] = {"weights": weights, "gradients": gradients}
         histograms = {

@@ -4,13 +4,24 @@ import logging
 from collections.abc import Iterator
 
 from shoestring.budget.clock import Clock
+from shoestring.budget.schedules import warming
 from shoestring.distributed.group import ProcessGroup
 from shoestring.distributed.out_of_memory import is_shared_shortage
 from shoestring.engine.evaluate import evaluate
 from shoestring.engine.out_of_memory import free_memory, within_memory
 from shoestring.engine.recovery import Recovery, TrainState
 from shoestring.engine.stopwatch import Stopwatch
-from shoestring.events import Evaluated, Event, Finished, Scores, Started, Status, Updated, Usage
+from shoestring.events import (
+    Evaluated,
+    Event,
+    Finished,
+    MicroBatchEnded,
+    Scores,
+    Started,
+    Status,
+    Updated,
+    Usage,
+)
 from shoestring.protocols import Examples, Validation
 from shoestring.settings.schema import Settings
 from shoestring.utils.signals import Control
@@ -42,6 +53,9 @@ class Loop:
         self._final_limit = settings.eval.max_examples if self.validation else None
         self._exports_best = bool(self._eval_every) and settings.checkpoint.export_best
         interim = settings.eval.interim_examples if self._eval_every else 0
+        # Read now, so that they count as used.
+        _ = self._eval_every and settings.schedule.plateau and settings.schedule.plateau_factor
+        _ = settings.schedule.warmup_amount and warming(0, settings.schedule)
         self._interim_limit = min(interim, self._final_limit or interim)
 
     def __iter__(self) -> Iterator[Event]:
@@ -97,6 +111,8 @@ class Loop:
             log.warning(
                 f"Out of memory: repeating update {number:,}, so some weights may get it twice."
             )
+        for number, metrics in enumerate(self.core.micro_metrics or ()):
+            yield MicroBatchEnded(updated.progress, updated.usage, number, metrics)
         yield updated
 
     def _update(self, start: float) -> Updated:
@@ -150,7 +166,8 @@ class Loop:
         if scores is None:
             return
         if not final:
-            self.recovery.note_score(self.core.module.badness(scores))
+            self.recovery.note_score(loss := self.core.module.badness(scores))
+            self.clock.plateau.note(loss, self.settings.schedule)
         yield Evaluated(self.clock.progress, self.clock.usage, scores, self._now() - start, final)
 
     def _finish(self) -> Iterator[Event]:

@@ -27,8 +27,6 @@ from shoestring.optim.groups import Group
 from shoestring.optim.lookahead import Lookahead
 from shoestring.protocols import UsesCurvature
 
-_INITIAL_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
-
 
 class Optimizers:
     """What it saves is unsharded and goes by name, so any number of processes can load it."""
@@ -208,9 +206,9 @@ class Optimizers:
 class LossScaler:
     """Dynamic loss scaling for fp16. Unscaling is left to the clip, which multiplies anyway."""
 
-    def __init__(self, enabled: bool) -> None:
-        self._enabled, self._good_updates = enabled, 0
-        self.scale = _INITIAL_SCALE if enabled else 1.0
+    def __init__(self, enabled: bool, scale: float = 2.0**16, growth_interval: int = 2000) -> None:
+        self._enabled, self._growth_interval, self._good_updates = enabled, growth_interval, 0
+        self.scale = scale if enabled else 1.0
 
     def update(self, overflowed: bool) -> None:
         if not self._enabled:
@@ -218,7 +216,7 @@ class LossScaler:
         self._good_updates = 0 if overflowed else self._good_updates + 1
         if overflowed:
             self.scale = max(1.0, self.scale / 2)
-        elif self._good_updates == _GROWTH_INTERVAL:
+        elif self._good_updates == self._growth_interval:
             self.scale, self._good_updates = 2 * self.scale, 0
 
     def state_dict(self) -> dict[str, float]:

@@ -49,12 +49,14 @@ class TrainStep:
         hardware: Hardware,
         clip: float | None,
         guard: DivergenceGuard,
+        scaler: LossScaler,
     ) -> None:
         self.module, self.parallel, self.optimizers = parallel.module, parallel, optimizers
         self.hardware, self.group = hardware, hardware.group
         self.guard, self._clip = guard, clip
         self._loader = BatchLoader(self.module, hardware)
-        self.scaler = LossScaler(enabled=hardware.precision == "fp16")
+        self.scaler = scaler
+        self.micro_metrics: list[dict[str, float]] | None = None  # of the latest passes, if kept
         self.micro_limit: int | None = None  # once memory has run out
 
     def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
@@ -81,6 +83,7 @@ class TrainStep:
         """Accumulate gradients, normalized by the whole update's counts, whatever the split."""
         self.optimizers.zero_grad()
         hardware, sums = self.hardware, MetricSums()
+        self.micro_metrics = None if self.micro_metrics is None else []
         batches, weights, totals = self._loader.share(rows, plan, sync)
         scale = self.group.world_size * self.scaler.scale  # DDP and FSDP average, and we sum
         for number, (batch, weight) in enumerate(zip(batches, weights, strict=True), 1):
@@ -93,6 +96,9 @@ class TrainStep:
                 losses = [terms[name].total / max(1, n) for name, n in totals.counts.items()]
                 (torch.stack(losses).sum() * (weight * scale)).backward()
             sums.add(terms, weight)
+            if self.micro_metrics is not None and weight:
+                (own := MetricSums()).add(terms)
+                self.micro_metrics.append(own.means())
         return totals, sums
 
     def reduce_and_clip(self, batches: MicroBatches, sums: MetricSums, clip: float | None) -> float:
@@ -212,7 +218,12 @@ def build_train_step(
         built = build_optimizers(module.model, scaled, hardware.dtype)
         optimizers = Optimizers(parallel, built, hardware.group, build_lookahead(scaled))
     guard = DivergenceGuard(settings.recovery, can_roll_back)
-    return TrainStep(parallel, optimizers, hardware, settings.optimizer.clip, guard)
+    own, scaler = settings.optimizer, LossScaler(enabled=False)
+    if hardware.precision == "fp16":
+        scaler = LossScaler(True, own.loss_scale, own.loss_scale_every)
+    step = TrainStep(parallel, optimizers, hardware, own.clip, guard, scaler)
+    step.micro_metrics = [] if settings.log.micro_batches else None
+    return step
 
 
 def _scaled_lr(settings: Settings) -> float:

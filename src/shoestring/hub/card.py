@@ -16,6 +16,7 @@ from shoestring.utils.download import is_downloaded
 from shoestring.utils.units import format_count, format_duration
 
 CARD = "README.md"
+MODULE_CARD = "# A decoder from shoestring's model.module"
 _TRAINING = "## Training\n\nTrained with shoestring.\n"
 _HEAD_TAGS = {
     "ForCausalLM": "text-generation",
@@ -45,6 +46,9 @@ def copy_card(hf_config: HFConfig) -> str:
 
 def model_card(model: Model, tokenizer: Tokenizer, history: str) -> str:
     config, pipeline = model.config, _pipeline(model.config)
+    if config.module:
+        loading = f"`model.safetensors` is the `state_dict` of `{_public_code(config.module)}`"
+        return f"{MODULE_CARD}\n\n{loading}, at the sizes in `config.json`.\n\n{history}"
     if isinstance(model, StockModel):
         class_name = type(model.network).__name__
     else:

@@ -23,9 +23,12 @@ from shoestring.hub.lora import merged
 from shoestring.hub.sentence import is_sentence_encoder, write_pipeline
 from shoestring.hub.stock import describe, load_stock, write_stock
 from shoestring.hub.tokenizer import write_tokenizer
+from shoestring.hub.user import MODEL_TYPE as MODULE_TYPE
+from shoestring.hub.user import load_user, read_user_architecture, require_trusted, to_files
 from shoestring.models.base import Model
 from shoestring.models.stock import StockModel
 from shoestring.models.transformer import Transformer
+from shoestring.models.user import UserModel
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.load import open_tokenizer
@@ -54,6 +57,9 @@ def save_model(
                 fresh, merged(model.network, config, fresh, base) if config.lora else model.network
             )
             hf_config = without_paths(read_json(fresh / "config.json"))
+        elif isinstance(model, UserModel):
+            hf_config, weights = to_files(model)
+            write_weights(fresh / WEIGHTS, weights, {"format": "pt"})
         else:
             assert isinstance(model, Transformer)
             hf_config = _write_own(fresh, model)
@@ -81,19 +87,22 @@ def read_architecture(folder: Path, name: str, asked: Settings | None = None) ->
     """From config.json alone, so not yet with the right heads. It decides whose layers run it."""
     hf_config, asked = read_config(folder, name), asked or Settings()
     trust, is_training = asked.model.trust_remote_code, asked.from_model is not None
+    if hf_config["model_type"] == MODULE_TYPE:
+        require_trusted(config := read_user_architecture(hf_config, name), name, asked)
+        return config
     if "T5EncoderModel" in str(hf_config.get("architectures")):
         raise InputError(f"{name} is a T5EncoderModel, which has no decoder. Choose another model.")
     if is_training and asked.lora.rank:
         require("LoRA", "transformers", "peft")
-        return describe(folder, name, "LoRA needs them", trust)
+        return describe(folder, name, "LoRA needs them", trust, hf_config)
     if asked.model.implementation == "transformers":
-        return describe(folder, name, "model.implementation says so", trust)
+        return describe(folder, name, "model.implementation says so", trust, hf_config)
     try:
         config = architecture_of(hf_config)
         if is_training:
             FORMATS[config.design].require_same_dropout(hf_config)
     except ValueError as error:
-        return describe(folder, name, str(error), trust)
+        return describe(folder, name, str(error), trust, hf_config)
     except (KeyError, TypeError, ZeroDivisionError) as error:
         raise _damaged(folder, error) from error
     return config
@@ -112,6 +121,8 @@ def load_model(
     """
     name = name or str(folder)
     config = read_architecture(folder, name, asked)
+    if config.module:
+        return load_user(folder, config), open_tokenizer(str(folder))
     model, dropped = _load_stock(folder, name, config) if config.stock else _load_own(folder, name)
     model.config = with_conventions(model.config, folder)
     tokenizer = open_tokenizer(str(folder))

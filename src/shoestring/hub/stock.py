@@ -15,9 +15,9 @@ from shoestring.hub.contents import weight_files
 from shoestring.hub.convert import labels_in, task_card, task_config
 from shoestring.hub.formats.base import HFConfig, Weights, dropouts_in, is_dropout
 from shoestring.hub.lora import adapted
-from shoestring.models.stock import StockModel, blocks_of, classifier_of, quietly
+from shoestring.models.base import blocks_of
+from shoestring.models.stock import StockModel, classifier_of, quietly
 from shoestring.settings.architecture import STOCK_DESIGNS, Architecture, Family, Stock
-from shoestring.utils.files import read_json
 from shoestring.utils.plugins import require
 
 _LANGUAGE_MODELS: dict[Family, str] = {
@@ -29,10 +29,9 @@ _USUAL_LENGTH = 2048  # of a model whose positions have no limit
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
-def describe(folder: Path, name: str, reason: str, trust: bool) -> Architecture:
+def describe(folder: Path, name: str, reason: str, trust: bool, stored: HFConfig) -> Architecture:
     """From config.json alone, and without memory for any weights."""
     require(f"{name} runs in the classes of transformers, since {reason}. That", "transformers")
-    stored = read_json(folder / "config.json")
     has_own_code = _needs_own_code(stored)
     if has_own_code and not trust:
         raise untrusted(name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from shoestring.checkpoint.load_model import fetch, find_local, hub_name, latest_model
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
-from shoestring.hub.card import CARD, copy_card, model_card, training_section_in
+from shoestring.hub.card import CARD, MODULE_CARD, copy_card, model_card, training_section_in
 from shoestring.hub.contents import visible_files
 from shoestring.hub.conventions import left_behind
 from shoestring.hub.copy import EXTRAS, copy_model, model_files
@@ -51,7 +51,9 @@ def _writer(name: str, format: str, dtype: str) -> Writer:
             )
         return partial(save_gguf, model=model, tokenizer=tokenizer, history=history, dtype=dtype)
     files = model_files(source, name)
-    if history and _needs_own_code(source, name):  # which an export never runs
+    if history and MODULE_CARD in (own := (source / CARD).read_text("utf-8", "replace")):
+        card = own
+    elif history and _needs_own_code(source, name):  # which an export never runs
         card = f"{copy_card(read_json(source / 'config.json'))}\n{history}"
     elif history:
         card = model_card(*load_model(source, name, quiet=True), history)

@@ -1,9 +1,10 @@
 """What objectives, tasks and commands ask of a model, whoever wrote its layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoestring.models.blocks import Depth
@@ -102,6 +103,36 @@ class Model(nn.Module):
     def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor) -> Tensor:
         """[places, labels] logits, as ForTokenClassification computes them."""
         raise NotImplementedError
+
+
+class LogitsModel(Model):
+    """One whose head is not ours to run, so that its logits stand for its token states."""
+
+    def scorer(self) -> Callable[[Tensor], Tensor]:
+        return lambda logits: logits
+
+    def token_scorer(self) -> TokenScorer:
+        def score(outputs: TokenStates, targets: Tensor) -> tuple[Tensor, Tensor]:
+            logits = outputs.states.float()
+            return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets
+
+        return score
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        bounds: Sequence[int],
+        steps: int,
+        choose: Callable[[Tensor], Tensor],
+    ) -> list[list[int]]:
+        """As `generation.answers`, but with the end id, and never past the context."""
+        raise NotImplementedError
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of its outermost lists."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else blocks_of(child)
 
 
 def at_places(rows: Tensor, places: Tensor | None) -> Tensor:

@@ -12,8 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from shoestring.devices import backend_of
 from shoestring.errors import InputError
 from shoestring.models.attention import KeyValueCache
-from shoestring.models.base import Model
-from shoestring.models.stock import StockModel
+from shoestring.models.base import LogitsModel, Model
 from shoestring.models.transformer import Transformer
 
 _MOST_CACHED = 8192  # new tokens: some models claim a context far beyond any memory
@@ -89,7 +88,7 @@ def answers(
     """
 
     def write(rows: Sequence[Sequence[int]], limits: list[int]) -> list[list[int]]:
-        if isinstance(model, StockModel):
+        if isinstance(model, LogitsModel):
             return model.generate(rows, bounds, min(limits), choose)
         assert isinstance(model, Transformer)
         if model.config.causal:

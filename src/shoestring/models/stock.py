@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from shoestring.models.base import Model, TokenScorer, TokenStates, at_places
+from shoestring.models.base import LogitsModel, TokenStates, at_places, blocks_of
 from shoestring.settings.architecture import Architecture
 
 
-class StockModel(Model):
-    """A head may scale or cap its logits in any way, so here the logits are the token states."""
+class StockModel(LogitsModel):
+    """A head may scale or cap its logits in any way, so it is never fused with the loss."""
 
     implementation = "transformers"
 
@@ -90,16 +89,6 @@ class StockModel(Model):
             with head.register_forward_pre_hook(choose):
                 yield chosen
 
-    def scorer(self) -> Callable[[Tensor], Tensor]:
-        return lambda logits: logits
-
-    def token_scorer(self) -> TokenScorer:
-        def score(outputs: TokenStates, targets: Tensor) -> tuple[Tensor, Tensor]:
-            logits = outputs.states.float()
-            return F.cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets
-
-        return score
-
     def classify(
         self,
         ids: Tensor,
@@ -124,7 +113,7 @@ class StockModel(Model):
         steps: int,
         choose: Callable[[Tensor], Tensor],
     ) -> list[list[int]]:
-        """As `generation.answers`, with the end id. The class knows its own cache and settings."""
+        """The class knows its own cache and settings."""
         (start, *ends), side = bounds, "left" if self.config.causal else "right"
         rows = [*map(torch.tensor, prompts)]
         ids = pad_sequence(rows, True, padding_value=-1, padding_side=side).to(self.device)
@@ -163,12 +152,6 @@ class StockModel(Model):
             "use_cache": False,
         }
         return {k: v for k, v in inputs.items() if v is not None and k in self._arguments}
-
-
-def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of its outermost lists."""
-    for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else blocks_of(child)
 
 
 def classifier_of(network: nn.Module) -> Any:

@@ -23,6 +23,7 @@ from shoestring.settings.registry import OBJECTIVES, load_spec
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.plugins import load
 
 NO_TARGET = -1
 
@@ -109,7 +110,7 @@ class Sizing(NamedTuple):
 class ObjectiveSpec:
     """All that the rest of shoestring knows of an objective. Functions take a row's length."""
 
-    module: type[Objective]
+    module: Callable[..., Objective]
     family: Family
     sizing: Sizing = field(default_factory=Sizing)
     text_tokens: Callable[[Settings, int], int] = lambda _, length: length  # that a row is made of
@@ -124,13 +125,24 @@ class ObjectiveSpec:
 
 def objective_spec(settings: Settings) -> ObjectiveSpec:
     model = settings.model
-    spec = load_spec(OBJECTIVES[name := settings.objective.name or model.family_spec.objective])
+    name = settings.objective.name or model.family_spec.objective
+    spec = load_spec(OBJECTIVES[name]) if name in OBJECTIVES else _imported(name)
     if spec.family != model.family:
         raise InputError(
             f"Setting objective.name={name} is for the {spec.family} family, and this model is of "
             f"the {model.family} family. Choose another recipe or objective."
         )
     return spec
+
+
+def _imported(path: str) -> ObjectiveSpec:
+    """A subclass has the facts of the nearest built-in objective that it derives from."""
+    made, specs = load(path, "objective.name"), [*map(load_spec, OBJECTIVES.values())]
+    for kind in getattr(made.func, "__mro__", ()):
+        for spec in (spec for spec in specs if spec.module is kind):
+            return replace(spec, module=made)
+    names = ", ".join(spec.module.__name__ for spec in specs)
+    raise InputError(f"Setting objective.name: {path} must be a subclass of one of {names}.")
 
 
 def with_heads_of(spec: ObjectiveSpec, config: Architecture) -> Architecture:

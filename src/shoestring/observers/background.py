@@ -28,7 +28,11 @@ class BackgroundObserver:
 
     def __call__(self, event: Event) -> None:
         is_last = isinstance(event, Finished)
-        backlog = _TENSOR_BACKLOG if isinstance(event, Inspected) and event.weights else _BACKLOG
+        backlog = (
+            _TENSOR_BACKLOG
+            if isinstance(event, Inspected) and (event.weights or event.gradients)
+            else _BACKLOG
+        )
         if self._has_failed or (not is_last and self._pending.qsize() > backlog):
             self._warn_of_a_gap()
             return

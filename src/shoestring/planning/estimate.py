@@ -21,7 +21,7 @@ from shoestring.planning.notices import (
     warn_of_memory,
     warn_of_repetition,
 )
-from shoestring.planning.pretrain import Plan, fitted_to, forecast, repays_compiling, require_fresh
+from shoestring.planning.pretrain import Plan, fitted_to, forecast, fresh, repays_compiling
 from shoestring.planning.published import as_trained
 from shoestring.planning.sizing import (
     Resources,
@@ -102,7 +102,7 @@ def estimate(request: Request, count: int, card: Card, corpus_tokens: float | No
         source = as_trained(outline(name, request.settings), request.settings)
         request = fitted_to(request, source, open_tokenizer(name))
     else:
-        require_fresh(request)
+        request = fresh(request)
     request, corpus_tokens, about_text = _text(request, corpus_tokens)
     asked = request.settings.precision
     cluster = _Cluster(count, card, card.precision if asked == "auto" else asked)

@@ -142,7 +142,7 @@ def peak_memory(
         kept = 2 if settings.parallel.recompute else config.layers
         tokens = rows * (length * kept + targets * config.decoder_layers)
         logits = rows * targets * config.vocab_size * config.token_head
-        if config.stock:
+        if config.holds_logits:
             return state + per_token * tokens + logits * (size + 12)
         logits = min(logits, CUDA.logits_per_chunk)
         return state + per_token * tokens + logits * (2 * size if compiled else size + 8)

@@ -17,7 +17,14 @@ from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.cards import card_of, share_of_peak
 from shoestring.planning.corpus import fit_corpus
 from shoestring.planning.memory import memory_shortage, run_memory
+from shoestring.planning.methods import cost_of_methods
 from shoestring.planning.notices import AMPLE_TOKENS, warn_of_memory, warn_of_repetition
+from shoestring.planning.own_model import (
+    configured_by,
+    for_a_module,
+    own_architecture,
+    read_configuration,
+)
 from shoestring.planning.plan import Planned
 from shoestring.planning.probe import flops_per_second
 from shoestring.planning.published import (
@@ -26,6 +33,7 @@ from shoestring.planning.published import (
     kept_by,
     objective_for,
     open_start,
+    require_plain,
     rows_per_pass,
 )
 from shoestring.planning.reference_time import at_reference_speed, checked_prices, for_prices
@@ -41,7 +49,7 @@ from shoestring.planning.sizing import (
 from shoestring.settings.architecture import DESIGNS, STOCK_DESIGNS, Architecture
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request, read_recipe
-from shoestring.settings.schema import MOST_PROXY_TOKENS, Settings
+from shoestring.settings.schema import MOST_PROXY_TOKENS, TOKENIZER_KINDS, Settings
 from shoestring.settings.usage import recording
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -85,8 +93,8 @@ class Plan:
     def __str__(self) -> str:
         settings, model, data = self.settings, self.settings.model, self.settings.data
         compiled = ", compiled" if settings.compile == "true" else ""
-        is_plain = (settings.depth.policy, settings.selection.policy) == ("fixed", "all")
-        caveat = "" if is_plain else ", not allowing for skipped blocks or scored rows"
+        is_unknown = ":" in settings.depth.policy + settings.selection.policy
+        caveat = ", not allowing for your own policy" if is_unknown else ""
         text = f"{self.epochs:,.2f} epochs of {format_count(self.corpus_tokens)} tokens"
         if self.corpus_tokens == AMPLE_TOKENS:
             text = "a single pass"
@@ -133,7 +141,7 @@ def plan_pretraining(
         source, request = model.config, fitted_to(request, model.config, tokenizer)
         del model
     else:
-        require_fresh(request)
+        request = fresh(request)
     request, resources, store, identity = fit_corpus(
         request, partial(measured, hardware), tokenizer, text_for
     )
@@ -163,7 +171,7 @@ def plan_pretraining(
     settings = with_micro_batch(updated(settings, resolved), request, resources, config)
     keys = ["eval.batch", *([] if resources.accelerators else ["batch.micro"])]
     keys = [key for key in keys if key not in request.given]
-    settings = updated(settings, rows_per_pass(config, settings, keys) if config.stock else {})
+    settings = updated(settings, rows_per_pass(config, settings, keys))
     plan = replace(plan, settings=settings, corpus_tokens=len(store.train.tokens))
     if source:
         plan = replace(plan, memory_bytes=round(run_memory(settings, config, hardware)))
@@ -207,11 +215,12 @@ def repays_compiling(settings: Settings, seconds: float) -> bool:
 
 
 def forecast(settings: Settings, config: Architecture, resources: Resources, hardware: str) -> Plan:
-    is_charged_twice = settings.required_budget().unit == "tokens"  # for an extra pass
+    unit, (per_flop, per_token) = settings.required_budget().unit, cost_of_methods(settings)
     tokens = tokens_bought(settings, resources)
-    passes = passes_per_update(settings) if is_charged_twice else 1
-    steps, read = count_updates(settings, tokens / passes, settings.max_steps or math.inf)
-    tokens = read * passes
+    tokens /= {"seconds": per_flop, "flops": per_flop, "steps": 1}.get(unit, per_token)
+    passes = passes_per_update(settings) if unit == "tokens" else 1  # an extra one is charged
+    steps, trained = count_updates(settings, tokens / passes, settings.max_steps or math.inf)
+    tokens = trained * passes * per_token
     return Plan(
         settings=settings,
         hardware=hardware,
@@ -221,7 +230,7 @@ def forecast(settings: Settings, config: Architecture, resources: Resources, har
         tokens=round(tokens),
         steps=steps,
         epochs=tokens * text_tokens(settings) / settings.data.length / resources.corpus_tokens,
-        flops=tokens * mean_flops_per_token(settings),
+        flops=trained * passes * per_flop * mean_flops_per_token(settings),
     )
 
 
@@ -261,6 +270,8 @@ def _architecture(
     if source:
         config = as_trained(source, settings)
         config = replace(config, pooler=True, order_head=True) if ordering else config
+    elif settings.model.config or settings.model.module:
+        config = own_architecture(settings, vocab)
     else:
         least = settings.data.vocab_size if settings.model.size == "published" else 0
         config = settings.architecture(max(tokenizer.size, least))
@@ -268,20 +279,38 @@ def _architecture(
     return with_heads_of(objective_spec(settings), config)
 
 
-def require_fresh(request: Request) -> None:
-    settings = request.settings
-    if settings.lora.rank or settings.model.design in STOCK_DESIGNS.values():
-        key = "lora.rank" if settings.lora.rank else f"model.design={settings.model.design}"
+def fresh(request: Request) -> Request:
+    """For a model from random weights, which may be the user's own."""
+    settings, given, model = request.settings, request.given, request.settings.model
+    is_own = model.config or model.module
+    if settings.lora.rank or (model.design in STOCK_DESIGNS.values() and not is_own):
+        key = "lora.rank" if settings.lora.rank else f"model.design={model.design}"
         raise InputError(f"Setting {key} is for a trained model. Name one with --from.")
+    if not is_own:
+        return request
+    require_plain(request, "this model is your own")
+    if model.module:
+        usual, decided = for_a_module(settings), {}
+    else:
+        config = read_configuration(settings)
+        usual, decided = configured_by(config), decided_by(config, request)
+        _require_fitting(request, config, str(given.get("recipe", usual["recipe"])), model.config)
+        if settings.data.tokenizer not in TOKENIZER_KINDS:
+            del usual["data.vocab_size"]
+    return replace(Request.gather({}, overrides=usual | given | decided), given=given)
+
+
+def _require_fitting(request: Request, config: Architecture, recipe: str, name: object) -> None:
+    if DESIGNS[read_recipe(recipe)["model.design"]].family != config.family:
+        raise InputError(f"The recipe {recipe} is for another family than {name}. Leave it out.")
+    if request.given.get("data.length", 0) > config.length:
+        raise InputError(f"Setting data.length: {name} takes {config.length} tokens at most.")
 
 
 def fitted_to(request: Request, config: Architecture, tokenizer: Tokenizer) -> Request:
     name, given = request.settings.from_model, request.given
     recipe = given.get("recipe", "embedder" if config.is_embedder else config.family_spec.recipe)
-    if DESIGNS[read_recipe(recipe)["model.design"]].family != config.family:
-        raise InputError(f"The recipe {recipe} is for another family than {name}. Leave it out.")
-    if given.get("data.length", 0) > config.length:
-        raise InputError(f"Setting data.length: {name} takes {config.length} tokens at most.")
+    _require_fitting(request, config, recipe, name)
     decided = decided_by(config, request)
     gentle = {"recipe": recipe, **_GENTLE} | kept_by(config, request)
     gentle |= objective_for(config, tokenizer)
@@ -294,15 +323,15 @@ def fitted_to(request: Request, config: Architecture, tokenizer: Tokenizer) -> R
 
 
 def decided_by(config: Architecture, request: Request) -> Flat:
-    name = request.settings.from_model
+    name, own = request.settings.from_model, request.settings.model.config
     sizes = ("design", "width", "layers", "heads", "feed_forward", "embedding_width")
     is_even = config.heads * config.head_width == config.width
     decided = {f"model.{key}": getattr(config, key) for key in sizes} | {
         "model.head_width": None if is_even else config.head_width,
         "model.positions": config.length,
         "model.size": "scaled",
-        "data.tokenizer": name or "bpe",
+        "data.tokenizer": name or (request.settings.data.tokenizer if own else "bpe"),
     }
     if clash := [key for key in decided if request.given.get(key, decided[key]) != decided[key]]:
-        raise InputError(f"Setting {clash[0]} is decided by the model {name}. Leave it out.")
+        raise InputError(f"Setting {clash[0]} is decided by the model {name or own}. Leave it out.")
     return decided

@@ -34,13 +34,18 @@ def open_start(request: Request, hardware: Hardware) -> tuple[Model, Tokenizer]:
     config = outline(name, asked)
     with recording(None):
         _require_room(name, parameters_of(config), asked, hardware)
-    for key, neutral in _ONLY_IN_OUR_LAYERS.items():
-        if config.stock and request.given.get(key, neutral) != neutral:
-            raise InputError(
-                f"Setting {key} needs shoestring's own layers, and {name} runs in the classes of "
-                f"transformers: {config.stock['reason']}. Leave it out."
-            )
+    if config.stock:
+        reason = config.stock["reason"]
+        require_plain(request, f"{name} runs in the classes of transformers: {reason}")
     return open_model(name, asked=asked)
+
+
+def require_plain(request: Request, why: str) -> None:
+    for key, neutral in _ONLY_IN_OUR_LAYERS.items():
+        if request.given.get(key, neutral) != neutral:
+            raise InputError(
+                f"Setting {key} needs shoestring's own layers, and {why}. Leave it out."
+            )
 
 
 def _require_room(name: str, parameters: int, asked: Settings, hardware: Hardware) -> None:
@@ -97,7 +102,7 @@ def objective_for(config: Architecture, tokenizer: Tokenizer) -> Flat:
 
 def rows_per_pass(config: Architecture, settings: Settings, keys: list[str]) -> Flat:
     """Those of these settings that have to be lower, for a stock class's logits to fit."""
-    if not (config.stock and config.token_head):
+    if not (config.holds_logits and config.token_head):
         return {}
     rows = max(1, _MOST_LOGITS // (settings.data.length * config.vocab_size))
     usual = {"eval.batch": settings.eval.batch, "batch.micro": settings.batch.micro}

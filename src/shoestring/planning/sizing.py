@@ -183,7 +183,11 @@ def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked
         vocab_size = clamp(4096, 4096 * (tokens / 4e6) ** 0.4, 32_768)
     length = clamp(needs.length, needs.length * (tokens / 3e7) ** 0.4, needs.longest)
     length = needs.longest if tokens >= 1e9 else length
-    longest = fixed.get("model.positions") if fixed.get("from_model") else None
+    longest = (
+        fixed.get("model.positions")
+        if fixed.get("from_model") or fixed.get("model.config")
+        else None
+    )
     return {
         "data.vocab_size": power_of_two(
             max(512, min(vocab_size, resources.corpus_tokens / 16, targets / uses))

@@ -9,9 +9,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shoestring.checkpoint.run_folder import RunFolder
+from shoestring.checkpoint.run_folder import AS_RELEASED, RunFolder
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.distributed.device import Hardware
+from shoestring.distributed.group import init_process_group
 from shoestring.engine.diagnostics import Diagnostics
 from shoestring.engine.evaluate import evaluate
 from shoestring.errors import InputError
@@ -24,7 +25,7 @@ from shoestring.protocols import Observer
 from shoestring.runs.identity import require_same
 from shoestring.runs.setup import build_loop
 from shoestring.settings.keys import DEFAULTS, build, flatten, require_known
-from shoestring.settings.request import Request, optimizer_arguments
+from shoestring.settings.request import Request, spelt_out
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import Reads, recording
 from shoestring.tasks.custom import CustomModule, LossFunction, RepeatedBatches, sized_batches
@@ -40,7 +41,10 @@ _BUILT_IN = (
     "depth.",
     "selection.",
     "prices",
-    "parallel.",
+    "parallel.strategy",
+    "parallel.recompute",
+    "parallel.rate_scaling",
+    "lora.",
     "data.",
     "softmax.",
     "from_model",
@@ -55,6 +59,7 @@ class Trainer:
     `batches` is gone through again whenever it ends; `batch.size` of them make one update.
     An `optimizer` of your own replaces the one in the settings, and still follows the schedule.
     With `out`, checkpoints are kept in that folder, and training goes on from the latest.
+    Under torchrun, every process passes the same `batches`, and they share out each update's.
     """
 
     def __init__(
@@ -75,13 +80,15 @@ class Trainer:
             raise InputError(f"Setting {foreign[0]} is for the built-in models. Leave it out.")
         if not isinstance(optimizer, Optimizer | None):
             raise InputError("`optimizer` must be built already: SGD(model.parameters(), lr=0.1).")
-        given = optimizer_arguments(given) | given
+        given = spelt_out(given)
         spec = optimizer_spec(build(given).optimizer)
         defaults = spec.defaults()
         if spec.spectral:  # its rate would be far too high for the AdamW beside it
             defaults |= {
                 f"optimizer.{role}_scale": 0.05 for role in ("embedding", "head", "vector")
             }
+        self._group = group = init_process_group(build(given).parallel)
+        defaults["batch.size"] = group.world_size
         chosen = build({"budget": budget} | _SAFE_DEFAULTS | defaults | given)
         if out is None and (chosen.log.csv or chosen.log.tensorboard or chosen.log.wandb):
             raise InputError("The log settings need a folder. Give the Trainer one as `out`.")
@@ -93,10 +100,8 @@ class Trainer:
         if isinstance(valid, list | tuple) and not valid:
             raise InputError("`valid` holds no batches. Leave it out, or fill it.")
         self._folder = folder = None if out is None else RunFolder(Path(out).expanduser())
-        if folder and folder.config.exists() and not folder.is_run():
-            require_same(folder, folder.read_settings(), chosen, DEFAULTS)
-        elif folder:
-            require_vacant(folder.path, "Choose another folder for `out`.")
+        if folder:
+            group.on_main(partial(_require_usable, folder, chosen))
         self._request, self._control = Request(chosen, given, given), Control()
         self._reads: Reads = {(Settings, "seed")}
         with recording(self._reads):
@@ -105,7 +110,7 @@ class Trainer:
                 CustomModule(model, loss),
                 examples,
                 None if valid is None else partial(sized_batches, valid),
-                Hardware.choose(chosen),
+                Hardware.choose(chosen, group),
                 self._control,
                 Checkpoints(folder.checkpoints) if folder else None,
                 optimizer=optimizer,
@@ -113,15 +118,19 @@ class Trainer:
 
     def __iter__(self) -> Iterator[Event]:
         loop, folder = self._loop, self._folder
-        with folder.locked() if folder else nullcontext(), ExitStack() as stack:
+        writes_to = folder if self._group.is_main else None
+        with ExitStack() as stack:
             stack.callback(loop.recovery.close)
+            with self._group.barrier():
+                stack.enter_context(writes_to.locked() if writes_to else nullcontext())
+                if writes_to and not loop.clock.usage.steps:
+                    writes_to.write_settings(loop.settings)
             if folder and not loop.clock.usage.steps:
-                folder.write_settings(loop.settings)
                 loop.recovery.resume()
             with recording(self._reads):
-                trackers = [*build_trackers(loop.settings, folder.path)] if folder else []
+                trackers = [*build_trackers(loop.settings, writes_to.path)] if writes_to else []
                 events = Diagnostics(loop)
-            if not loop.clock.usage.steps:
+            if self._group.is_main and not loop.clock.usage.steps:
                 self._request.warn_of_unread(self._reads, "this Trainer")
             observers: list[Observer] = [report_trouble]
             for tracker in trackers:
@@ -148,3 +157,10 @@ class Trainer:
         core = self._loop.core
         with core.eval_module() as module:
             return evaluate(module, sized_batches(batches, None), core.hardware, per_example=True)
+
+
+def _require_usable(folder: RunFolder, settings: Settings) -> None:
+    if folder.config.exists() and not folder.is_run():
+        require_same(folder, folder.read_settings(), settings, DEFAULTS.keys() - AS_RELEASED.keys())
+    else:
+        require_vacant(folder.path, "Choose another folder for `out`.")

@@ -128,6 +128,14 @@ class Architecture:
     conventions: Conventions | None = None
     stock: Stock | None = None
     lora: Lora | None = None
+    module: str | None = None  # the import path of a user's own decoder
+    module_parameters: int = 0
+    counted_flops: list[float] | None = None  # per token: a constant, and for each token of the row
+
+    @property
+    def holds_logits(self) -> bool:
+        """All at once, where our own loss works through them in chunks."""
+        return bool(self.stock or self.module)
 
     @property
     def is_published(self) -> bool:

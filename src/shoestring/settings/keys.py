@@ -12,7 +12,10 @@ from shoestring.settings.usage import Reads, recording
 
 Flat = dict[str, Any]
 
-_IMPORT_PATHS = ("optimizer.name", "depth.policy", "selection.policy")  # with any arguments
+_IMPORT_PATHS = (  # with any arguments
+    *("optimizer.name", "depth.policy", "selection.policy"),
+    *("schedule.name", "objective.name", "model.module"),
+)
 
 
 def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Flat:
@@ -85,9 +88,18 @@ def unread(keys: Iterable[str], reads: Reads) -> list[str]:
 
 def shareable(settings: Settings) -> Flat:
     """Without those that can hold a path, or any text of the user's."""
-    private = ("corpus", "valid", "from_model", "prices", "data.cache", "data.tokenizer", "log.")
+    private: tuple[str, ...] = (
+        "corpus",
+        "valid",
+        "from_model",
+        "prices",
+        "data.cache",
+        "data.tokenizer",
+        "log.",
+    )
+    private += ("model.config", "task.chat_template")
     return {
-        key: value.partition("(")[0] if key in _IMPORT_PATHS else value
+        key: value.partition("(")[0] if value and key in _IMPORT_PATHS else value
         for key, value in as_flat(settings).items()
         if not key.startswith(private)
     }

@@ -59,7 +59,7 @@ class Request:
         given = {} if config is None else read_settings(Path(config).expanduser())
         given |= {key: value for key, value in flags.items() if value not in (None, ())}
         given |= overrides
-        given = optimizer_arguments(given) | given
+        given = spelt_out(given)
         layered = _recipe_under(given) | given
         fixed = {key: value for key, value in layered.items() if value != AUTO}
         # Where the width or the heads are open, let them stand in as whatever fits the other.
@@ -120,7 +120,15 @@ def recipe_summaries() -> dict[str, str]:
     }
 
 
-def optimizer_arguments(given: Flat) -> Flat:
+def spelt_out(given: Flat) -> Flat:
+    """With the settings that others stand for."""
+    warmup = given.get("schedule.warmup")
+    if isinstance(warmup, str) and warmup != AUTO and warmup[-1:].isalpha():
+        given = given | {"schedule.warmup": 0, "schedule.warmup_amount": warmup}
+    return _optimizer_arguments(given) | given
+
+
+def _optimizer_arguments(given: Flat) -> Flat:
     """Every group gets its rate and decay from the settings, so these arguments stand for them."""
     path = str(given.get("optimizer.name"))
     arguments = parse_path(path)[2] if ":" in path else {}

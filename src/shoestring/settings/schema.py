@@ -92,6 +92,10 @@ class ModelSettings(Section):
     """On the embedding and each block's outputs; in GPT-2, BERT and ALBERT also on attention."""
     init: Init = "speedrun"
     """The first weights: `speedrun`, `fan_in`, `t5`, `normal`, `gpt2` or `minigpt`."""
+    config: str | None = None
+    """A folder with a transformers `config.json`, to train that model from random weights."""
+    module: Annotated[str, AfterValidator(import_path)] | None = None
+    """The import path of [your own decoder](extending.md#your-own-model), from ids to logits."""
     implementation: Literal["auto", "transformers"] = "auto"
     """`auto` runs a published model in our own layers if they are exact for it."""
     trust_remote_code: bool = False
@@ -137,8 +141,8 @@ class LoraSettings(Section):
 
 
 class ObjectiveSettings(Section):
-    name: Annotated[str, AfterValidator(one_of(OBJECTIVES))] | None = None
-    """One of the [objectives](recipes.md#objectives); `null` for the family's usual one."""
+    name: Annotated[str, AfterValidator(or_import_path(OBJECTIVES))] | None = None
+    """One of the [objectives](recipes.md#objectives), or an import path; `null` for the usual."""
     rate: Rate = 0.15
     """Share of tokens that encoders and encoder-decoders have to restore."""
     short_rate: Rate | None = None
@@ -296,6 +300,10 @@ class OptimizerSettings(Section):
     """Updates between Lookahead's pulls towards its slow weights; 6 is usual, and 0 is off."""
     lookahead_share: Annotated[float, within(1e-9, 1)] = 0.5
     """How far the slow weights move each time."""
+    loss_scale: Annotated[float, within(1, 2**64)] = 2.0**16
+    """The first loss scale, under fp16. It is halved at each overflow."""
+    loss_scale_every: Count = 2000
+    """Updates without an overflow, after which it is doubled."""
     clip: Positive | None = 1.0
     """Largest norm of the whole gradient; `null` for no limit."""
 
@@ -311,9 +319,17 @@ class OptimizerSettings(Section):
 
 class ScheduleSettings(Section):
     name: Annotated[str, AfterValidator(known_schedule)] = "trapezoid"
-    """A [shape or a product of factors](recipes.md#schedules) that multiplies the peak rate."""
+    """A [shape or a product of factors](recipes.md#schedules), or an import path."""
     warmup: Share = 0.0
-    """Share of the budget in which the rate rises."""
+    """Share of the budget in which the rate rises, or an amount such as `10steps`."""
+    warmup_amount: Budget | None = None
+    """Where such an amount is kept. It multiplies any schedule."""
+    warmup_from_floor: bool = False
+    """The warm-up starts from `schedule.floor`, not from zero."""
+    plateau: Count | None = None
+    """After this many evaluations in a row without a new best, the rate falls; `null` for never."""
+    plateau_factor: Rate = 0.5
+    """What each such fall multiplies it by."""
     cooldown: Share = 0.7
     """Share of the budget in which `trapezoid` and `inverse_root` fall to zero."""
     floor: Share | None = None
@@ -441,6 +457,10 @@ class LogSettings(Section):
     """A Weights & Biases project to report to; `true` for one named shoestring."""
     every: Interval | None = parse_interval("5%")
     """Interval of weight norms, step times and histograms, as a budget or a percentage."""
+    gradients_every: Interval | None = None
+    """Another interval for the gradients' histograms and copies; `null` for the same."""
+    micro_batches: bool = False
+    """Give Python observers an event for each micro-batch. It makes a GPU wait for each."""
     histograms: bool = False
     """At that interval, add a histogram of each weight and of its gradient."""
     tensors: bool = False
@@ -503,6 +523,8 @@ class Settings(Section):
         model, ordering = self.model, self.objective.sentence_order
         if ordering and not DESIGNS[model.design].sentence_order:
             raise ValueError("objective.sentence_order needs a bert or an albert. Leave it out.")
+        if sum(map(bool, (model.config, model.module, self.from_model))) > 1:
+            raise ValueError("model.config, model.module and --from each name a model. Give one.")
         if self.depth.policy == "stack" and self.from_model:
             raise ValueError(
                 "depth.policy=stack would overwrite a trained model's blocks. Leave it out."

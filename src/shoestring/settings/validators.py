@@ -105,6 +105,8 @@ def _bare(name: str) -> str:
 
 
 def known_schedule(name: str) -> str:
+    if ":" in name:
+        return import_path(name)
     return "*".join(map(one_of(FACTORS if "*" in name else SHAPES + FACTORS), name.split("*")))
 
 

@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 VERSION = 1  # of the summary, and of a model's zero-shot scores
 RECORD_VERSION = 2
 RECORD = "comparison.json"
+_MOST_FURTHER = 5  # rates that a search may add
 
 
 @dataclass(frozen=True)
@@ -123,15 +124,12 @@ class Comparison:
         )
         for phase in (self._searches, self._finals, self._tunings):
             jobs = [*phase()]
-            for job in (job for job in jobs[part::parts] if not _has_ended(job.folder)):
-                log.info(f"\n{job.label}")
-                own = replace(command, out=job.folder.path, began=time())
-                request = Request.gather({}, overrides=job.settings)
-                is_tuning = request.settings.task.name is not None
-                run = finetune_run(request, own, 1) if is_tuning else train_run(request, own)
-                if run.summary["status"] == "interrupted":
-                    return False
+            own = (job for job in jobs[part::parts] if not _has_ended(job.folder))
+            if not all(_carry_out(job, command) for job in own):
+                return False
             if not all(_has_ended(job.folder) for job in jobs):
+                return False
+            if phase == self._searches and not self._search_further(command, part, parts):
                 return False
         return not self.question.scoring or self._score(self.question.scoring, command, part, parts)
 
@@ -161,23 +159,48 @@ class Comparison:
         slug = re.sub(r"[^a-zA-Z0-9]+", "-", name).strip("-")[:40]
         return RunFolder(self.folder / "runs" / budget / f"{number}-{slug}" / leaf)
 
-    def rate_factors(self) -> list[float]:
-        count = self.question.search
-        return [2 ** (n - (count - 1) / 2) for n in range(count)]
-
     def best_factor(self, budget: str, name: str) -> float:
-        def loss(number: int) -> float:
-            score = score_of(self.run_folder(budget, name, f"search-{number}"), self.metric)
-            return math.inf if score is None else score
+        return self._factor(self._best(budget, name)[0]) if self.question.search else 1.0
 
-        factors = self.rate_factors()
-        return factors[min(range(len(factors)), key=loss)] if factors else 1.0
+    def is_at_edge(self, budget: str, name: str) -> bool:
+        best, tried = self._best(budget, name)
+        return len(tried) > 2 and best in (tried[0], tried[-1])
+
+    def _factor(self, number: int) -> float:
+        return 2 ** (number - (self.question.search - 1) / 2)
+
+    def _best(self, budget: str, name: str) -> tuple[int, list[int]]:
+        """The number of the best rate, and of all those tried, from the lowest."""
+        reach = range(-_MOST_FURTHER, self.question.search + _MOST_FURTHER)
+        runs = {n: self.run_folder(budget, name, f"search-{n}") for n in reach}
+        scores = {n: score_of(run, self.metric) for n, run in runs.items() if run.has_ended()}
+        return min(scores, key=lambda n: scores[n] or math.inf, default=0), [*scores]
 
     def _searches(self) -> Iterator[Job]:
+        return (self._search(*each) for each in self._interleaved(self.question.search))
+
+    def _search(self, budget: str, name: str, number: int) -> Job:
         """On a seed and a half of the held-out text that the final runs do not use."""
         changes = {"seed": self.question.seeds[-1] + 1, "eval.part": "odd"}
-        for budget, name, number in self._interleaved(self.question.search):
-            yield self._job(budget, name, f"search-{number}", self.rate_factors()[number], changes)
+        return self._job(budget, name, f"search-{number}", self._factor(number), changes)
+
+    def _further(self, budget: str, name: str) -> Job | None:
+        """The next rate past a best one at an edge. Once final runs have begun, theirs stays."""
+        if not self.question.search or any(self.run_folder(budget, name, "").path.glob("seed-*")):
+            return None
+        best, tried = self._best(budget, name)
+        number = best - 1 if best == tried[0] else best + 1 if best == tried[-1] else None
+        if number is None or len(tried) >= self.question.search + _MOST_FURTHER:
+            return None
+        return self._search(budget, name, number)
+
+    def _search_further(self, command: Command, part: int, parts: int) -> bool:
+        cells = [*product(self.question.budgets, self.question.variants)]
+        for cell in cells[part::parts]:
+            while job := self._further(*cell):
+                if not _carry_out(job, command):
+                    return False
+        return not any(self._further(*cell) for cell in cells)
 
     def _finals(self, is_searched: bool = True) -> Iterator[Job]:
         for budget, name, number in self._interleaved(len(self.question.seeds)):
@@ -209,6 +232,16 @@ class Comparison:
         rate = {"optimizer.lr": cell["settings"]["optimizer.lr"] * factor}
         settings = cell["settings"] | changes | rate
         return Job(f"{name} at {budget}, {leaf}", folder, settings, cell["seconds"])
+
+
+def _carry_out(job: Job, command: Command) -> bool:
+    """Returns whether it has ended."""
+    log.info(f"\n{job.label}")
+    own = replace(command, out=job.folder.path, began=time())
+    request = Request.gather({}, overrides=job.settings)
+    is_tuning = request.settings.task.name is not None
+    run = finetune_run(request, own, 1) if is_tuning else train_run(request, own)
+    return run.summary["status"] != "interrupted"
 
 
 class ZeroShot:

@@ -73,6 +73,8 @@ def _inherited(baseline: Flat, own: Flat) -> Flat:
     """The baseline's sizes, less those that would not go with the variant's own."""
     if own.keys() & {"from_model", "model.size"} or not baseline or baseline["from_model"]:
         return {}
+    if own.get("model.config"):
+        return {key: baseline[key] for key in ("data.vocab_size", "data.max_bytes")}
     keys = [*_SAME]
     if not own.keys() & {"model.width", "recipe", "model.design"}:
         keys += _WITH_WIDTH

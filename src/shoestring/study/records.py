@@ -53,6 +53,27 @@ class VariantResult(Verdict):
     standard_error: NotRequired[float]  # of a zero-shot score over its examples: the seeds' mean
 
 
+class Estimate(TypedDict):
+    value: float
+    interval: list[float]  # of 95%
+
+
+class BestSize(TypedDict):
+    budget: float
+    parameters: float
+    loss: float
+
+
+class Scaling(TypedDict, total=False):
+    """Either a `problem`, or all the rest."""
+
+    problem: str  # why the runs cannot support a fit
+    best: list[BestSize]
+    exponents: dict[str, Estimate]  # of the budget
+    forecast_budget: float
+    forecast: dict[str, Estimate]
+
+
 class ComparisonSummary(TypedDict):
     """summary.json. While runs are still to do, there are only the required keys."""
 
@@ -64,3 +85,4 @@ class ComparisonSummary(TypedDict):
     chance: NotRequired[float]  # of a zero-shot task
     variants: list[VariantResult]  # at the largest budget
     budgets: NotRequired[dict[str, list[VariantResult]]]
+    scaling: NotRequired[Scaling]  # of a comparison over sizes and budgets

@@ -1,13 +1,13 @@
 """One HTML page that needs nothing else, on a run, several runs or a comparison."""
 
 import base64
-import io
+import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,11 +16,14 @@ from shoestring.errors import InputError
 from shoestring.observers.files import read_metrics
 from shoestring.records import Line
 from shoestring.settings.keys import shareable
+from shoestring.study.charts import COLOURS, Curve, grid_chart, line_chart, scaling_charts
 from shoestring.study.compare import RECORD, Comparison
-from shoestring.study.records import ComparisonSummary
+from shoestring.study.records import ComparisonSummary, Scaling
+from shoestring.study.table import scaling_points
 from shoestring.tasks.verdict import figure, verdict
 from shoestring.utils.console import printable
 from shoestring.utils.files import read_json, to_csv, write_text
+from shoestring.utils.units import parse_budget
 
 Row = dict[str, object]  # of a table
 _CHARTS = [  # the key across, the name of the axis up, and its key
@@ -43,14 +46,8 @@ _HOW_SURE = (
     "<p>Each score is on the same held-out rows, with its standard error. A difference is within "
     "the noise if it is under two standard errors of that difference.</p>"
 )
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#8c564b")
 _MOST_POINTS = 160
-
-
-class Curve(NamedTuple):
-    colour: str
-    x: np.ndarray
-    y: np.ndarray
+_LAW_COLUMNS = ["quantity", "budget", "value", "from", "to"]
 
 
 class Thinned:
@@ -117,12 +114,13 @@ class RunView:
             self.later_recoveries += 1
 
 
-def write_report(folders: Sequence[Path], out: Path) -> Path:
+def write_report(folders: Sequence[Path], out: Path, svg: Path | None = None) -> Path:
     """Returns the path of the CSV beside it, which holds the first table."""
     page = (files("shoestring.study") / "page.html").read_text(encoding="utf-8")
     _require_ours(out, (page[: page.index("<style>")],))
     _require_ours(out.with_suffix(".csv"), ("budget,variant,", "run,budget,"))
     runs, verdicts, legend = _gather(folders)
+    curves, (figures, laws) = _charts(runs), _experiments(folders)
     table = verdicts or [_outcome(run) for run in runs]
     keys = (
         f'<span><i style="background:{colour}"></i>{escape(name)}</span>'
@@ -130,9 +128,10 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
     )
     sections = {
         "Verdict": _table(verdicts) + _HOW_JUDGED if verdicts else "",
+        "Grids and scaling": _table(laws) + _images(figures),
         "Runs": _table([_outcome(run) for run in runs]),
         "Baselines": _baselines(runs),
-        "Curves": f'<p class="legend">{"".join(keys)}</p><div class="charts">{_charts(runs)}</div>',
+        "Curves": f'<p class="legend">{"".join(keys)}</p>{_images(curves)}',
         "Where the time went, in seconds": _table([_time(run) for run in runs]),
         "Recoveries": _table([row for run in runs for row in _recoveries(run)]) or "<p>None.</p>",
         "Settings that differ" if runs[1:] else "Settings": _table(_settings(runs)),
@@ -145,6 +144,13 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
         out.with_suffix(".csv"),
         "\ufeff" + to_csv([*dict.fromkeys(name for row in table for name in row)], table),
     )
+    if laws:
+        _require_ours(path := out.with_name(f"{out.stem}-scaling.csv"), ("quantity,budget,",))
+        write_text(path, "\ufeff" + to_csv(_LAW_COLUMNS, laws))
+    if svg:
+        svg.mkdir(parents=True, exist_ok=True)
+        for name, chart in (figures | curves).items():
+            write_text(svg / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}.svg", chart)
     return out.with_suffix(".csv")
 
 
@@ -211,18 +217,62 @@ def _verdicts(summary: ComparisonSummary) -> list[Row]:
     ]
 
 
-def _charts(runs: list[RunView]) -> str:
+def _experiments(folders: Sequence[Path]) -> tuple[dict[str, str], list[Row]]:
+    """The charts of the finished comparisons, and the table of their scaling laws."""
+    charts, laws = dict[str, str](), list[Row]()
+    for folder in (f for f in folders if (f / RECORD).exists() and RunFolder(f).summary.exists()):
+        comparison, prefix = Comparison(folder), f"{folder.resolve().name} " * bool(folders[1:])
+        summary = cast(ComparisonSummary, read_json(RunFolder(folder).summary))
+        for budget, rows in summary["budgets"].items():
+            cells = [(comparison.question.variants[row["name"]], row["mean"]) for row in rows]
+            if chart := grid_chart(cells, f"{summary['metric']} at {budget}"):
+                charts[f"{prefix}grid at {budget}"] = chart
+        if (fit := summary.get("scaling")) and (points := scaling_points(comparison)):
+            unit = parse_budget(comparison.question.budgets[0]).unit
+            found = scaling_charts(points, fit, summary["metric"], unit)
+            charts |= {prefix + name: chart for name, chart in found.items()}
+            laws += _law(fit)
+    return charts, laws
+
+
+def _law(fit: Scaling) -> list[Row]:
+    if "problem" in fit:
+        return [{"quantity": f"No fit. {fit['problem']}"}]
+    rows: list[tuple[object, ...]] = [
+        *(("best parameters", each["budget"], each["parameters"]) for each in fit["best"]),
+        *(("best loss", each["budget"], each["loss"]) for each in fit["best"]),
+        *(
+            (f"exponent of {k}", None, x["value"], *x["interval"])
+            for k, x in fit["exponents"].items()
+        ),
+        *(
+            (f"forecast {key}", fit["forecast_budget"], x["value"], *x["interval"])
+            for key, x in fit["forecast"].items()
+        ),
+    ]
+    return [dict(zip(_LAW_COLUMNS, row, strict=False)) for row in rows]
+
+
+def _images(charts: Mapping[str, str]) -> str:
+    sources = {name: base64.b64encode(svg.encode()).decode() for name, svg in charts.items()}
+    images = (
+        f'<img alt="{escape(n)}" src="data:image/svg+xml;base64,{s}">' for n, s in sources.items()
+    )
+    return f'<div class="charts">{"".join(images)}</div>' if charts else ""
+
+
+def _charts(runs: list[RunView]) -> dict[str, str]:
     held_out = [Curve(run.colour, run.scores["progress"], run.scores["loss"]) for run in runs]
     charts = [("held-out loss", "progress", held_out)] + [
         (up, across, [Curve(run.colour, run.updates[across], run.updates[key]) for run in runs])
         for across, up, key in _CHARTS
     ]
-    images = []
-    for up, across, curves in charts:
-        svg = line_chart(curves, _AXES.get(across, across), up, log=up == "gradient norm")
-        source = base64.b64encode(svg.encode()).decode()
-        images.append(f'<img alt="{up} against {across}" src="data:image/svg+xml;base64,{source}">')
-    return "".join(images)
+    return {
+        f"{up} against {across}": line_chart(
+            curves, _AXES.get(across, across), up, log=up == "gradient norm"
+        )
+        for up, across, curves in charts
+    }
 
 
 def _outcome(run: RunView) -> Row:
@@ -299,24 +349,3 @@ def _table(rows: list[Row]) -> str:
     head = "".join(f"<th>{escape(name)}</th>" for name in names)
     body = "".join(f"<tr>{''.join(cell(row.get(name)) for name in names)}</tr>" for row in rows)
     return f'<div class="table"><table><tr>{head}</tr>{body}</table></div>' if rows else ""
-
-
-def line_chart(curves: Sequence[Curve], across: str, up: str, log: bool = False) -> str:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure((4.6, 3.0), layout="constrained")
-    axes = figure.add_subplot()
-    for colour, x, y in curves:
-        axes.plot(
-            x, y, color=colour, linewidth=1.1, marker="o" if len(x) < 12 else None, markersize=3
-        )
-    axes.set(xlabel=across, ylabel=up)
-    if log and any((curve.y > 0).any() for curve in curves):
-        axes.set_yscale("log")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    text = io.StringIO()
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "shoestring"}):
-        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
-    return text.getvalue()

@@ -9,6 +9,8 @@ import numpy as np
 from shoestring.inference import zero_shot
 from shoestring.study.compare import VERSION, Comparison, score_of, zero_shot_scores
 from shoestring.study.records import CatchUp, ComparisonSummary, VariantResult, Verdict
+from shoestring.study.scaling import fit_scaling
+from shoestring.study.table import scaling_points
 from shoestring.tasks.base import task_spec
 from shoestring.utils.units import parse_budget
 
@@ -94,8 +96,7 @@ def results(comparison: Comparison) -> ComparisonSummary:
             **found,
             "scores": own,
             "lr": comparison.cells[budget][name]["settings"]["optimizer.lr"] * factor,
-            "lr_at_edge": question.search > 2
-            and factor in comparison.rate_factors()[:: question.search - 1],
+            "lr_at_edge": comparison.is_at_edge(budget, name),
             "catch_up": None if is_first else catch_up(sizes, curve, size, as_loss(mean_of(own))),
         }
         if (error := mean_of(stored(budget, name, "standard_error"))) is not None:
@@ -118,6 +119,8 @@ def results(comparison: Comparison) -> ComparisonSummary:
     chances = (each for name in names for each in stored(question.budgets[-1], name, "chance"))
     if known := [chance for chance in chances if chance is not None]:
         summary["chance"] = fmean(known)
+    if points := scaling_points(comparison):
+        summary["scaling"] = fit_scaling(points)
     return summary
 
 

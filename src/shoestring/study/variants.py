@@ -1,7 +1,7 @@
 """Variants as users write them: NAME:key=value key=value, a mapping, or a YAML file of one."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,34 @@ from shoestring.settings.keys import Flat, flatten, require_known
 from shoestring.settings.yaml_io import parse_assignments, read_yaml
 
 Variants = Mapping[str, Mapping[str, Any] | None] | Iterable[str]
+Grid = Mapping[str, Sequence[Any]] | Iterable[str]
 _SHARED = ("budget", "seed", "max_steps", "prices", "task.name")
 
 
-def parse_variants(given: Variants, file: Path | None) -> dict[str, Flat]:
+def parse_variants(given: Variants, file: Path | None, grid: Grid = ()) -> dict[str, Flat]:
     """The first is the baseline."""
     pairs = [*_from_file(file)] if file else []
     pairs += given.items() if isinstance(given, Mapping) else map(_from_text, given)
+    axes = (
+        grid.items()
+        if isinstance(grid, Mapping)
+        else map(_axis, [grid] if isinstance(grid, str) else grid)
+    )
+    for key, values in axes:
+        if any(key in flatten(own or {}) for _, own in pairs):
+            raise InputError(
+                f"--grid sets {key}, and so does a variant or another --grid. Keep one."
+            )
+        pairs = [
+            (f"{name} {key}={value}".strip(), flatten(own or {}) | {key: value})
+            for name, own in pairs or [("", {})]
+            for value in values
+        ]
     variants = {str(name): flatten(settings or {}) for name, settings in pairs}
     if len(variants) < max(2, len(pairs)):
         raise InputError(
             "A comparison needs two or more variants with names of their own, such as "
-            "--variant base: --variant 'lion:optimizer.name=lion'."
+            "--variant base: --variant 'lion:optimizer.name=lion', or --grid 'model.layers=1,2'."
         )
     for name, settings in variants.items():
         require_known(settings, f"the variant {name}")
@@ -30,6 +46,14 @@ def parse_variants(given: Variants, file: Path | None) -> dict[str, Flat]:
                 f"The variant {name} sets {shared[0]}, which all must share. Leave it out."
             )
     return variants
+
+
+def _axis(text: str) -> tuple[str, list[Any]]:
+    key, _, listed = text.partition("=")
+    values = re.findall(r"(?:\([^)]*\)|\[[^]]*\]|[^,])+", listed)  # brackets may hold commas
+    if not values:
+        raise InputError(f"--grid {text} has no values. Write it like 'model.layers=1,2,4'.")
+    return key.strip(), [parse_assignments([f"{key}={value}"])[key.strip()] for value in values]
 
 
 def _from_text(text: str) -> tuple[str, Flat]:

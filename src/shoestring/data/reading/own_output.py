@@ -26,7 +26,8 @@ _CARD_LINE = '\nNAME = "."  # this folder, or its name on the Hub\n'
 _PRICES = r'\{\n  "version": \d+,\n  "machine": '
 _REPORT = r"<!doctype html>\n(.*\n){3}.*default-src 'none'; img-src data:; style-src"
 _OPENINGS = {
-    ".csv": r"\ufeff(budget,variant,verdict,|run,budget,status,|.*,prediction(,confidence)?\n)",
+    ".csv": r"\ufeff(budget,variant,verdict,|run,budget,status,|quantity,budget,value,"
+    r"|.*,prediction(,confidence)?\n)",
     ".jsonl": r'\{.*, "prediction": ("[^"]*"|-?\d+|true|false), "confidence": [\d.e-]+\}\n',
     ".json": _PRICES,
     "": _PRICES,

@@ -1,0 +1,58 @@
+"""The export of a model from `model.module`: its weights, and the import path of its class."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from shoestring.errors import InputError
+from shoestring.hub.contents import WEIGHTS
+from shoestring.hub.formats.base import HFConfig, Weights
+from shoestring.models.user import UserModel
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.schema import Settings
+
+MODEL_TYPE, _VERSION = "shoestring-module", 1
+
+
+def to_files(model: UserModel) -> tuple[HFConfig, Weights]:
+    """The weights go by the module's own names, for its `load_state_dict`."""
+    weights = {name: w.contiguous().clone() for name, w in model.network.state_dict().items()}
+    return {
+        "model_type": MODEL_TYPE,
+        "version": _VERSION,
+        "architecture": asdict(model.config),
+    }, weights
+
+
+def require_trusted(config: Architecture, name: str, asked: Settings | None) -> None:
+    """Whoever wrote a folder does not get to decide which code is imported."""
+    if asked and asked.from_model:
+        raise InputError(
+            f"{name} is from model.module, and cannot be trained further. Use --extend."
+        )
+    if not (asked and (asked.model.module == config.module or asked.model.trust_remote_code)):
+        raise InputError(
+            f"{name} needs the class {config.module}. To let it be imported, add "
+            "--set model.trust_remote_code=true."
+        )
+
+
+def read_user_architecture(hf_config: HFConfig, name: str) -> Architecture:
+    if hf_config.get("version") != _VERSION:
+        raise InputError(
+            f"{name} has format version {hf_config.get('version')}. Upgrade shoestring."
+        )
+    return Architecture(**hf_config["architecture"] | {"labels": ()})
+
+
+def load_user(folder: Path, config: Architecture) -> UserModel:
+    model = UserModel(config)
+    try:
+        model.network.load_state_dict(load_file(folder / WEIGHTS))
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"{config.module} does not fit the weights in {folder}: {error}"
+        ) from error
+    return model.eval()
