@@ -43,6 +43,7 @@ from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import Reads, recording
 from shoestring.utils.files import NEW_FOLDER, file_sha256, require_vacant, write_json
+from shoestring.utils.global_state import release_freed_memory
 from shoestring.utils.signals import Control, failing_after, stopping_on_signals
 from shoestring.utils.units import Amount
 
@@ -267,6 +268,7 @@ def _export(context: RunContext, loop: Loop, summary: Summary) -> str:
     """From a copy on the host, so that it takes no device memory. Returns the weights' hash."""
     (folder, settings, data_module, hardware), module = context, loop.core.module
     loop.core.optimizers.release()
+    release_freed_memory()
     state = unshard(module.state_dict(), loop.group)
 
     @reporting_shortage("run the same command to export from the last checkpoint")

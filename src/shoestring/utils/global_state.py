@@ -44,6 +44,12 @@ def configure_process() -> None:
         libc.mallopt(mmap_threshold, 2**25)  # the most that glibc allows
 
 
+def release_freed_memory() -> None:
+    """Hand back what `configure_process` has glibc keep for the next update."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def reset_compiler() -> None:
     import torch
 
