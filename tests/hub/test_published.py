@@ -95,7 +95,7 @@ def test_an_hf_class_comes_in_and_goes_out_unchanged(name, caplog):
         assert_same_logits(ours, stock_model(folder, ours.config.family))
 
 
-@pytest.mark.parametrize("implementation", ["auto", "transformers"])
+@pytest.mark.parametrize("implementation", ["fastest", "transformers"])
 def test_a_model_without_a_head_cannot_fill_masks(implementation):
     save_hf("BertModel", **SIZES)
     with pytest.raises(InputError, match="no head that predicts tokens"):
@@ -195,7 +195,7 @@ def save_chat_model():
     return tokenizer
 
 
-@pytest.mark.parametrize("implementation", [None, "auto", "transformers"])
+@pytest.mark.parametrize("implementation", [None, "fastest", "transformers"])
 def test_a_chat_model_keeps_its_conventions_when_exported_or_trained(implementation, corpus):
     theirs, turns = save_chat_model(), [{"role": "user", "content": "hi"}]
     settings, model = BRIEF | {"model.implementation": implementation}, "theirs"

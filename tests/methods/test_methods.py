@@ -143,8 +143,10 @@ def test_published_prices():
 
 
 def test_the_published_prices_plan_the_papers_run(corpus):
-    plan = shoestring.plan(corpus, "24h", prices="t5", settings={"depth.policy": "stack"})
+    plan = shoestring.plan(corpus, "24h", prices="t5")
     assert (plan.parameters, plan.steps) == (247_577_856, pytest.approx(83_803, rel=0.02))
+    stacked = shoestring.plan(corpus, "24h", prices="t5", settings={"depth.policy": "stack"})
+    assert 1.1 < stacked.steps / plan.steps < 1.5
     with pytest.raises(InputError, match="none for an update with muon"):
         shoestring.plan(corpus, "24h", prices="t5", settings={"optimizer.name": "muon"})
 

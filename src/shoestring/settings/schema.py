@@ -96,8 +96,8 @@ class ModelSettings(Section):
     """A folder with a transformers `config.json`, to train that model from random weights."""
     module: Annotated[str, AfterValidator(import_path)] | None = None
     """The import path of [your own decoder](extending.md#your-own-model), from ids to logits."""
-    implementation: Literal["auto", "transformers"] = "auto"
-    """`auto` runs a published model in our own layers if they are exact for it."""
+    implementation: Literal["fastest", "transformers"] = "fastest"
+    """`fastest` runs a published model in our own layers if they are exact for it."""
     trust_remote_code: bool = False
     """Let transformers run the Python files that come with a published model."""
 

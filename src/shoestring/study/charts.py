@@ -92,4 +92,5 @@ def _svg(axes: Any) -> str:
     text = io.StringIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "shoestring"}):
         axes.figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    axes.figure.clear()  # its cycles would else keep every chart until a full collection
     return text.getvalue()
