@@ -69,6 +69,9 @@ def test_it_learns_resumes_bit_for_bit_and_exports(kind, corpus):
     assert whole.summary["valid"]["loss"] < 6.1  # a uniform guess has ln 512 = 6.24
     train(corpus, OWN[kind], "parts", "30steps", pause_after="9steps")
     shutil.rmtree("neox")
+    if kind == "module":
+        with pytest.raises(InputError, match="Resume it first"):
+            shoestring.export("parts", "early")
     resumed = shoestring.train(out="parts", quiet=True)
     assert resumed.summary["weights_sha256"] == whole.summary["weights_sha256"]
     ours = latest_model(RunFolder(whole.folder), asked=whole.settings)[0].eval()
