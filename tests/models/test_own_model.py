@@ -12,6 +12,7 @@ from support import ROOT, assert_same_logits, python, stock_model
 
 import shoestring
 from shoestring import InputError
+from shoestring.budget.flops import row_flops
 from shoestring.checkpoint.load_model import latest_model
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.utils.plugins import load
@@ -101,6 +102,22 @@ def test_flops_are_those_of_a_worked_example(corpus):
     matrices = 12 * 32 * 32 + 32 * 2 + 32 * 512
     attention = 2 * 32 * 32  # scores and mixing, over the row
     assert summary["flops"] / summary["tokens"] == pytest.approx(6 * (matrices + attention), 0.01)
+
+
+def test_so_are_those_of_the_other_families(corpus):
+    def counted(config, name):
+        config.save_pretrained(name)
+        run = train(corpus, SHORT | {"model.config": name}, f"{name}-run")
+        return row_flops(RunFolder(run.folder).read_architecture(), 100, 30) / 6
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    block, square = 4 * 32 * 32 + 2 * 32 * 48, 32 * 32
+    encoder = 100 * (block + 2 * 32 * 100)
+    decoder = 30 * (block + 2 * 32 * 30) + 2 * square * (100 + 30) + 2 * 32 * 100 * 30
+    bert = counted(hf.BertConfig(intermediate_size=48, **sizes), "bert")
+    assert bert == pytest.approx(encoder + 100 * square)  # with the map before its head
+    t5 = hf.T5Config(d_model=32, d_kv=16, d_ff=48, num_layers=1, num_heads=2)
+    assert counted(t5, "t5") == pytest.approx(encoder + decoder)
 
 
 @pytest.mark.parametrize(

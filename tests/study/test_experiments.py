@@ -36,8 +36,9 @@ def runs(seed=0, noise=0.005, budgets=(1e15, 1e16, 1e17), factors=(1 / 4, 1 / 2,
     ]
 
 
-def test_intervals_cover_the_truth_about_as_often_as_they_claim():
-    fits = [fit_scaling(runs(seed, noise=0.03), seed) for seed in range(100)]
+@pytest.mark.parametrize("noise", [0.03, 0.01])
+def test_intervals_cover_the_truth_about_as_often_as_they_claim(noise):
+    fits = [fit_scaling(runs(seed, noise), seed) for seed in range(100)]
     truths = [
         ("exponents", "parameters", BETA / (ALPHA + BETA)),
         ("exponents", "tokens", ALPHA / (ALPHA + BETA)),

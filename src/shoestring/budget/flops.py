@@ -22,10 +22,16 @@ def stack_flops(config: Architecture, layers: int, length: int) -> float:
     return _per_weight(config) * (layers * block_weights(config) + widening) + attention
 
 
+def length_terms(length: int, target_length: int) -> tuple[int, ...]:
+    """What a row's cost can be in proportion to."""
+    return length, length**2, target_length, target_length**2, length * target_length
+
+
 def row_flops(config: Architecture, length: int, target_length: int = 0) -> float:
     """Of one row, without the head. `target_length` is an encoder-decoder's."""
     if counted := config.counted_flops:
-        return length * (counted[0] + counted[1] * length)
+        terms = zip(counted, length_terms(length, target_length), strict=False)
+        return sum(factor * term for factor, term in terms)
     flops = length * stack_flops(config, config.layers, length)
     flops += 6.0 * length * config.pointer_width * (3 * config.width + length)
     if layers := config.decoder_layers:

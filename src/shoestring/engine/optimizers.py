@@ -26,6 +26,7 @@ from shoestring.errors import InputError
 from shoestring.optim.groups import Group
 from shoestring.optim.lookahead import Lookahead
 from shoestring.protocols import UsesCurvature
+from shoestring.settings.schema import OptimizerSettings
 
 
 class Optimizers:
@@ -206,9 +207,11 @@ class Optimizers:
 class LossScaler:
     """Dynamic loss scaling for fp16. Unscaling is left to the clip, which multiplies anyway."""
 
-    def __init__(self, enabled: bool, scale: float = 2.0**16, growth_interval: int = 2000) -> None:
-        self._enabled, self._growth_interval, self._good_updates = enabled, growth_interval, 0
-        self.scale = scale if enabled else 1.0
+    def __init__(self, settings: OptimizerSettings | None) -> None:
+        """Without `settings`, the scale stays at 1."""
+        self._enabled, self._good_updates = settings is not None, 0
+        self._growth_interval = settings.loss_scale_every if settings else 0
+        self.scale = settings.loss_scale if settings else 1.0
 
     def update(self, overflowed: bool) -> None:
         if not self._enabled:

@@ -218,9 +218,8 @@ def build_train_step(
         built = build_optimizers(module.model, scaled, hardware.dtype)
         optimizers = Optimizers(parallel, built, hardware.group, build_lookahead(scaled))
     guard = DivergenceGuard(settings.recovery, can_roll_back)
-    own, scaler = settings.optimizer, LossScaler(enabled=False)
-    if hardware.precision == "fp16":
-        scaler = LossScaler(True, own.loss_scale, own.loss_scale_every)
+    own = settings.optimizer
+    scaler = LossScaler(own if hardware.precision == "fp16" else None)
     step = TrainStep(parallel, optimizers, hardware, own.clip, guard, scaler)
     step.micro_metrics = [] if settings.log.micro_batches else None
     return step

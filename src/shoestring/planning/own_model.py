@@ -2,14 +2,16 @@
 
 import logging
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from shoestring.budget.flops import head_flops
+from shoestring.budget.flops import head_flops, length_terms
 from shoestring.checkpoint.load_model import new_model
 from shoestring.errors import InputError, is_out_of_memory
 from shoestring.hub.folder import read_config
@@ -70,8 +72,6 @@ def own_architecture(settings: Settings, vocab: Vocabulary) -> Architecture:
         config = replace(config, dropout=settings.model.dropout)
         sizes = f"{vocab.size:,} entries, for {given.vocab_size:,}"
         log.info(f"The configuration gets the tokenizer's special ids and its {sizes}.")
-    if not config.causal:
-        return config
     length = min(settings.data.length, _LONGEST_COUNTED)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -117,15 +117,20 @@ def _require_sound(model: Model, ids: Tensor) -> None:
 
 
 def _flops(model: Model, ids: Tensor) -> list[float]:
-    """Per token and without the head: a constant, and a term for each token of the row."""
+    """The factors of `length_terms`, from rows of a few lengths. The head is left out."""
+    config, long = model.config, ids.shape[1]
+    short = long // 2
 
-    def per_token(length: int) -> float:
+    def counted(length: int, targets: int) -> float:
+        decoder_ids = ids[:1, :targets] if targets else None
         # The counter does not know the CPU's fused attention.
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            model.token_states(ids[:1, :length]).states.sum().backward()
-        return counter.get_total_flops() / length
+            model.token_states(ids[:1, :length], decoder_ids=decoder_ids).states.sum().backward()
+        head = (targets or length) * head_flops(config, config.vocab_size)
+        return counter.get_total_flops() - head
 
-    long, short = ids.shape[1], ids.shape[1] // 2
-    whole = per_token(long)
-    slope = (whole - per_token(short)) / (long - short)
-    return [whole - slope * long - head_flops(model.config, model.config.vocab_size), slope]
+    shapes = [(long, 0), (short, 0)]
+    if config.decoder_layers:
+        shapes = [*product((long, short, short // 2), (long, short, short // 2))]
+    terms = np.array([length_terms(*shape) for shape in shapes], dtype=float)
+    return np.linalg.lstsq(terms, [counted(*shape) for shape in shapes])[0].round(3).tolist()

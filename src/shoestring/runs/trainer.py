@@ -120,9 +120,9 @@ class Trainer:
         loop, folder = self._loop, self._folder
         writes_to = folder if self._group.is_main else None
         with ExitStack() as stack:
-            stack.callback(loop.recovery.close)
             with self._group.barrier():
                 stack.enter_context(writes_to.locked() if writes_to else nullcontext())
+                stack.callback(loop.recovery.close)  # so a save ends while the lock is held
                 if writes_to and not loop.clock.usage.steps:
                     writes_to.write_settings(loop.settings)
             if folder and not loop.clock.usage.steps:

@@ -130,7 +130,7 @@ class Architecture:
     lora: Lora | None = None
     module: str | None = None  # the import path of a user's own decoder
     module_parameters: int = 0
-    counted_flops: list[float] | None = None  # per token: a constant, and for each token of the row
+    counted_flops: list[float] | None = None  # the factors of `flops.length_terms`
 
     @property
     def holds_logits(self) -> bool:

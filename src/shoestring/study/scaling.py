@@ -42,7 +42,7 @@ def _fit(points: np.ndarray, random: np.random.Generator) -> Scaling:
     # A parametric bootstrap. The noise is itself uncertain, so each draw has its own.
     squares = sum(curve.squares for curve in curves)
     noise = np.sqrt(squares / random.chisquare(freedom, _DRAWS))
-    sizes, tokens, losses = np.stack([curve.lowest(noise, random) for curve in curves], axis=1)
+    sizes, tokens, losses, skews = np.stack([c.lowest(noise, random) for c in curves], axis=1)
     x, ahead = np.log(budgets / budgets[-1]), np.log(_FORECAST)
     (size_power, size_at_last), (token_power, _) = (np.polyfit(x, y, 1) for y in (sizes, tokens))
     if not (np.diff(losses[:, 0]) < 0).all():
@@ -61,7 +61,7 @@ def _fit(points: np.ndarray, random: np.random.Generator) -> Scaling:
         },
         "forecast_budget": float(_FORECAST * budgets[-1]),
         "forecast": {
-            "parameters": _estimate(np.exp(size_at_last + size_power * ahead)),
+            "parameters": _estimate(np.exp(size_at_last + size_power * ahead + skews.mean(axis=0))),
             "loss": _estimate(forecast),
         },
     }
@@ -71,7 +71,7 @@ class _Curve:
     """Of one budget."""
 
     def __init__(self, points: np.ndarray) -> None:
-        self._budget, self._sizes = points[0, 0], np.log(points[:, 1])
+        self._budget, self._sizes, self._losses = points[0, 0], np.log(points[:, 1]), points[:, 3]
         if len(np.unique(self._sizes)) < _LEAST:
             raise _UnsupportedError(f"The budget {self._budget:g} has fewer than {_LEAST} sizes.")
         self._tokens = np.polyfit(self._sizes, np.log(points[:, 2]), 1)
@@ -79,7 +79,10 @@ class _Curve:
         self.squares = float(np.square(points[:, 3] - self._fitted).sum())
 
     def lowest(self, noise: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """The log of the best size, of its tokens, and its loss: as fitted, then for each draw."""
+        """The log of the best size, of its tokens, its loss, and how far a cubic would move it.
+
+        Each is as fitted, then for each draw.
+        """
         errors = np.r_[0, noise] * random.standard_normal((len(self._sizes), len(noise) + 1))
         a, b, c = np.polyfit(self._sizes, self._fitted[:, None] + errors, 2)
         size = -b / (2 * np.maximum(a, 1e-12))
@@ -95,7 +98,16 @@ class _Curve:
                 "seeds, or sizes that are further apart."
             )
         size = size.clip(self._sizes.min() - 5, self._sizes.max() + 5)
-        return np.stack([size, np.polyval(self._tokens, size), (a * size + b) * size + c])
+        skew = self._slope(size, errors) / (-2 * np.maximum(a, a[0] / 4))  # a step of Newton's
+        return np.stack([size, np.polyval(self._tokens, size), (a * size + b) * size + c, skew])
+
+    def _slope(self, size: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Of a cubic. A curve's two sides differ, which moves every parabola's lowest point."""
+        if len(np.unique(self._sizes)) == _LEAST:
+            return np.zeros_like(size)
+        middle = self._sizes.mean()
+        a, b, c, _ = np.polyfit(self._sizes - middle, self._losses[:, None] + errors, 3)
+        return (3 * a * (size - middle) + 2 * b) * (size - middle) + c
 
 
 def _power_law(x: np.ndarray, losses: np.ndarray, ahead: float) -> tuple[np.ndarray, np.ndarray]:
