@@ -15,13 +15,13 @@ from support import ALICE, metrics, python, randomise, tiny_settings, train_tiny
 import shoestring
 from shoestring.kernels import build as library
 from shoestring.kernels.attention import Heads, fused_attention
-from shoestring.kernels.elementwise import GATES, Gate, Norm, softmax_errors, softmax_sums
+from shoestring.kernels.branch import enter_branch, leave_branch
+from shoestring.kernels.elementwise import GATES, Gate, Norm, softmax_errors
+from shoestring.kernels.head import cross_entropy, softmax_sums
 from shoestring.models.init import init_model
 from shoestring.models.layers import ACTIVATIONS
 
-needs_compiler = pytest.mark.skipif(
-    not library.available(torch.float32), reason="no C compiler with OpenMP"
-)
+needs_compiler = pytest.mark.skipif(not library.available(torch.float32), reason="no C compiler")
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 
 
@@ -49,7 +49,12 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
-def assert_agree(fused, plain, *inputs):
+def assert_near(found, exact, dtype):
+    for actual, expected in zip(found, exact, strict=True):
+        assert (actual - expected).abs().max() <= TOLERANCES[dtype] * expected.abs().max()
+
+
+def assert_agree(fused, plain, *inputs, dtype=None):
     """In value and gradients, where `plain` works in float64."""
     results = []
     for function, tensors in [(fused, inputs), (plain, [x.double() for x in inputs])]:
@@ -57,8 +62,7 @@ def assert_agree(fused, plain, *inputs):
         y = function(*leaves)
         outer = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
         results.append([y, *torch.autograd.grad(y, leaves, outer.to(y.dtype))])
-    for actual, expected in zip(*results, strict=True):
-        assert (actual - expected).abs().max() <= TOLERANCES[inputs[0].dtype] * expected.abs().max()
+    assert_near(*results, dtype or inputs[0].dtype)
 
 
 def torch_attention(queries, keys, values, heads, **options):
@@ -106,8 +110,44 @@ def test_the_softmax_is_exact_even_for_a_hopeless_target(dtype, threads):
 
 @needs_compiler
 @pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("norm", [F.rms_norm, F.layer_norm, None])
+@pytest.mark.parametrize(("tokens", "width", "gate"), [(1, 3, None), (131, 37, "gelu")])
+def test_both_ends_of_a_branch(tokens, width, gate, norm, dtype, threads):
+    def fused(x, up, down, scale):
+        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+            inner, x = enter_branch(x, up, scale if norm else None, 0.1, norm is F.layer_norm)
+        assert inner.dtype == dtype
+        return leave_branch(inner, down, gate, x) + scale
+
+    def plain(x, up, down, scale):
+        inner = (norm(x, [width], scale, eps=0.1) if norm else x) @ up.T
+        return x + (F.gelu(inner[..., :53]) * inner[..., 53:] if gate else inner) @ down.T + scale
+
+    shapes = (3, tokens, width), (106 if gate else 53, width), (width, 53), (width,)
+    assert_agree(fused, plain, *(torch.randn(shape) / 3 + 0.1 for shape in shapes), dtype=dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("copied", [None, torch.linspace(0, 0.1, 415)])
+def test_the_head(copied, dtype, threads):
+    hidden, head, bias = inputs = [torch.randn(n) / 2 for n in [(415, 19), (151, 19), (151,)]]
+    targets, exact = torch.randint(151, (415,)), [x.double().requires_grad_() for x in inputs]
+    logits = F.linear(*exact)
+    own = logits.softmax(dim=1)[range(415), targets]
+    losses = -(own if copied is None else own + copied).log()
+    found = cross_entropy(hidden, head, bias, targets, copied, dtype, True)
+    assert_near(found, [losses, *torch.autograd.grad(losses.sum(), exact)], dtype)
+    wanted, most, total = softmax_sums(hidden, head, bias, targets)
+    assert_near([most, (wanted - most).exp() / total], [logits.amax(dim=1), own], torch.float32)
+    with pytest.raises(IndexError):
+        softmax_sums(hidden, head, bias, targets + 151)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("length", "width"), [(2, 16), (31, 48), (64, 64), (99, 80)])
+@pytest.mark.parametrize(("length", "width"), [(2, 16), (7, 5), (31, 48), (64, 64), (99, 80)])
 def test_self_attention(length, width, causal, dtype, threads):
     assert_agree(
         lambda x: fused_attention(Heads(2, width, causal), x),
@@ -130,12 +170,26 @@ def test_cross_attention_with_a_learned_bias(bias_shape, threads):
     )
 
 
+def check_the_products(dtype):
+    test_self_attention(45, 48, True, dtype, None)
+    test_both_ends_of_a_branch(131, 37, "gelu", F.rms_norm, dtype, None)
+    test_the_head(None, dtype, None)
+
+
 @needs_compiler
-def test_the_widest_vectors_give_the_same(monkeypatch, rebuilt):
-    """The compiler splits them on a processor that has none."""
-    monkeypatch.setattr(library, "_FLAGS", f"{library._FLAGS} -DLANES=16")
-    for width in (16, 48, 64):
-        test_self_attention(45, width, True, torch.float32, None)
+@pytest.mark.parametrize("threads", [3], indirect=True)
+def test_a_plain_processor_and_a_compiler_without_openmp(monkeypatch, rebuilt, threads):
+    script = f'case "$*" in *"-fopenmp "*) exit 1;; esac; exec {os.environ.get("CC") or "cc"} "$@"'
+    monkeypatch.setenv("CC", shlex.join(["sh", "-c", script, "cc"]))
+    monkeypatch.setattr(library, "_processor_flags", lambda _: "")
+    check_the_products(torch.bfloat16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_clang(dtype, monkeypatch, rebuilt, threads):
+    monkeypatch.setenv("CC", "clang")
+    check_the_products(dtype)
 
 
 @needs_compiler
@@ -152,7 +206,7 @@ def test_a_nan_gets_through(dtype):
 @pytest.mark.parametrize("design", ["qwen3", "stablelm", "modernbert", "bert", "t5"])
 def test_a_model_has_the_same_gradients_without_them(design, threads, monkeypatch):
     model = randomise(init_model(tiny_settings(**{"model.design": design}).architecture()))
-    ids, mask = torch.randint(512, (3, 21)), torch.arange(21) < torch.tensor([[21], [9], [14]])
+    ids, mask = torch.randint(512, (3, 23)), torch.arange(23) < torch.tensor([[23], [9], [14]])
     results = []
     for each, setting in [(model, "1"), (copy.deepcopy(model), "0")]:
         monkeypatch.setenv("SHOESTRING_KERNELS", setting)
@@ -209,7 +263,7 @@ def test_buffers_for_c_do_not_follow_the_default_dtype(dtype):
 
     def results():
         errors = softmax_errors(x[0].clone(), None, targets)
-        return [*softmax_sums(x[0], bias), *errors, fused_attention(Heads(1, 16), x)]
+        return [softmax_sums(x[0], x[1], bias[:40], targets), *errors, fused_attention(Heads(1, 16), x)]
 
     expected = results()
     with default_dtype(dtype):
@@ -223,15 +277,16 @@ UNFIT = {
     "norm weight too short": lambda: Norm.apply(ROWS, ROWS[0, :16], 0.1),
     "gate of odd width": lambda: Gate.apply(ROWS[:, :31], "silu"),
     "gate of float64": lambda: Gate.apply(ROWS.double(), "silu"),
-    "logits transposed": lambda: softmax_sums(ROWS.T, torch.ones(4)),
-    "logit bias of float64": lambda: softmax_sums(ROWS, ROWS[0].double()),
-    "logit bias too short": lambda: softmax_sums(ROWS, torch.ones(31)),
-    "logit bias elsewhere": lambda: softmax_sums(ROWS, torch.ones(32, device="meta")),
+    "logits transposed": lambda: softmax_errors(ROWS.T, None, torch.ones(32)),
+    "head of another width": lambda: softmax_sums(ROWS, ROWS.T, None, torch.ones(4)),
+    "logit bias too short": lambda: softmax_sums(ROWS, ROWS, torch.ones(3), torch.ones(4)),
+    "head elsewhere": lambda: softmax_sums(ROWS, ROWS.to("meta"), None, torch.ones(4)),
+    "weight of another width": lambda: enter_branch(ROWS, ROWS.T.clone(), None, 0, False),
+    "residual too small": lambda: leave_branch(ROWS, ROWS, None, ROWS[:3, :4]),
     "too few targets": lambda: softmax_errors(ROWS.clone(), None, torch.arange(3)),
     "too many heads": lambda: fused_attention(Heads(2, 16), QKV),
-    "heads too narrow": lambda: fused_attention(Heads(2, 8), QKV),
     "too few angles": lambda: fused_attention(Heads(1, 16, angles=ANGLES), QKV.repeat(1, 2, 1)),
-    "too few norms": lambda: fused_attention(Heads(1, 16), QKV, norms=torch.ones(1, 16)),
+    "norm too short": lambda: fused_attention(Heads(1, 16), QKV, key_norm=torch.ones(8)),
     "bias too short": lambda: fused_attention(Heads(1, 16), QKV, bias=torch.ones(5, 4)),
     "source too small": lambda: fused_attention(Heads(1, 16), QKV[..., :16], QKV[:1, :, :32]),
     "source of float64": lambda: fused_attention(

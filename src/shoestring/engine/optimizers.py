@@ -27,6 +27,7 @@ from shoestring.optim.groups import Group
 from shoestring.optim.lookahead import Lookahead
 from shoestring.protocols import UsesCurvature
 from shoestring.settings.schema import OptimizerSettings
+from shoestring.utils.sparse import coalesced
 
 
 class Optimizers:
@@ -63,7 +64,7 @@ class Optimizers:
         """This process's shards of them. Of a sparse gradient, its values."""
         for weight in self._weights:
             if weight.grad is not None and weight.grad.is_sparse:
-                weight.grad = weight.grad.coalesce()
+                weight.grad = coalesced(weight.grad)
         gradients = (local(weight.grad) for weight in self._weights if weight.grad is not None)
         return [each.values() if each.is_sparse else each for each in gradients]
 

@@ -2,41 +2,60 @@
 // A block of queries stands side by side, so that a softmax needs no sums within a vector. The
 // backward pass works the weights out again, so none are stored.
 #include "common.h"
+#include "elementwise.h"
 #include "product.h"
 
 enum { BLOCK = 32 };
 
-typedef struct {  // the queries, keys or values: [rows, length, heads, width]
+typedef struct {  // the queries, keys or values: some channels of [rows, length, stride]
     Element *data, *gradient;
-    Size length, stride;  // from one position to the next
-    float *norm, *norm_gradients;  // if any: in [2, width], and in that for each thread
+    Size length, stride, first_channel;
+    Norm norm;  // without a weight if there is none
+    float *dnorms;  // for each thread
+    Size pairs;  // of channels that turn
 } Part;
 
 typedef struct {
-    Size rows, heads, width, causal, pairs;  // of channels that turn
+    Size rows, heads, width, causal;
     Part queries, keys, values;
-    Element *mixed;  // the result, or in the backward pass its gradient
-    float *cos, *sin;  // [length, pairs]
-    float *bias, *bias_gradients;  // if any: [rows, heads, keys, queries]; that for each thread
+    Part mixed;  // the result, or in the backward pass its gradient
+    const float *cos, *sin;  // [length, pairs]
+    const float *bias;  // if any: [rows, heads, keys, queries]
+    float *dbiases;  // if wanted, for each thread
     Size bias_row, bias_head, bias_size;  // strides, and its elements
-    float *scratch;
-    Size scratch_size;  // of each thread
-    float eps;
 } Job;
 
-typedef struct {  // a part, for one head, as floats, with zeros up to a whole block
+typedef struct {  // a part, for the head in hand
+    const Part *part;
     Size offset;
-    float *raw, *ready, *gradient, *scales;
+    Matrix ready;  // normalised and turned
+    Packed space, transpose_space;
+    Floats raw, gradient;
+    Moments *moments;
+    float *spare, *dnorm;
 } Held;
 
-INLINE Size rounded_up(Size n, Size step) { return (n + step - 1) / step * step; }
-INLINE float *take(float **free, Size count) { return (*free += count) - count; }
-INLINE Size block_size(Size first, Size length) {
-    return length - first < BLOCK ? length - first : BLOCK;
+static Held new_held(Thread *thread, const Part *part, Size width) {
+    Size length = rounded_up(part->length, BLOCK), bytes = width * sizeof(float);
+    return (Held){
+        .part = part,
+        .ready = new_matrix(thread, length, width),
+        .space = new_packed(thread, length, width),
+        .transpose_space = new_packed(thread, width, BLOCK),
+        .raw = new_floats(thread, length, width),
+        .gradient = new_floats(thread, length, width),
+        .moments = take(thread, length * sizeof(Moments)),
+        .spare = take(thread, bytes),
+        .dnorm = take(thread, bytes),
+    };
 }
 
-INLINE void turn(const Job *job, Size position, float sign, float *x) {
-    Size pairs = job->pairs;
+INLINE Size offset_of(const Job *job, const Part *part, Size task) {
+    Size row = task / job->heads, head = task % job->heads;
+    return row * part->length * part->stride + part->first_channel + head * job->width;
+}
+
+INLINE void turn(const Job *job, Size pairs, Size position, float sign, float *x) {
     VECTORISED EACH(i, pairs) {
         float cos = job->cos[position * pairs + i], sin = sign * job->sin[position * pairs + i];
         float first = x[i], second = x[pairs + i];
@@ -45,63 +64,75 @@ INLINE void turn(const Job *job, Size position, float sign, float *x) {
     }
 }
 
-static Held hold(const Job *job, const Part *part, Size task, int turns, float **free) {
-    Size width = job->width, length = part->length, padded = rounded_up(length, BLOCK);
-    Held held = {task / job->heads * length * part->stride + task % job->heads * width};
-    held.raw = take(free, padded * width), held.gradient = take(free, padded * width);
-    held.ready = part->norm ? take(free, padded * width) : held.raw;
-    held.scales = take(free, padded);
-    EACH(position, length) {
-        const Element *x = part->data + held.offset + position * part->stride;
-        float *raw = held.raw + position * width, *ready = held.ready + position * width;
-        VECTORISED EACH(i, width) raw[i] = widened(x[i]);
-        if (part->norm) held.scales[position] = normalise(raw, part->norm, job->eps, ready, width);
-        if (turns) turn(job, position, 1, ready);
-    }
-    memset(held.ready + length * width, 0, (padded - length) * width * sizeof(float));
-    return held;
-}
-
-static void hand_back(const Job *job, const Part *part, Held held, int turns) {
+static void hold(const Job *job, Held *held, Size task) {
+    Part part = *held->part;
     Size width = job->width;
-    float dnorm[width];
-    memset(dnorm, 0, sizeof dnorm);
-    EACH(position, part->length) {
-        float *dx = held.gradient + position * width, *raw = held.raw + position * width;
-        if (turns) turn(job, position, -1, dx);
-        if (part->norm) normalise_back(raw, part->norm, held.scales[position], dx, dx, dnorm, width);
-        Element *out = part->gradient + held.offset + position * part->stride;
-        VECTORISED EACH(i, width) out[i] = narrowed(dx[i]);
+    held->offset = offset_of(job, &part, task);
+    EACH(position, part.length) {
+        const Element *x = part.data + held->offset + position * part.stride;
+        if (part.norm.weight || part.pairs) widen(ROW(held->raw, position), x, width);
+        else memcpy(ROW(held->ready, position), x, width * sizeof(Element));
     }
-    if (!part->norm) return;
-    EACH(i, width) part->norm_gradients[omp_get_thread_num() * 2 * width + i] += dnorm[i];
+    if (part.norm.weight || part.pairs) EACH(position, part.length) {
+        float *x = ROW(held->raw, position), *y = part.norm.weight ? held->spare : x;
+        if (part.norm.weight) held->moments[position] = normalise(part.norm, x, y, width);
+        turn(job, part.pairs, position, 1, y);
+        narrow(ROW(held->ready, position), y, width);
+    }
 }
 
-// out[key][query] = scale·⟨keys[key], block[query]⟩
-static void compare(Size count, Size width, const float *keys, const float *block, float scale,
-                    float *out) {
-    float transposed[width * BLOCK];
-    EACH(i, width) EACH(query, BLOCK) transposed[i * BLOCK + query] = scale * block[query * width + i];
-    product(0, rounded_up(count, TILE_ROWS), width, BLOCK, (Strided){keys, width, 1}, transposed, out);
+// Writes its gradient, and clears it for the next head.
+static void hand_back(const Job *job, const Held *held) {
+    Part part = *held->part;
+    Size width = job->width;
+    EACH(position, part.length) {
+        float *dx = ROW(held->gradient, position), *x = ROW(held->raw, position);
+        turn(job, part.pairs, position, -1, dx);
+        if (part.norm.weight)
+            normalise_back(part.norm, held->moments[position], x, dx, dx, held->dnorm, width);
+        narrow(part.gradient + held->offset + position * part.stride, dx, width);
+    }
+    memset(held->gradient.at, 0, part.length * held->gradient.stride * sizeof(float));
 }
 
-INLINE Size bias_offset(const Job *job, Size task, Size first, Size key) {
-    Size head = task / job->heads * job->bias_row + task % job->heads * job->bias_head;
-    return head + key * job->queries.length + first;
+typedef struct {  // of queries, with the keys in their view
+    Size task, first, queries, keys;
+    Floats weights;  // [keys, BLOCK], like the next
+    Matrix narrow_weights;
+} Block;
+
+static Block new_block(Thread *thread, Size keys) {
+    return (Block){.weights = new_floats(thread, keys, BLOCK),
+                   .narrow_weights = new_matrix(thread, keys, BLOCK)};
 }
 
-// Fills weights[key][query] for the block of queries from `first`. Returns the keys in view.
-static Size weigh(const Job *job, Size task, Size first, Held queries, Held keys, float *weights) {
-    Size width = job->width, size = block_size(first, job->queries.length);
-    Size count = job->causal ? first + size : job->keys.length;
-    compare(count, width, keys.ready, queries.ready + first * width, 1 / sqrtf(width), weights);
-    float most[BLOCK], total[BLOCK] = {0};
+INLINE Matrix rows_of(Block block, const Held *held) {
+    return (Matrix){ROW(held->ready, block.first), held->ready.stride};
+}
+
+// out[key][query] = ⟨keys[key], queries[query]⟩
+static void compare(Block block, Floats out, const Held *keys, const Held *queries, Size width) {
+    Packed right = packed_transpose(queries->transpose_space, rows_of(block, queries), BLOCK, width);
+    product(out, SET, as_is(keys->ready), right, block.keys, width, BLOCK);
+}
+
+INLINE Size bias_offset(const Job *job, Block block, Size key) {
+    Size head = block.task / job->heads * job->bias_row + block.task % job->heads * job->bias_head;
+    return head + key * job->queries.length + block.first;
+}
+
+// Moves the block to the queries from `first`, and fills its weights.
+static Block weigh(const Job *job, Block block, Size first, const Held *queries, const Held *keys) {
+    block.first = first, block.queries = smaller(BLOCK, job->queries.length - first);
+    block.keys = job->causal ? first + block.queries : job->keys.length;
+    compare(block, block.weights, keys, queries, job->width);
+    float most[BLOCK], total[BLOCK] = {0}, scale = 1 / sqrtf(job->width);
     EACH(query, BLOCK) most[query] = -INFINITY;
-    EACH(key, count) {
-        float *scores = weights + key * BLOCK;
+    EACH(key, block.keys) {
+        float *scores = ROW(block.weights, key);
         if (job->bias) {
-            const float *bias = job->bias + bias_offset(job, task, first, key);
-            VECTORISED EACH(query, size) scores[query] += bias[query];
+            const float *bias = job->bias + bias_offset(job, block, key);
+            VECTORISED EACH(query, block.queries) scores[query] += bias[query] * (1 / scale);
         }
         int earlier = job->causal ? key - first : 0;  // the queries that come before this key
         VECTORISED for (int query = 0; query < BLOCK; query++) {
@@ -109,74 +140,87 @@ static Size weigh(const Job *job, Size task, Size first, Held queries, Held keys
             most[query] = score > most[query] ? score : most[query];
         }
     }
-    EACH(key, count) VECTORISED EACH(query, BLOCK) {
-        float *weight = weights + key * BLOCK + query;
-        total[query] += *weight = exponential(*weight - most[query]);
+    EACH(key, block.keys) VECTORISED EACH(query, BLOCK) {
+        float *weight = ROW(block.weights, key) + query;
+        total[query] += *weight = exponential(scale * (*weight - most[query]));
     }
     EACH(query, BLOCK) total[query] = 1 / total[query];
-    EACH(key, count) VECTORISED EACH(query, BLOCK) weights[key * BLOCK + query] *= total[query];
-    return count;
+    EACH(key, block.keys) {
+        VECTORISED EACH(query, BLOCK) ROW(block.weights, key)[query] *= total[query];
+        narrow(ROW(block.narrow_weights, key), ROW(block.weights, key), BLOCK);
+    }
+    return block;
 }
 
-static void forward(const Job *job, Size task, float *free) {
-    Size width = job->width, length = job->queries.length, stride = job->heads * width;
-    Held queries = hold(job, &job->queries, task, 1, &free);
-    Held keys = hold(job, &job->keys, task, 1, &free);
-    Held values = hold(job, &job->values, task, 0, &free);
-    Element *out = job->mixed + task / job->heads * length * stride + task % job->heads * width;
-    float mixed[BLOCK * width], *weights = free;
-    for (Size first = 0; first < length; first += BLOCK) {
-        Size count = weigh(job, task, first, queries, keys, weights);
-        product(0, BLOCK, count, width, (Strided){weights, 1, BLOCK}, values.ready, mixed);
-        EACH(query, block_size(first, length)) VECTORISED EACH(i, width)
-            out[(first + query) * stride + i] = narrowed(mixed[query * width + i]);
+void attend(Thread *thread, const Job *job) {
+    Size width = job->width, length = job->keys.length;
+    Held queries = new_held(thread, &job->queries, width);
+    Held keys = new_held(thread, &job->keys, width), values = new_held(thread, &job->values, width);
+    Block block = new_block(thread, length);
+    Packed space = new_packed(thread, length, BLOCK);
+    Floats mixed = new_floats(thread, BLOCK, width);
+    OWN(task, job->rows * job->heads) {
+        hold(job, &queries, task), hold(job, &keys, task), hold(job, &values, task);
+        Packed packed_values = packed(values.space, values.ready, length, width);
+        Element *out = job->mixed.data + offset_of(job, &job->mixed, block.task = task);
+        for (Size first = 0; first < job->queries.length; first += BLOCK) {
+            block = weigh(job, block, first, &queries, &keys);
+            Left weights = transposed(packed(space, block.narrow_weights, block.keys, BLOCK));
+            product(mixed, SET, weights, packed_values, block.queries, block.keys, width);
+            EACH(query, block.queries)
+                narrow(out + (first + query) * job->mixed.stride, ROW(mixed, query), width);
+        }
     }
 }
 
-// Turns the gradient of the weights into that of the products of queries and keys.
-static void weigh_back(const Job *job, Size task, Size first, Size count, const float *weights,
-                       float *errors) {
+// From the gradient of the weights to that of the products of queries and keys.
+static void weigh_back(const Job *job, Block block, Floats dweights, Matrix dscores, float *dbias) {
     float mean[BLOCK] = {0}, scale = 1 / sqrtf(job->width);
-    Size size = block_size(first, job->queries.length);
-    EACH(key, count) VECTORISED EACH(query, BLOCK)
-        mean[query] += weights[key * BLOCK + query] * errors[key * BLOCK + query];
-    EACH(key, count) {
-        float *error = errors + key * BLOCK;
+    EACH(key, block.keys) VECTORISED EACH(query, BLOCK)
+        mean[query] += ROW(block.weights, key)[query] * ROW(dweights, key)[query];
+    EACH(key, block.keys) {
+        float *error = ROW(dweights, key), *weight = ROW(block.weights, key);
         VECTORISED EACH(query, BLOCK)
-            error[query] = scale * weights[key * BLOCK + query] * (error[query] - mean[query]);
-        if (!job->bias_gradients) continue;
-        float *dbias = job->bias_gradients + omp_get_thread_num() * job->bias_size +
-                       bias_offset(job, task, first, key);
-        VECTORISED EACH(query, size) dbias[query] += error[query] * (1 / scale);
+            error[query] = scale * weight[query] * (error[query] - mean[query]);
+        narrow(ROW(dscores, key), error, BLOCK);
+        if (!dbias) continue;
+        float *own = dbias + bias_offset(job, block, key);
+        VECTORISED EACH(query, block.queries) own[query] += error[query] * (1 / scale);
     }
 }
 
-static void backward(const Job *job, Size task, float *free) {
-    Size width = job->width, padded = rounded_up(job->keys.length, BLOCK);
-    Part outer = {job->mixed, NULL, job->queries.length, job->heads * width};
-    Held queries = hold(job, &job->queries, task, 1, &free);
-    Held keys = hold(job, &job->keys, task, 1, &free);
-    Held values = hold(job, &job->values, task, 0, &free);
-    const float *dmixed = hold(job, &outer, task, 0, &free).ready;
-    float *weights = take(&free, padded * BLOCK), *errors = free;
-    memset(keys.gradient, 0, padded * width * sizeof(float));
-    memset(values.gradient, 0, padded * width * sizeof(float));
-    for (Size first = 0; first < job->queries.length; first += BLOCK) {
-        Size count = weigh(job, task, first, queries, keys, weights), at = first * width;
-        Size rows = rounded_up(count, TILE_ROWS), size = block_size(first, job->queries.length);
-        compare(count, width, values.ready, dmixed + at, 1, errors);
-        weigh_back(job, task, first, count, weights, errors);
-        product(1, rows, size, width, (Strided){weights, BLOCK, 1}, dmixed + at, values.gradient);
-        product(1, rows, size, width, (Strided){errors, BLOCK, 1}, queries.ready + at, keys.gradient);
-        product(0, BLOCK, count, width, (Strided){errors, 1, BLOCK}, keys.ready, queries.gradient + at);
-    }
-    hand_back(job, &job->queries, queries, 1);
-    hand_back(job, &job->keys, keys, 1);
-    hand_back(job, &job->values, values, 0);
+// The gradient of `keys` += weights·(the block's rows of `queries`)
+static void add_to_gradient(const Held *keys, Matrix weights, Block block, const Held *queries,
+                            Size width) {
+    Packed rows = packed(queries->space, rows_of(block, queries), block.queries, width);
+    product(keys->gradient, ADD, as_is(weights), rows, block.keys, block.queries, width);
 }
 
-void attend(int threads, const Job *job) {
-    SHARED_OUT EACH(task, job->rows * job->heads)
-        (job->queries.gradient ? backward : forward)(
-            job, task, job->scratch + omp_get_thread_num() * job->scratch_size);
+void attend_back(Thread *thread, const Job *job) {
+    Size width = job->width, length = job->keys.length;
+    const Part *parts[] = {&job->queries, &job->keys, &job->values, &job->mixed};
+    Held held[4], *queries = held, *keys = held + 1, *values = held + 2, *dmixed = held + 3;
+    EACH(i, 4) held[i] = new_held(thread, parts[i], width);
+    Block block = new_block(thread, length);
+    Floats dweights = new_floats(thread, length, BLOCK);
+    Matrix dscores = new_matrix(thread, length, BLOCK);
+    Packed space = new_packed(thread, length, BLOCK);
+    float *dbias = job->dbiases ? job->dbiases + thread->number * job->bias_size : NULL;
+    OWN(task, job->rows * job->heads) {
+        EACH(i, 4) hold(job, held + i, block.task = task);
+        Packed packed_keys = packed(keys->space, keys->ready, length, width);
+        for (Size first = 0; first < job->queries.length; first += BLOCK) {
+            block = weigh(job, block, first, queries, keys);
+            compare(block, dweights, values, dmixed, width);
+            weigh_back(job, block, dweights, dscores, dbias);
+            add_to_gradient(values, block.narrow_weights, block, dmixed, width);
+            add_to_gradient(keys, dscores, block, queries, width);
+            Floats dqueries = {ROW(queries->gradient, first), queries->gradient.stride};
+            product(dqueries, SET, transposed(packed(space, dscores, block.keys, BLOCK)),
+                    packed_keys, block.queries, block.keys, width);
+        }
+        EACH(i, 3) hand_back(job, held + i);
+    }
+    EACH(i, 2) if (parts[i]->dnorms)
+        memcpy(parts[i]->dnorms + thread->number * width, held[i].dnorm, width * sizeof(float));
 }

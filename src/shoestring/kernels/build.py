@@ -5,11 +5,13 @@ import logging
 import os
 import platform
 import shlex
+import struct
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -21,11 +23,19 @@ log = logging.getLogger(__name__)
 _say_once = cache(log.info)  # each precision has a library of its own
 
 _HERE = Path(__file__).parent
-_FLAGS = "-O3 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+_FLAGS = (
+    "-O3 -shared -fPIC -pthread -fno-math-errno -fno-trapping-math -fno-signed-zeros "
+    "-fassociative-math -ffp-contract=fast"
+)
+_THREADS = ("-fopenmp", "-fopenmp-simd")  # the second is for a compiler without OpenMP
 # Not -march=native: machines that share a cache folder may have different processors.
 _VECTORS = {"AVX2": "-mavx2 -mfma", "AVX512": "-march=skylake-avx512 -mprefer-vector-width=512"}
 _ELEMENTS = {torch.float32: "", torch.bfloat16: "-DBFLOAT16"}
-Array = tuple[Tensor, torch.dtype, Sequence[int]]  # with the type and shape that C takes it for
+_FEWEST_TOKENS = 64  # that repay packing a weight
+_MOST_WEIGHTS = 2**21  # in a matrix, of which each thread keeps a copy and a gradient
+
+Array = tuple[Tensor | None, torch.dtype, Sequence[int]]  # with the type and shape that C expects
+Field = Array | int | float
 
 
 def serve(x: Tensor) -> bool:
@@ -40,15 +50,57 @@ def available(dtype: torch.dtype) -> bool:
     return is_wanted and dtype in _ELEMENTS and _library(dtype) is not None
 
 
-def call(name: str, dtype: torch.dtype, *arguments: Array | float | ctypes.Structure) -> None:
-    """`dtype` is that of an Element. The pointers in a structure must come from `address`."""
-    if dtype not in _ELEMENTS:
+def product_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def serve_product(x: Tensor, weight: Tensor) -> bool:
+    """Is x·weightᵀ better done by a kernel, along with its neighbours, than by torch?"""
+    return (
+        serve(x)
+        and x.numel() >= _FEWEST_TOKENS * x.shape[-1]
+        and weight.dtype == torch.float32
+        and weight.numel() <= _MOST_WEIGHTS
+        and available(dtype := product_dtype(x))
+        and not _has_matrix_unit(dtype)
+    )
+
+
+@cache
+def _has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Intel's and Apple's, which torch uses and the kernels do not."""
+    has_amx = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
+    return bool(has_amx) or (platform.system(), platform.machine()) == ("Darwin", "arm64")
+
+
+def call(name: str, dtype: torch.dtype, *job: Field) -> None:
+    """`dtype` is that of an Element. `job` gives the fields of the kernel's structure, in order."""
+    if dtype not in _ELEMENTS or (library := _library(dtype)) is None:
         raise TypeError(f"There are no kernels for {dtype}.")
-    getattr(_library(dtype), name)(torch.get_num_threads(), *map(_for_c, arguments))
+    values = [_address(*field) if isinstance(field, tuple) else field for field in job]
+    layout = "".join("d" if isinstance(value, float) else "q" for value in values)
+    fields = struct.pack(layout, *values)
+    if not library.run(getattr(library, name), fields, torch.get_num_threads()):
+        raise MemoryError(f"Out of memory in the kernel {name}.")
 
 
-def address(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> int:
+def per_thread(like: Tensor | None, zeroed: bool = True) -> Tensor | None:
+    """Room for each thread's part of a gradient."""
+    if like is None:
+        return None
+    new = like.new_zeros if zeroed else like.new_empty
+    return new(torch.get_num_threads(), *like.shape, dtype=torch.float32)
+
+
+def summed(parts: Tensor | None) -> Tensor | None:
+    return None if parts is None else parts[0] if len(parts) == 1 else parts.sum(dim=0)
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> int:
     """Where the tensor begins, provided that it is the array that C will take it for."""
+    if tensor is None:
+        return 0
     if tensor.dtype != dtype or not tensor.is_cpu:
         raise TypeError(f"A kernel needs {dtype} on cpu, not {tensor.dtype} on {tensor.device}.")
     if tensor.shape != shape or not tensor.is_contiguous():
@@ -59,18 +111,17 @@ def address(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> int:
     return tensor.data_ptr()
 
 
-def _for_c(value: Array | float | ctypes.Structure) -> object:
-    if isinstance(value, tuple):
-        return ctypes.c_void_p(address(*value))
-    if isinstance(value, ctypes.Structure):
-        return ctypes.byref(value)
-    return ctypes.c_int64(value) if isinstance(value, int) else ctypes.c_float(value)
+def _processor_flags(dtype: torch.dtype) -> str:
+    kind = torch.backends.cpu.get_cpu_capability()
+    has_bfloat16 = kind == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16")
+    native = "-DNATIVE_BFLOAT16" if has_bfloat16 and dtype == torch.bfloat16 else ""
+    return f"{_VECTORS.get(kind, '')} {native}"
 
 
 @cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
-    vectors = _VECTORS.get(torch.backends.cpu.get_cpu_capability(), "")
-    command = f"{os.environ.get('CC') or 'cc'} {_FLAGS} {vectors} {_ELEMENTS[dtype]}"
+    compiler = os.environ.get("CC") or "cc"
+    command = f"{compiler} {_FLAGS} {_processor_flags(dtype)} {_ELEMENTS[dtype]}"
     sources = [path.read_text(encoding="utf-8") for path in sorted(_HERE.glob("*.[ch]"))]
     key = fingerprint(command, sources, platform.machine(), platform.libc_ver())
     folder = cache_root() / "kernels"
@@ -80,10 +131,10 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
                 return ctypes.CDLL(str(path))
             log.warning(f"{path} is damaged, so the kernels are built again.")
             path.unlink()
-    for place in (folder, None):  # the cache may be read-only or full
+    for place, threads in product((folder, None), _THREADS):  # the cache may be read-only or full
         with suppress(OSError, ValueError, subprocess.SubprocessError):
-            return _build(shlex.split(command), key, place)
-    _say_once("Found no C compiler with OpenMP, so this runs more slowly. Install gcc or set CC.")
+            return _build([*shlex.split(command), threads], key, place)
+    _say_once("Found no C compiler, so this runs more slowly. Install gcc or clang, or set CC.")
     return None
 
 

@@ -1,6 +1,5 @@
 // What every kernel uses. The loops are plain ones, written so that the compiler vectorises them.
 #include <math.h>
-#include <omp.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -10,14 +9,25 @@ typedef int64_t Size;
 #define EACH(i, count) for (Size i = 0; i < (count); i++)
 #define PRAGMA(words) _Pragma(#words)
 #define VECTORISED PRAGMA(omp simd)
-#define SUMMING(name) PRAGMA(omp simd reduction(+ : name))
-// A fixed share for each thread, so that sums repeat bit for bit.
-#define SHARED_OUT PRAGMA(omp parallel for schedule(static) num_threads(threads))
+
+INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
+INLINE Size rounded_up(Size n, Size step) { return (n + step - 1) / step * step; }
+
+// Every thread runs the whole kernel on a fixed share of the work, so that sums repeat bit for bit.
+typedef struct { Size number, count; } Thread;
+#define SHARE_START(total) ((total) * thread->number / thread->count)
+#define SHARE_END(total) ((total) * (thread->number + 1) / thread->count)
+#define OWN(i, total) for (Size i = SHARE_START(total), end = SHARE_END(total); i < end; i++)
+#define OWN_CHUNKS(first, count, total, most)                                                      \
+    for (Size first = SHARE_START(total), count;                                                   \
+         (count = smaller(most, SHARE_END(total) - first)) > 0; first += count)
+
+void *take(Thread *thread, Size bytes);  // zeros, until the kernel ends
 
 INLINE float float_of(uint32_t bits) { return (union { uint32_t b; float f; }){.b = bits}.f; }
 INLINE uint32_t bits_of(float x) { return (union { float f; uint32_t b; }){.f = x}.b; }
 
-// An Element is what matrix products read and write. Arithmetic is always in float.
+// An Element is what matrix products read. Arithmetic is always in float.
 #ifdef BFLOAT16
 typedef uint16_t Element;
 INLINE float widened(Element x) { return float_of((uint32_t)x << 16); }
@@ -30,33 +40,32 @@ INLINE float widened(Element x) { return x; }
 INLINE Element narrowed(float x) { return x; }
 #endif
 
+#if defined __AVX512F__
+enum { LANES = 16 };
+#elif defined __AVX2__
+enum { LANES = 8 };
+#else
+enum { LANES = 4 };
+#endif
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE void widen(float *to, const Element *from, Size count) {
+    VECTORISED EACH(i, count) to[i] = widened(from[i]);
+}
+
+INLINE void narrow(Element *to, const float *from, Size count) {
+#ifdef NATIVE_BFLOAT16
+    typedef Element Half __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    for (; count >= LANES; count -= LANES, to += LANES, from += LANES)
+        __asm__("vcvtneps2bf16 %1, %0" : "=v"(*(Half *)to) : "v"(*(const Vector *)from));
+#endif
+    VECTORISED EACH(i, count) to[i] = narrowed(from[i]);
+}
+
 // For x ≤ 0: eˣ = 2ⁿ·eʳ with |r| ≤ ½ ln 2. It is 0 below −60, since subnormal floats are slow.
 INLINE float exponential(float x) {
-    const float rounder = 0x1.8p23f + 127;  // leaves n + 127 in the lowest bits of a sum
-    float sum = x * (float)M_LOG2E + rounder, n = sum - rounder;
-    float r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    float n = rintf(x * (float)M_LOG2E), r = x - n * (float)M_LN2;
     float tail = 1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)));
-    float result = (1 + r * (1 + r * (0.5f + r * tail))) * float_of(bits_of(sum) << 23);
-    return x < -60 ? 0 : result;
-}
-
-// Writes y = weight·x/RMS(x), and returns 1/RMS(x).
-INLINE float normalise(const float *x, const float *weight, float eps, float *y, Size width) {
-    float squares = 0;
-    SUMMING(squares) EACH(i, width) squares += x[i] * x[i];
-    float scale = 1 / sqrtf(squares / width + eps);
-    VECTORISED EACH(i, width) y[i] = x[i] * scale * weight[i];
-    return scale;
-}
-
-// Writes dx, which may be dy itself, and adds to dweight.
-INLINE void normalise_back(const float *x, const float *weight, float scale, const float *dy,
-                           float *dx, float *dweight, Size width) {
-    float along = 0;
-    SUMMING(along) EACH(i, width) along += dy[i] * weight[i] * x[i];
-    along *= scale * scale / width;
-    VECTORISED EACH(i, width) {
-        dweight[i] += dy[i] * x[i] * scale;
-        dx[i] = scale * (dy[i] * weight[i] - x[i] * along);
-    }
+    float power = float_of(bits_of(n + (0x1.8p23f + 127)) << 23);  // the sum ends in n + 127
+    return x < -60 ? 0 : (1 + r * (1 + r * (0.5f + r * tail))) * power;
 }

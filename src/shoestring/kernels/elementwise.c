@@ -1,38 +1,16 @@
-// Operations on one token at a time: the norm, the gate and the softmax of the loss.
+// The norm, the gate and the softmax: for one token, and as kernels to put between torch's products.
 #include "common.h"
-
-void norm(int threads, Size rows, Size width, float eps, const float *x, const float *weight,
-          float *y, float *scales) {
-    SHARED_OUT EACH(row, rows)
-        scales[row] = normalise(x + row * width, weight, eps, y + row * width, width);
-}
-
-// dweights has a row for each thread.
-void norm_back(int threads, Size rows, Size width, const float *x, const float *weight,
-               const float *scales, const float *dy, float *dx, float *dweights) {
-#pragma omp parallel num_threads(threads)
-    {
-        float own[width];  // apart from the other threads' cache lines
-        memset(own, 0, sizeof own);
-#pragma omp for schedule(static)
-        EACH(row, rows) {
-            Size at = row * width;
-            normalise_back(x + at, weight, scales[row], dy + at, dx + at, own, width);
-        }
-        memcpy(dweights + omp_get_thread_num() * width, own, sizeof own);
-    }
-}
+#include "elementwise.h"
 
 // Each activation is x·F(x), for a distribution function F.
-enum { SILU, GELU, GELU_TANH };
 typedef struct { float value, slope; } Curve;
 
 INLINE Curve logistic(float x) {
-    float e = exponential(-fabsf(x)), larger = 1 / (1 + e), smaller = e * larger;
-    return (Curve){x < 0 ? smaller : larger, smaller * larger};
+    float e = exponential(-fabsf(x)), larger = 1 / (1 + e), lesser = e * larger;
+    return (Curve){x < 0 ? lesser : larger, lesser * larger};
 }
 
-INLINE Curve distribution(Size kind, float x) {
+INLINE Curve distribution(Activation kind, float x) {
     if (kind == SILU) return logistic(x);
     if (kind == GELU_TANH) {
         const float a = 1.5957691f, b = a * 0.044715f;
@@ -46,20 +24,21 @@ INLINE Curve distribution(Size kind, float x) {
     return (Curve){x < 0 ? tail : 1 - tail, density};
 }
 
-// A row of x holds the gate, and then what it lets through.
-INLINE void gate_row(Size kind, Size width, const Element *x, Element *y) {
+INLINE void gated(Activation kind, const Element *x, float *y, Size width) {
     VECTORISED EACH(i, width) {
         float gate = widened(x[i]);
-        y[i] = narrowed(gate * distribution(kind, gate).value * widened(x[width + i]));
+        y[i] = gate * distribution(kind, gate).value * widened(x[width + i]);
     }
 }
 
-INLINE void gate_row_back(Size kind, Size width, const Element *x, const Element *dy, Element *dx) {
+INLINE void gated_back(Activation kind, const Element *x, const float *dy, float *y, float *dx,
+                       Size width) {
     VECTORISED EACH(i, width) {
-        float gate = widened(x[i]), outer = widened(dy[i]);
+        float gate = widened(x[i]), passed = widened(x[width + i]);
         Curve curve = distribution(kind, gate);
-        dx[i] = narrowed(outer * widened(x[width + i]) * (curve.value + gate * curve.slope));
-        dx[width + i] = narrowed(outer * gate * curve.value);
+        y[i] = gate * curve.value * passed;
+        dx[i] = dy[i] * passed * (curve.value + gate * curve.slope);
+        dx[width + i] = dy[i] * gate * curve.value;
     }
 }
 
@@ -69,52 +48,94 @@ INLINE void gate_row_back(Size kind, Size width, const Element *x, const Element
      : kind == GELU ? function(GELU, __VA_ARGS__)                                                  \
                     : function(GELU_TANH, __VA_ARGS__))
 
-void gate(int threads, Size rows, Size width, Size kind, const Element *x, Element *y) {
-    SHARED_OUT EACH(row, rows) BY_KIND(gate_row, width, x + 2 * row * width, y + row * width);
+void gate_token(Activation kind, const Element *x, float *y, Size width) {
+    BY_KIND(gated, x, y, width);
 }
 
-void gate_back(int threads, Size rows, Size width, Size kind, const Element *x, const Element *dy,
-               Element *dx) {
-    SHARED_OUT EACH(row, rows)
-        BY_KIND(gate_row_back, width, x + 2 * row * width, dy + row * width, dx + 2 * row * width);
+void gate_token_back(Activation kind, const Element *x, const float *dy, float *y, float *dx,
+                     Size width) {
+    BY_KIND(gated_back, x, dy, y, dx, width);
 }
 
-INLINE float largest(const Element *x, const float *bias, Size width) {
-    float most = -INFINITY;
-#pragma omp simd reduction(max : most)
-    EACH(i, width) {
-        float logit = widened(x[i]) + bias[i];
+float softmax_token(float *logits, const float *bias, Size target, Size width) {
+    float most = -INFINITY, total = 0;
+    PRAGMA(omp simd reduction(max : most)) EACH(i, width) {
+        float logit = logits[i] += bias[i];
         most = logit > most ? logit : most;
     }
-    return most;
+    float gap = most - logits[target];
+    EACH(i, width) total += logits[i] = exponential(logits[i] - most);
+    float scale = 1 / total;
+    VECTORISED EACH(i, width) logits[i] *= scale;
+    logits[target] -= 1;
+    return logf(total) + gap;
 }
 
-// Each row's largest logit, and its sum of e^(logit − largest).
-void softmax_sums(int threads, Size rows, Size width, const Element *logits, const float *bias,
-                  float *mosts, float *totals) {
-    SHARED_OUT EACH(row, rows) {
-        const Element *x = logits + row * width;
-        float most = largest(x, bias, width), total = 0;
-        SUMMING(total) EACH(i, width) total += exponential(widened(x[i]) + bias[i] - most);
-        mosts[row] = most, totals[row] = total;
+typedef struct {
+    Size tokens, width;
+    Norm norm;
+    const float *x;
+    float *y;  // or in the backward pass its gradient
+    float *dx, *dweights;  // the last has a row for each thread
+} NormJob;
+
+void norm(Thread *thread, const NormJob *job) {
+    Size width = job->width;
+    OWN(token, job->tokens)
+        normalise(job->norm, job->x + token * width, job->y + token * width, width);
+}
+
+void norm_back(Thread *thread, const NormJob *job) {
+    Size width = job->width, bytes = width * sizeof(float);
+    float *y = take(thread, bytes), *dweight = take(thread, bytes);
+    OWN(token, job->tokens) {
+        Size at = token * width;
+        Moments moments = normalise(job->norm, job->x + at, y, width);
+        normalise_back(job->norm, moments, job->x + at, job->y + at, job->dx + at, dweight, width);
+    }
+    memcpy(job->dweights + thread->number * width, dweight, bytes);
+}
+
+typedef struct {
+    Size tokens, width, activation;
+    const Element *x;
+    Element *y;  // or in the backward pass its gradient
+    Element *dx;
+} GateJob;
+
+void gate(Thread *thread, const GateJob *job) {
+    Size width = job->width;
+    float *y = take(thread, width * sizeof(float));
+    OWN(token, job->tokens) {
+        gate_token(job->activation, job->x + 2 * token * width, y, width);
+        narrow(job->y + token * width, y, width);
     }
 }
 
-// Turns logits into softmax(logits + bias) − one-hot(target), and notes each target's loss.
-void softmax_errors(int threads, Size rows, Size width, Element *logits, const float *bias,
-                    const Size *targets, float *losses) {
-    SHARED_OUT EACH(row, rows) {
-        Element *x = logits + row * width;
-        Size target = targets[row];
-        float most = largest(x, bias, width), total = 0, wanted = widened(x[target]) + bias[target];
-        SUMMING(total) EACH(i, width) {
-            float weight = exponential(widened(x[i]) + bias[i] - most);
-            x[i] = narrowed(weight);
-            total += weight;
-        }
-        float scale = 1 / total;
-        VECTORISED EACH(i, width) x[i] = narrowed(widened(x[i]) * scale);
-        x[target] = narrowed(exponential(wanted - most) * scale - 1);
-        losses[row] = logf(total) + (most - wanted);
+void gate_back(Thread *thread, const GateJob *job) {
+    Size width = job->width, bytes = width * sizeof(float);
+    float *y = take(thread, bytes), *dy = take(thread, bytes), *dx = take(thread, 2 * bytes);
+    OWN(token, job->tokens) {
+        widen(dy, job->y + token * width, width);
+        gate_token_back(job->activation, job->x + 2 * token * width, dy, y, dx, width);
+        narrow(job->dx + 2 * token * width, dx, 2 * width);
+    }
+}
+
+typedef struct {
+    Size tokens, ids;
+    Element *logits;  // which become the errors
+    const float *bias;
+    const Size *targets;
+    float *losses;
+} SoftmaxJob;
+
+void softmax_errors(Thread *thread, const SoftmaxJob *job) {
+    Size ids = job->ids;
+    float *logits = take(thread, ids * sizeof(float));
+    OWN(token, job->tokens) {
+        widen(logits, job->logits + token * ids, ids);
+        job->losses[token] = softmax_token(logits, job->bias, job->targets[token], ids);
+        narrow(job->logits + token * ids, logits, ids);
     }
 }

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int64
 
-from shoestring.kernels.build import call
+from shoestring.kernels.build import call, per_thread, summed
 
-GATES = {"silu": 0, "gelu": 1, "gelu_new": 2, "gelu_pytorch_tanh": 2}
+GATES = {"silu": 1, "gelu": 2, "gelu_new": 3, "gelu_pytorch_tanh": 3}
 
 
 class Norm(torch.autograd.Function):
@@ -16,37 +16,37 @@ class Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, weight = x.contiguous(), weight.contiguous()
-        rows, width = x.shape[:-1].numel(), x.shape[-1]
-        y, scales = torch.empty_like(x), x.new_empty(rows)
-        call(
-            "norm",
-            x.dtype,
-            *(rows, width, float(eps)),
-            (x, float32, x.shape),
-            (weight, float32, (width,)),
-            (y, float32, x.shape),
-            (scales, float32, (rows,)),
-        )
-        ctx.save_for_backward(x, weight, scales)
+        y, ctx.eps = torch.empty_like(x), float(eps)
+        _norm("norm", x, weight, ctx.eps, y)
+        ctx.save_for_backward(x, weight)
         return y
 
     @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight, scales = ctx.saved_tensors
-        rows, width, threads = x.shape[:-1].numel(), x.shape[-1], torch.get_num_threads()
-        dx, dweights = torch.empty_like(x), x.new_zeros(threads, width)
-        call(
-            "norm_back",
-            x.dtype,
-            *(rows, width),
-            (x, float32, x.shape),
-            (weight, float32, (width,)),
-            (scales, float32, (rows,)),
-            (outer[0].contiguous(), float32, x.shape),
-            (dx, float32, x.shape),
-            (dweights, float32, (threads, width)),
-        )
-        return dx, dweights.sum(dim=0), None
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        dx, dweights = torch.empty_like(x), per_thread(weight)
+        _norm("norm_back", x, weight, ctx.eps, outer[0].contiguous(), dx, dweights)
+        return dx, summed(dweights), None
+
+
+def _norm(
+    name: str,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    y: Tensor,
+    dx: Tensor | None = None,
+    dweights: Tensor | None = None,
+) -> None:
+    width = x.shape[-1]
+    call(
+        name,
+        float32,
+        *(x.shape[:-1].numel(), width),
+        *((weight, float32, (width,)), eps, False),
+        *((each, float32, x.shape) for each in (x, y, dx)),
+        (dweights, float32, (torch.get_num_threads(), width)),
+    )
 
 
 class Gate(torch.autograd.Function):
@@ -58,7 +58,7 @@ class Gate(torch.autograd.Function):
         y = x.new_empty(*rows, width)
         ctx.sizes = rows.numel(), width, GATES[activation]
         ctx.wide, ctx.narrow = (*rows, 2 * width), (*rows, width)
-        call("gate", x.dtype, *ctx.sizes, (x, x.dtype, ctx.wide), (y, x.dtype, ctx.narrow))
+        call("gate", x.dtype, *ctx.sizes, (x, x.dtype, ctx.wide), (y, x.dtype, ctx.narrow), 0)
         ctx.save_for_backward(x)
         return y
 
@@ -73,9 +73,8 @@ class Gate(torch.autograd.Function):
 
 def softmax_errors(logits: Tensor, bias: Tensor | None, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each target's loss, and its gradient, which takes the place of `logits`."""
-    (rows, width), (lowest, highest) = logits.shape, targets.aminmax()
-    if lowest < 0 or highest >= width:
-        raise IndexError(f"A target is not among the {width} rows of the head.")
+    rows, width = logits.shape
+    require_among(targets, width)
     bias = logits.new_zeros(width, dtype=float32) if bias is None else bias.float()
     losses = logits.new_empty(rows, dtype=float32)
     call(
@@ -90,17 +89,7 @@ def softmax_errors(logits: Tensor, bias: Tensor | None, targets: Tensor) -> tupl
     return losses, logits
 
 
-def softmax_sums(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's largest of logits + bias, and its sum of exponentials relative to that."""
-    rows, width = logits.shape
-    most, total = logits.new_empty(2, rows, dtype=float32)
-    call(
-        "softmax_sums",
-        logits.dtype,
-        *(rows, width),
-        (logits, logits.dtype, (rows, width)),
-        (bias.contiguous(), float32, (width,)),
-        (most, float32, (rows,)),
-        (total, float32, (rows,)),
-    )
-    return most, total
+def require_among(targets: Tensor, ids: int) -> None:
+    lowest, highest = targets.aminmax()
+    if lowest < 0 or highest >= ids:
+        raise IndexError(f"A target is not among the {ids} rows of the head.")

@@ -1,40 +1,31 @@
 // Products of matrices that are small enough to stay in the cache.
+//
+// They work on Words: one float, or two bfloat16s that are neighbours along the sum. Every matrix
+// is scratch memory with a margin, so that a product may run over its edges to a whole tile.
 
-#ifndef LANES
-#ifdef __AVX512F__
-#define LANES 16
-#else
-#define LANES 8
-#endif
-#endif
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Word __attribute__((may_alias));
+enum { PER_WORD = sizeof(Word) / sizeof(Element) };
 
-enum { TILE_ROWS = 4 };
-typedef struct { const float *at; Size row, column; } Strided;
+typedef struct { float *at; Size stride; } Floats;
+typedef struct { Element *at; Size stride; } Matrix;
+typedef struct { Word *at; Size stride; } Packed;  // [depth / PER_WORD, columns]
+typedef struct { const Word *at; Size row, step; } Left;  // [rows, depth / PER_WORD], by strides
+#define ROW(matrix, i) ((matrix).at + (i) * (matrix).stride)
 
-// Its sums stay in registers.
-INLINE void tile(int vectors, int adds, Size depth, Strided a, const float *b, float *c,
-                 Size columns) {
-    Vector sums[TILE_ROWS][3];
-    EACH(i, TILE_ROWS) EACH(j, vectors)
-        sums[i][j] = adds ? ((Vector *)(c + i * columns))[j] : (Vector){0};
-    EACH(k, depth) EACH(i, TILE_ROWS) EACH(j, vectors)
-        sums[i][j] += a.at[i * a.row + k * a.column] * ((Vector *)(b + k * columns))[j];
-    EACH(i, TILE_ROWS) EACH(j, vectors) ((Vector *)(c + i * columns))[j] = sums[i][j];
-}
+Floats new_floats(Thread *thread, Size rows, Size columns);
+Matrix new_matrix(Thread *thread, Size rows, Size columns);
+Packed new_packed(Thread *thread, Size depth, Size columns);
+Matrix matrix_of(Thread *thread, const float *values, Size rows, Size columns);
+void copy_out(float *to, Floats from, Size rows, Size columns);
 
-// C = A·B, or C += A·B. Rows come in whole tiles, and columns in whole vectors.
-static void product(int adds, Size rows, Size depth, Size columns, Strided a, const float *b,
-                    float *c) {
-    for (Size j = 0, vectors; j < columns; j += vectors * LANES) {
-        Size left = (columns - j) / LANES;
-        vectors = left == 4 ? 2 : left < 3 ? left : 3;
-        for (Size i = 0; i < rows; i += TILE_ROWS) {
-            Strided some = {a.at + i * a.row, a.row, a.column};
-            float *corner = c + i * columns + j;
-            if (vectors == 3) tile(3, adds, depth, some, b + j, corner, columns);
-            else if (vectors == 2) tile(2, adds, depth, some, b + j, corner, columns);
-            else tile(1, adds, depth, some, b + j, corner, columns);
-        }
-    }
-}
+// These give the right operand of a product, written into `space` if need be.
+Packed packed(Packed space, Matrix b, Size depth, Size columns);
+Packed packed_transpose(Packed space, Matrix b, Size columns, Size depth);
+
+// And these the left one.
+INLINE Left as_is(Matrix a) { return (Left){(Word *)a.at, a.stride / PER_WORD, 1}; }
+INLINE Left transposed(Packed a) { return (Left){a.at, 1, a.stride}; }
+
+// C = A·B, or C += A·B.
+typedef enum { SET, ADD } Effect;
+void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, Size columns);

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoestring.kernels.attention import Heads, fused_attention, suits
-from shoestring.models.layers import Projection, RMSNorm
+from shoestring.models.layers import Branch, Projection, RMSNorm
 from shoestring.models.positions import rotate
 from shoestring.settings.architecture import Architecture
 
@@ -86,7 +86,7 @@ def _by_head(x: Tensor, head_width: int) -> Tensor:
     return x.unflatten(-1, (-1, head_width)).transpose(1, 2)
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(Branch):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self._config, self._sizes = config, config.attention_sizes
@@ -98,11 +98,15 @@ class SelfAttention(nn.Module):
         )
         self.out = Projection(self._sizes[0], config.width, bias=config.out_bias, is_output=True)
 
-    def forward(self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None) -> Tensor:
-        x, dropout = self.qkv(x), self._dropout if self.training else 0.0
+    @property
+    def entry(self) -> Projection:
+        return self.qkv
+
+    def mix(self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None) -> Tensor:
+        dropout = self._dropout if self.training else 0.0
         can_fuse = cache is None and not dropout and len(set(self._sizes)) == 1
-        if can_fuse and suits(x, self._config.head_width):
-            return self.out(self._fused(x, context))
+        if can_fuse and suits(x):
+            return self._fused(x, context)
         parts = x.split(self._sizes, dim=-1)
         queries, keys, values = (_by_head(part, self._config.head_width) for part in parts)
         queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -111,19 +115,17 @@ class SelfAttention(nn.Module):
         queries, keys = queries.to(values.dtype), keys.to(values.dtype)
         if cache is not None:
             keys, values = cache.extend(keys, values)
-        return self.out(attend(queries, keys, values, context.bias, context.causal, dropout))
+        return attend(queries, keys, values, context.bias, context.causal, dropout)
 
     def _fused(self, x: Tensor, context: AttentionContext) -> Tensor:
         config, weights = self._config, [*self.query_norm.parameters(), *self.key_norm.parameters()]
         heads = Heads(
             config.heads, config.head_width, context.causal, context.angles, config.norm_eps
         )
-        return fused_attention(
-            heads, x, None, context.bias, torch.stack((*weights,)) if weights else None
-        )
+        return fused_attention(heads, x, None, context.bias, *weights)
 
 
-class CrossAttention(nn.Module):
+class CrossAttention(Branch):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         queries, keys, values = config.attention_sizes
@@ -132,15 +134,19 @@ class CrossAttention(nn.Module):
         self.key_value = Projection(config.width, keys, values)
         self.out = Projection(queries, config.width, is_output=True)
 
-    def forward(self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None) -> Tensor:
-        x, width = self.query(x), self._head_width
-        if cache is None and suits(x, width):
+    @property
+    def entry(self) -> Projection:
+        return self.query
+
+    def mix(self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None) -> Tensor:
+        width = self._head_width
+        if cache is None and suits(x):
             heads, source = Heads(self._heads, width), self.key_value(context.source)
-            return self.out(fused_attention(heads, x, source, context.source_bias))
+            return fused_attention(heads, x, source, context.source_bias)
 
         def project() -> tuple[Tensor, Tensor]:
             keys, values = self.key_value(context.source).chunk(2, dim=-1)
             return _by_head(keys, width).contiguous(), _by_head(values, width).contiguous()
 
         keys, values = project() if cache is None else cache.cross(project)
-        return self.out(attend(_by_head(x, width), keys, values, context.source_bias, False, 0.0))
+        return attend(_by_head(x, width), keys, values, context.source_bias, False, 0.0)

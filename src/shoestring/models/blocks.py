@@ -13,7 +13,7 @@ from shoestring.models.attention import (
     SelfAttention,
     causal_bias,
 )
-from shoestring.models.layers import FeedForward, make_norm
+from shoestring.models.layers import Branch, FeedForward, make_norm
 from shoestring.models.positions import RelativeBias, RotaryAngles, rotary_channels
 from shoestring.settings.architecture import Architecture
 
@@ -42,9 +42,11 @@ class Block(nn.Module):
             x = self._branch(x, self.cross_norm, self.cross, context, cache)
         return self._branch(x, self.feed_forward_norm, self.feed_forward)
 
-    def _branch(self, x: Tensor, norm: nn.Module, layer: nn.Module, *more: object) -> Tensor:
+    def _branch(self, x: Tensor, norm: nn.Module, layer: Branch, *more: object) -> Tensor:
         if self._post_norm:
             return norm(x + self.dropout(layer(x, *more)))
+        if layer.fuses(x, norm):
+            return layer.fused(x, norm, self.dropout, *more)
         return x + self.dropout(layer(norm(x), *more))
 
 

@@ -2,7 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +12,31 @@ from torch import Tensor, nn
 from shoestring.models.layers import Projection, make_norm, rms_norm
 from shoestring.models.positions import Sinusoid
 from shoestring.settings.architecture import Architecture
+from shoestring.utils.sparse import summed_by_row
 
 _FEATURES, _SUBWORD_SCALE = 4, 0.5
 
 
-def look_up_unique(look_up: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-    """Repeats are slow to merge in a sparse gradient."""
-    distinct, places = ids.unique(return_inverse=True)
-    return F.embedding(places, look_up(distinct))
+def rows_of(table: nn.Module, ids: Tensor, scale: float = 1.0) -> Tensor:
+    """scale·Σ table[ids], over the last dimension of `ids`."""
+    weight, bags = cast(Tensor, table.weight), ids.flatten(0, -2)
+    if table.sparse:
+        return _SparseRows.apply(weight, bags, scale).unflatten(0, ids.shape[:-1])
+    return scale * F.embedding(ids, weight).sum(dim=-2)
+
+
+class _SparseRows(torch.autograd.Function):
+    """Torch's own sparse gradient has a row for every use, and those are slow to merge."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bags: Tensor, scale: float) -> Tensor:
+        ctx.bags, ctx.scale, ctx.shape = bags, scale, weight.shape
+        rows = F.embedding_bag(bags, weight.detach(), mode="sum")
+        return rows if scale == 1 else rows.mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None, None]:
+        return summed_by_row(ctx.bags, outer[0], ctx.shape, ctx.scale), None, None
 
 
 class BigramEmbedding(nn.Embedding):
@@ -26,7 +44,7 @@ class BigramEmbedding(nn.Embedding):
 
     def forward(self, ids: Tensor) -> Tensor:
         hashes = ids * 1_000_003 + F.pad(ids, (1, -1)) * 7919
-        return 0.07 * super().forward(hashes % self.num_embeddings)  # most are seen only once
+        return rows_of(self, hashes[..., None] % self.num_embeddings, 0.07)  # most are seen once
 
 
 class SubwordEmbedding(nn.Embedding):
@@ -39,10 +57,15 @@ class SubwordEmbedding(nn.Embedding):
         self.register_buffer("traits", torch.zeros(vocab_size, _FEATURES, dtype=torch.int64))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return _SUBWORD_SCALE * super().forward(self.traits[ids].movedim(-1, 0)).sum(dim=0)
+        return rows_of(self, F.embedding(ids, self.traits), _SUBWORD_SCALE)
 
     def of_every_token(self) -> Tensor:
         return _SUBWORD_SCALE * F.embedding_bag(self.traits, self.weight, mode="sum")
+
+
+def token_rows(table: nn.Module, spelling: SubwordEmbedding | None, ids: Tensor) -> Tensor:
+    rows = rows_of(table, ids[..., None]) if table.sparse else F.embedding(ids, table.weight)
+    return rows if spelling is None else rows + spelling(ids)
 
 
 class Embedding(nn.Module):
@@ -69,13 +92,13 @@ class Embedding(nn.Module):
         )
 
     def look_up(self, ids: Tensor) -> Tensor:
-        x = self.tokens(ids) if self.spelling is None else self.tokens(ids) + self.spelling(ids)
+        x = token_rows(self.tokens, self.spelling, ids)
         if self._config.embedding_norm == "folded":
             return rms_norm(x, x.new_ones(x.shape[-1]), self._config.norm_eps)
         return x
 
     def forward(self, ids: Tensor, start: int = 0, segments: Tensor | None = None) -> Tensor:
-        x = look_up_unique(self.look_up, ids) if self.tokens.sparse else self.look_up(ids)
+        x = self.look_up(ids)
         if self.pairs is not None:
             x = x + self.pairs(ids)
         if self.positions is not None:

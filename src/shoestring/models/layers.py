@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoestring.kernels.build import serve
+from shoestring.kernels.branch import enter_branch, leave_branch
+from shoestring.kernels.build import serve, serve_product
 from shoestring.kernels.elementwise import GATES, Gate, Norm
 from shoestring.settings.architecture import Architecture
 
@@ -60,7 +61,36 @@ def make_norm(config: Architecture, width: int | None = None) -> nn.Module:
     return LayerNorm(width or config.width, config.norm_eps, bias=config.norm_bias)
 
 
-class FeedForward(nn.Module):
+class Branch(nn.Module):
+    """What a block adds to its input: a map in, some mixing, and a map out."""
+
+    out: Projection
+    mix: Callable[..., Tensor]
+    gate: str | None = None  # the activation, if the mixing is only a gate that has a kernel
+
+    @property
+    def entry(self) -> Projection:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, *context: object) -> Tensor:
+        return self.out(self.mix(self.entry(x), *context))
+
+    def fuses(self, x: Tensor, norm: nn.Module) -> bool:
+        """Are there kernels for its maps, with the norm before them and the sum after?"""
+        has_bias = any(getattr(each, "bias", None) is not None for each in (norm, self.entry, self.out))
+        return not has_bias and x.dtype == torch.float32 and serve_product(x, self.entry.weight)
+
+    def fused(self, x: Tensor, norm: nn.Module, dropout: nn.Dropout, *context: object) -> Tensor:
+        """x + dropout(self(norm(x)))"""
+        weight, eps = getattr(norm, "weight", None), getattr(norm, "eps", 0.0)
+        inner, x = enter_branch(x, self.entry.weight, weight, eps, isinstance(norm, LayerNorm))
+        inner = inner if self.gate else self.mix(inner, *context)
+        if dropout.training and dropout.p:
+            return x + dropout(leave_branch(inner, self.out.weight, self.gate, None))
+        return leave_branch(inner, self.out.weight, self.gate, x)
+
+
+class FeedForward(Branch):
     """W_out·act(W_up x) or, gated, W_out(act(W_gate x) ⊙ W_up x)"""
 
     def __init__(self, config: Architecture) -> None:
@@ -70,23 +100,28 @@ class FeedForward(nn.Module):
         self.up = Projection(config.width, *outputs, bias=bias)
         self.out = Projection(hidden, config.width, bias=bias, is_output=True)
         self._activation, self._gated = config.activation, config.gated
+        self.gate = config.activation if config.gated and config.activation in GATES else None
         self._outgrows_fp16 = config.design == "t5"  # flan-T5's output reaches 200,000
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def entry(self) -> Projection:
+        return self.up
+
+    def forward(self, x: Tensor, *_: object) -> Tensor:
         x = self.up(x)
         if self._outgrows_fp16 and x.dtype == torch.float16:
             with torch.autocast(x.device.type, enabled=False):
-                return self._down(x.float())
-        return self._down(x)
+                return self.out(self.mix(x.float()))
+        return self.out(self.mix(x))
 
-    def _down(self, x: Tensor) -> Tensor:
+    def mix(self, x: Tensor) -> Tensor:
         activation = ACTIVATIONS[self._activation]
         if not self._gated:
-            return self.out(activation(x))
-        if self._activation in GATES and serve(x):
-            return self.out(Gate.apply(x, self._activation))
+            return activation(x)
+        if self.gate and serve(x):
+            return Gate.apply(x, self.gate)
         gate, up = x.chunk(2, dim=-1)
-        return self.out(activation(gate) * up)
+        return activation(gate) * up
 
 
 class HeadTransform(nn.Module):

@@ -1,6 +1,7 @@
 """Cross-entropy over a large vocabulary: fused for training, and exact for evaluation."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoestring.devices import backend_of
-from shoestring.kernels.build import serve
-from shoestring.kernels.elementwise import softmax_errors, softmax_sums
+from shoestring.kernels.build import product_dtype, serve, serve_product
+from shoestring.kernels.elementwise import softmax_errors
+from shoestring.kernels.head import cross_entropy, softmax_sums
 from shoestring.models.pointer import PointerWeights
 
 _TINY = 1e-30
@@ -44,13 +46,13 @@ def summed_cross_entropy(
     `copied` is added to each target's probability. Each chunk's gradients are worked out at once,
     so no logits wait for the backward pass.
     """
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    dtype, is_fused = product_dtype(hidden), serve_product(hidden, head)
     if not head.is_cpu and (padding := -len(head) % _MULTIPLE):
         bias = F.pad(head.new_zeros(len(head)) if bias is None else bias, (0, padding), value=-1e4)
         head = F.pad(head, (0, 0, 0, padding))
-    with torch.autocast(device, enabled=False):
-        return _CrossEntropy.apply(hidden, head, targets, bias, copied, dtype, kernel)
+    work = cross_entropy if is_fused else partial(_in_chunks, kernel)
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _CrossEntropy.apply(hidden, head, bias, copied, targets, dtype, work)
 
 
 @torch.no_grad()
@@ -67,50 +69,61 @@ def _chunk_size(head: Tensor) -> int:
     return max(256, backend_of(head.device).logits_per_chunk // len(head) // 64 * 64)
 
 
+def _in_chunks(
+    kernel: Kernel,
+    hidden: Tensor,
+    head: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    copied: Tensor | None,
+    dtype: torch.dtype,
+    learns_bias: bool,
+) -> tuple[Tensor | None, ...]:
+    """As `kernels.head.cross_entropy`, with torch's products."""
+    all_losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    hidden_gradient, head_gradient = torch.empty_like(hidden), torch.zeros_like(head)
+    bias_gradient = head.new_zeros(len(head)) if learns_bias else None
+    hidden, head, size = hidden.to(dtype), head.to(dtype), _chunk_size(head)
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        logits, wanted = F.linear(hidden[chunk], head), targets[chunk]
+        for each in () if logits.is_cpu else (logits, wanted):
+            torch._dynamo.maybe_mark_dynamic(each, 0)  # so that one compiled kernel serves any chunk
+        losses, errors = kernel(logits, bias, wanted)
+        if copied is not None:
+            own = (-losses).exp() + _TINY
+            losses = -(own + copied[chunk]).log()
+            errors *= (own * losses.exp())[:, None]
+        all_losses[chunk], hidden_gradient[chunk] = losses, errors @ head
+        if dtype == head_gradient.dtype:
+            head_gradient.addmm_(errors.T, hidden[chunk])
+        else:
+            head_gradient += errors.T @ hidden[chunk]
+        if bias_gradient is not None:
+            bias_gradient += errors.sum(dim=0)
+    return all_losses, hidden_gradient, head_gradient, bias_gradient
+
+
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         head: Tensor,
-        targets: Tensor,
         bias: Tensor | None,
         copied: Tensor | None,
+        targets: Tensor,
         dtype: torch.dtype,
-        kernel: Kernel,
+        work: Callable[..., Any],
     ) -> Tensor:
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        hidden_gradient, head_gradient = torch.empty_like(hidden), torch.zeros_like(head)
-        bias_gradient = head.new_zeros(len(head)) if ctx.needs_input_grad[3] else None
-        copied_gradient = None if copied is None else torch.empty_like(copied)
-        hidden, head = hidden.to(dtype), head.to(dtype)
-        size = _chunk_size(head)
-        for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
-            logits, wanted = F.linear(hidden[chunk], head), targets[chunk]
-            for each in (logits, wanted):  # so that one compiled kernel serves any chunk
-                torch._dynamo.maybe_mark_dynamic(each, 0)
-            losses, errors = kernel(logits, bias, wanted)
-            if copied is not None and copied_gradient is not None:
-                own = (-losses).exp() + _TINY
-                either = own + copied[chunk]
-                losses, copied_gradient[chunk] = -either.log(), -1 / either
-                errors *= (own / either)[:, None]
-            loss += losses.sum()
-            hidden_gradient[chunk] = errors @ head
-            if dtype == head_gradient.dtype:
-                head_gradient.addmm_(errors.T, hidden[chunk])
-            else:
-                head_gradient += errors.T @ hidden[chunk]
-            if bias_gradient is not None:
-                bias_gradient += errors.sum(dim=0)
-        ctx.save_for_backward(hidden_gradient, head_gradient, bias_gradient, copied_gradient)
-        return loss
+        learns_bias = ctx.needs_input_grad[2]
+        losses, *gradients = work(hidden, head, bias, targets, copied, dtype, learns_bias)
+        ctx.save_for_backward(*gradients, None if copied is None else -losses.exp())
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, head, *others = (None if g is None else g * outer[0] for g in ctx.saved_tensors)
-        return hidden, head, None, *others, None, None
+        return *(None if g is None else g * outer[0] for g in ctx.saved_tensors), None, None, None
 
 
 @torch.no_grad()
@@ -123,17 +136,9 @@ def token_scores(
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether it was the likeliest."""
     bias = torch.zeros(len(head), device=head.device) if bias is None else bias.float()
-    size = max(256, (2**19 if head.is_cpu else 2**26) // max(1, len(hidden)) // 64 * 64)
-    wanted, most, total = torch.zeros(3, len(hidden), device=hidden.device)
-    most = most - torch.inf
-    for start in range(0, len(head), size):
-        logits, shift = F.linear(hidden, head[start : start + size]), bias[start : start + size]
-        places = (targets - start).clamp(0, len(shift) - 1)
-        wanted = wanted.where(targets < start, logits.gather(1, places[:, None])[:, 0])
-        top, part = _sums(logits, shift)
-        before, most = most, most.maximum(top)
-        total = total * (before - most).exp() + part * (top - most).exp()
-    wanted, log_total = wanted + bias[targets], most + total.log()
+    sums = softmax_sums if serve(hidden) else _softmax_sums
+    wanted, most, total = sums(hidden, head, bias, targets)
+    log_total = most + total.log()
     if copies is None:  # a flat row, where all ids tie, predicts nothing
         return log_total - wanted, (wanted == most) & (total < len(head))
     ids, weights = copies.by_id()
@@ -143,9 +148,16 @@ def token_scores(
     return copies.log_total() - own, own.exp() > 0.9999 * best
 
 
-def _sums(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    if serve(logits):
-        return softmax_sums(logits, bias)
-    logits = logits + bias
-    most = logits.amax(dim=1)
-    return most, (logits - most[:, None]).exp().sum(dim=1)
+def _softmax_sums(hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    """As `kernels.head.softmax_sums`, with torch's products."""
+    size = max(256, (2**19 if head.is_cpu else 2**26) // max(1, len(hidden)) // 64 * 64)
+    wanted, most, total = torch.zeros(3, len(hidden), device=hidden.device)
+    most = most - torch.inf
+    for start in range(0, len(head), size):
+        logits = F.linear(hidden, head[start : start + size]).float()
+        logits = logits if bias is None else logits + bias[start : start + size]
+        places = (targets - start).clamp(0, logits.shape[1] - 1)
+        wanted = wanted.where(targets < start, logits.gather(1, places[:, None])[:, 0])
+        before, most = most, most.maximum(logits.amax(dim=1))
+        total = total * (before - most).exp() + (logits - most[:, None]).exp().sum(dim=1)
+    return torch.stack([wanted, most, total])

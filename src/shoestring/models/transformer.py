@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shoestring.models.attention import KeyValueCache
 from shoestring.models.base import Model, TokenScorer, TokenStates, at_places
 from shoestring.models.blocks import Stack
-from shoestring.models.embedding import Embedding, SubwordEmbedding, look_up_unique
+from shoestring.models.embedding import Embedding, SubwordEmbedding, token_rows
 from shoestring.models.layers import Head, HeadTransform, Projection
 from shoestring.models.loss import losses_and_errors, token_scores
 from shoestring.models.pointer import Pointer, PointerWeights
@@ -62,15 +62,7 @@ class Transformer(Model):
         return self._head_table.weight + self.head_spelling.of_every_token()
 
     def head_rows(self, ids: Tensor) -> Tensor:
-        return (
-            look_up_unique(self._head_rows, ids)
-            if self._head_table.sparse
-            else self._head_rows(ids)
-        )
-
-    def _head_rows(self, ids: Tensor) -> Tensor:
-        rows = F.embedding(ids, self._head_table.weight, sparse=self._head_table.sparse)
-        return rows if self.head_spelling is None else rows + self.head_spelling(ids)
+        return token_rows(self._head_table, self.head_spelling, ids)
 
     @property
     def _head_table(self) -> nn.Embedding | Head:
