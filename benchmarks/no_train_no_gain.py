@@ -11,21 +11,24 @@ from matplotlib.figure import Figure
 
 import shoestring
 
-SIZE = {"model.width": 64, "model.layers": 4, "data.vocab_size": 4096, "data.length": 64}
+BUDGET = "20s"
+SIZE = {
+    "model.width": 64,
+    "model.layers": 4,
+    "data.vocab_size": 8192,
+    "data.length": 64,
+    "batch.size": 32,
+}
 STUDIES = {
-    "t5": {
+    "encoder": {
         "baseline": {},
         "stacking": {"depth.policy": "stack"},
         "dropping": {"depth.policy": "drop"},
-        "Lion": {"optimizer.name": "lion"},
-        "Sophia": {"optimizer.name": "sophia"},
-        "Muon": {"optimizer.name": "muon"},
-    },
-    "crammed-bert": {
-        "baseline": {},
         "selective backprop": {"selection.policy": "backprop"},
         "RHO-loss": {"selection.policy": "rho"},
     },
+    # Under AdamW, an encoder would not yet have left the unigram loss.
+    "gpt": {name: {"optimizer.name": name.lower()} for name in ("AdamW", "Lion", "Sophia", "Muon")},
 }
 
 
@@ -37,7 +40,7 @@ def draw(summaries: dict[str, dict], path: Path) -> None:
                 row["scores"], [row["name"]] * len(row["scores"]), "o", color="#0072b2", alpha=0.6
             )
         axes.axvline(summary["variants"][0]["mean"], color="grey", linewidth=0.8)
-        axes.set(title=recipe, xlabel="held-out loss of each seed")
+        axes.set(title=recipe, xlabel=f"held-out {summary['metric']} of each seed")
         axes.invert_yaxis()
     figure.savefig(path, dpi=100)
 
@@ -52,13 +55,14 @@ if __name__ == "__main__":
     out.mkdir(exist_ok=True)
     for recipe in STUDIES:
         if not (out / f"{recipe}.json").exists():
-            shoestring.calibrate(out / f"{recipe}.json", "60s", recipe=recipe, settings=SIZE)
+            shoestring.calibrate(out / f"{recipe}.json", BUDGET, recipe=recipe, settings=SIZE)
     summaries = {
         recipe: shoestring.compare(
             books / "train-*",
-            "60s",
+            BUDGET,
             out=out / recipe,
             variants=variants,
+            search=3,
             valid=books / "valid.jsonl.gz",
             prices=out / f"{recipe}.json",
             settings={"eval.every": None},
