@@ -1,5 +1,6 @@
 """The program: its commands, and the way that every failure ends."""
 
+import gc
 import io
 import logging
 import signal
@@ -79,6 +80,7 @@ def run_as_process(early_signals: list[int]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every console can show every character
+    gc.set_threshold(100_000)  # by default, collecting takes a third of the time to import torch
     words, control, numbers = sys.argv[1:], Control(), stop_signals()
     leaving = ExitOnSignal(control)
     sys.unraisablehook = leaving.note_unraisable
@@ -92,6 +94,7 @@ def run_as_process(early_signals: list[int]) -> int:
         finally:
             for number in numbers:
                 signal.signal(number, signal.SIG_IGN)  # nothing may change the exit status now
+            gc.freeze()  # or Python would search every object once more on its way out
     except Signalled as error:
         return _interrupted(error.args[0], words)
 

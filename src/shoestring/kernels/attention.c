@@ -55,6 +55,12 @@ INLINE Size offset_of(const Job *job, const Part *part, Size task) {
     return row * part->length * part->stride + part->first_channel + head * job->width;
 }
 
+// A head's share of the part's row, with all its channels. Over the heads, these cover the row.
+static Span share_of(const Job *job, const Part *part, const Element *array, Size task) {
+    Size elements = part->length * part->stride / job->heads;
+    return (Span){array + task * elements, elements * sizeof(Element)};
+}
+
 INLINE void turn(const Job *job, Size pairs, Size position, float sign, float *x) {
     VECTORISED EACH(i, pairs) {
         float cos = job->cos[position * pairs + i], sin = sign * job->sin[position * pairs + i];
@@ -140,9 +146,11 @@ static Block weigh(const Job *job, Block block, Size first, const Held *queries,
             most[query] = score > most[query] ? score : most[query];
         }
     }
-    EACH(key, block.keys) VECTORISED EACH(query, BLOCK) {
-        float *weight = ROW(block.weights, key) + query;
-        total[query] += *weight = exponential(scale * (*weight - most[query]));
+    EACH(key, block.keys) {
+        float *weights = ROW(block.weights, key);
+        VECTORISED EACH(query, BLOCK)
+            weights[query] = exponential(scale * (weights[query] - most[query]));
+        VECTORISED EACH(query, BLOCK) total[query] += weights[query];
     }
     EACH(query, BLOCK) total[query] = 1 / total[query];
     EACH(key, block.keys) {
@@ -161,6 +169,7 @@ void attend(Thread *thread, const Job *job) {
     Floats mixed = new_floats(thread, BLOCK, width);
     OWN(task, job->rows * job->heads) {
         hold(job, &queries, task), hold(job, &keys, task), hold(job, &values, task);
+        EXPECT(share_of(job, &job->keys, job->keys.data, task + job->heads));
         Packed packed_values = packed(values.space, values.ready, length, width);
         Element *out = job->mixed.data + offset_of(job, &job->mixed, block.task = task);
         for (Size first = 0; first < job->queries.length; first += BLOCK) {
@@ -208,6 +217,9 @@ void attend_back(Thread *thread, const Job *job) {
     float *dbias = job->dbiases ? job->dbiases + thread->number * job->bias_size : NULL;
     OWN(task, job->rows * job->heads) {
         EACH(i, 4) hold(job, held + i, block.task = task);
+        EXPECT(share_of(job, &job->keys, job->keys.data, task + job->heads),
+               share_of(job, &job->mixed, job->mixed.data, task + job->heads),
+               share_of(job, &job->keys, job->keys.gradient, task + job->heads));
         Packed packed_keys = packed(keys->space, keys->ready, length, width);
         for (Size first = 0; first < job->queries.length; first += BLOCK) {
             block = weigh(job, block, first, queries, keys);

@@ -25,6 +25,13 @@ typedef struct {
 
 INLINE Size x_width(const Job *job) { return job->activation ? 2 * job->inputs : job->inputs; }
 
+// A chunk of tokens, in an array that is laid out as x is, or as y is.
+static Span chunk_of(const Job *job, const void *array, int is_like_x, Size first) {
+    Size bytes = is_like_x == job->is_leaving ? sizeof(Element) : sizeof(float);
+    bytes *= is_like_x ? x_width(job) : job->outputs;
+    return (Span){array ? (const char *)array + first * bytes : NULL, CHUNK * bytes};
+}
+
 INLINE void add(float *to, const float *x, const float *if_any, Size at, Size width) {
     if (if_any) VECTORISED EACH(i, width) to[at + i] = x[i] + if_any[at + i];
     else memcpy(to + at, x, width * sizeof(float));
@@ -68,6 +75,8 @@ void branch_end(Thread *thread, const Job *job) {
     float *spare = take(thread, inputs * sizeof(float));
     OWN_CHUNKS(first, count, job->tokens, CHUNK) {
         EACH(i, count) read_input(job, first + i, ROW(x, i), spare);
+        EXPECT(chunk_of(job, job->y, 0, first), chunk_of(job, job->residual, 0, first),
+               chunk_of(job, job->x, 1, first + CHUNK));
         product(y, SET, as_is(x), weight, count, inputs, outputs);
         EACH(i, count) {
             Size at = (first + i) * outputs;
@@ -91,6 +100,8 @@ void branch_end_back(Thread *thread, const Job *job) {
             if (job->is_leaving) narrow(ROW(dy, i), (float *)job->y + at, outputs);
             else memcpy(ROW(dy, i), (Element *)job->y + at, outputs * sizeof(Element));
         }
+        EXPECT(chunk_of(job, job->x, 1, first), chunk_of(job, job->residual, 1, first),
+               chunk_of(job, job->dx, 1, first), chunk_of(job, job->y, 0, first + CHUNK));
         product(dx, SET, as_is(dy), weight, count, outputs, inputs);
         EACH(i, count) read_input_back(job, first + i, ROW(x, i), ROW(dx, i), dnorm, spare);
         product(dweight, ADD, transposed(packed(dy_space, dy, count, outputs)),

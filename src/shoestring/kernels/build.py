@@ -55,14 +55,14 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
-def serve_product(x: Tensor, weight: Tensor) -> bool:
+def serve_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> bool:
     """Is x·weightᵀ better done by a kernel, along with its neighbours, than by torch?"""
     return (
         serve(x)
         and x.numel() >= _FEWEST_TOKENS * x.shape[-1]
         and weight.dtype == torch.float32
         and weight.numel() <= _MOST_WEIGHTS
-        and available(dtype := product_dtype(x))
+        and available(dtype := dtype or product_dtype(x))
         and not _has_matrix_unit(dtype)
     )
 
@@ -95,6 +95,12 @@ def per_thread(like: Tensor | None, zeroed: bool = True) -> Tensor | None:
 
 def summed(parts: Tensor | None) -> Tensor | None:
     return None if parts is None else parts[0] if len(parts) == 1 else parts.sum(dim=0)
+
+
+def require_among(ids: Tensor, rows: int) -> None:
+    lowest, highest = ids.aminmax()
+    if lowest < 0 or highest >= rows:
+        raise IndexError(f"An id is not among the {rows} rows of its table.")
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int64
 
-from shoestring.kernels.build import call, per_thread, summed
+from shoestring.kernels.build import call, per_thread, require_among, summed
 
 GATES = {"silu": 1, "gelu": 2, "gelu_new": 3, "gelu_pytorch_tanh": 3}
 
@@ -87,9 +87,3 @@ def softmax_errors(logits: Tensor, bias: Tensor | None, targets: Tensor) -> tupl
         (losses, float32, (rows,)),
     )
     return losses, logits
-
-
-def require_among(targets: Tensor, ids: int) -> None:
-    lowest, highest = targets.aminmax()
-    if lowest < 0 or highest >= ids:
-        raise IndexError(f"A target is not among the {ids} rows of the head.")

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, float32, int64
 
-from shoestring.kernels.build import Field, call, per_thread, summed
-from shoestring.kernels.elementwise import require_among
+from shoestring.kernels.build import Field, call, per_thread, require_among, summed
 
 
 def cross_entropy(

@@ -88,14 +88,30 @@ INLINE Vector multiply_add(Vector sum, Words a, Words b) {
 #endif
 }
 
+static _Thread_local Spans expected;
+enum { FETCHED = 32 };  // bytes, for each step of a tile
+
+void expect(Spans next) { expected = next; }
+
+INLINE const char *next_to_fetch(Spans *left, Size bytes, const void *otherwise) {
+    for (Span *span = left->spans; span < left->spans + MOST_SPANS; span++)
+        if (span->start && span->bytes > 0) {
+            span->start = (const char *)span->start + bytes, span->bytes -= bytes;
+            return (const char *)span->start - bytes;
+        }
+    return otherwise;
+}
+
 // Its sums stay in registers.
-INLINE void tile(int vectors, Floats c, Effect effect, Left a, Packed b, Size words) {
+INLINE void tile(int vectors, Floats c, Effect effect, Left a, Packed b, Size words,
+                 const char *fetch) {
     Vector sums[TILE_ROWS][3];
     UNROLLED EACH(i, TILE_ROWS) UNROLLED EACH(j, vectors) sums[i][j] = (Vector){0};
     do {
         UNROLLED EACH(i, TILE_ROWS) UNROLLED EACH(j, vectors)
             sums[i][j] = multiply_add(sums[i][j], (Words){0} + a.at[i * a.row], ((Words *)b.at)[j]);
-        a.at += a.step, b.at += b.stride;
+        __builtin_prefetch(fetch, 0, 2);
+        a.at += a.step, b.at += b.stride, fetch += FETCHED;
     } while (--words);
     UNROLLED EACH(i, TILE_ROWS) UNROLLED EACH(j, vectors) {
         Vector *out = (Vector *)ROW(c, i) + j;
@@ -106,6 +122,7 @@ INLINE void tile(int vectors, Floats c, Effect effect, Left a, Packed b, Size wo
 
 void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, Size columns) {
     Size words = words_for(depth);
+    Spans *spans = &expected;
     for (Size j = 0, vectors; j < columns; j += vectors * LANES) {
         Size left = rounded_up(columns - j, LANES) / LANES;
         vectors = left == 4 ? 2 : smaller(left, 3);
@@ -113,9 +130,10 @@ void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, S
             Floats corner = {ROW(c, i) + j, c.stride};
             Left some = {a.at + i * a.row, a.row, a.step};
             Packed strip = {b.at + j, b.stride};
-            if (vectors == 3) tile(3, corner, effect, some, strip, words);
-            else if (vectors == 2) tile(2, corner, effect, some, strip, words);
-            else tile(1, corner, effect, some, strip, words);
+            const char *fetch = next_to_fetch(spans, words * FETCHED, a.at);
+            if (vectors == 3) tile(3, corner, effect, some, strip, words, fetch);
+            else if (vectors == 2) tile(2, corner, effect, some, strip, words, fetch);
+            else tile(1, corner, effect, some, strip, words, fetch);
         }
     }
 }

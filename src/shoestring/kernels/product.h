@@ -29,3 +29,10 @@ INLINE Left transposed(Packed a) { return (Left){a.at, 1, a.stride}; }
 // C = A·B, or C += A·B.
 typedef enum { SET, ADD } Effect;
 void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, Size columns);
+
+// Memory is slower than the products, so the next ones fetch these spans as they go, in order.
+typedef struct { const void *start; Size bytes; } Span;
+enum { MOST_SPANS = 4 };
+typedef struct { Span spans[MOST_SPANS]; } Spans;
+void expect(Spans next);
+#define EXPECT(...) expect((Spans){{__VA_ARGS__}})

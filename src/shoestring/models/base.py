@@ -1,6 +1,7 @@
 """What objectives, tasks and commands ask of a model, whoever wrote its layers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -64,6 +65,10 @@ class Model(nn.Module):
 
     def use_sparse_gradients(self) -> None:
         """Where the model can."""
+
+    def unchanging(self) -> AbstractContextManager[None]:
+        """Inside, no weight changes, so what follows from the weights alone may be kept."""
+        return nullcontext()
 
     def hidden(
         self, ids: Tensor, attention_mask: Tensor | None = None, segments: Tensor | None = None

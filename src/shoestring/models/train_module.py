@@ -1,7 +1,7 @@
 """What the loop trains: a model with its loss. Each objective and each task is one."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -71,11 +71,14 @@ class TrainModule(nn.Module):
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Afterwards each submodule is in the mode that it had."""
+    """Inside, no weight may change. Afterwards each submodule is in the mode that it had."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        yield
+        with ExitStack() as stack:
+            for each in (each for each in modes if isinstance(each, Model)):
+                stack.enter_context(each.unchanging())
+            yield
     finally:
         for module, training in modes.items():
             module.training = training

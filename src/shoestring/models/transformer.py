@@ -1,6 +1,7 @@
 """Our model, of every family: an embedding, one stack or two, and heads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -50,6 +51,7 @@ class Transformer(Model):
         self.pooler = Projection(width, width, bias=True) if config.pooler else None
         self.order = Projection(width, 2, bias=True) if config.order_head else None
         self.losses_and_errors = losses_and_errors  # here, so that it can be compiled
+        self._kept: dict[str, Tensor] | None = None
         self.classifier = None
         if config.labels:
             has_bias = config.tags_tokens or not config.causal
@@ -59,7 +61,18 @@ class Transformer(Model):
     def head_weight(self) -> Tensor:
         if self.head_spelling is None:
             return self._head_table.weight
-        return self._head_table.weight + self.head_spelling.of_every_token()
+        kept = {} if self._kept is None or torch.is_grad_enabled() else self._kept
+        if "head" not in kept:
+            kept["head"] = self._head_table.weight + self.head_spelling.of_every_token()
+        return kept["head"]
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        outer, self._kept = self._kept, {}
+        try:
+            yield
+        finally:
+            self._kept = outer
 
     def head_rows(self, ids: Tensor) -> Tensor:
         return token_rows(self._head_table, self.head_spelling, ids)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shoestring.kernels.build import serve_product
+from shoestring.kernels.optimizers import orthogonalised
 from shoestring.optim.base import OptimizerSpec
 from shoestring.optim.groups import Group
 from shoestring.protocols import Region
@@ -93,6 +95,9 @@ class Muon(torch.optim.Optimizer):
 
     def orthogonalised(self, directions: Tensor) -> Tensor:
         """Of matrices that may be wide or tall."""
+        is_shared_out = directions.is_cpu and 2 * len(directions) >= torch.get_num_threads()
+        if is_shared_out and serve_product(directions, directions[0], self._dtype):
+            return orthogonalised(directions, _ROUNDS[self._rounds], self._dtype)
         x, is_tall = directions.to(self._dtype), directions.shape[1] > directions.shape[2]
         x = orthogonalise(x.mT.contiguous() if is_tall else x, self._rounds)
         return (x.mT if is_tall else x).contiguous().to(directions.dtype)

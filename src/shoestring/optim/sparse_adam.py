@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoestring.kernels.build import serve
+from shoestring.kernels.optimizers import sparse_adam
 from shoestring.optim.base import PerMatrixOptimizer, State
 from shoestring.optim.groups import Group
 
@@ -32,16 +34,18 @@ class SparseAdam(PerMatrixOptimizer):
             weight.mul_(state["kept"])
             state["kept"] = 1.0
         beta2, rows = group["beta2"], None
+        square, correction = state["square"].mul_(beta2), 1 - beta2 ** state["step"]
         if gradient.is_sparse:
             gradient = gradient.coalesce()
             rows, gradient = gradient.indices()[0], gradient.values()
-        square = state["square"].mul_(beta2)
+            if serve(gradient):
+                constants = beta2, correction, group["lr"], group["eps"]
+                sparse_adam(weight, square, rows, gradient, *constants)
+                return
         fresh = torch.linalg.vector_norm(gradient, dim=1, keepdim=True).square_()
         fresh *= (1 - beta2) / weight.shape[1]
         square = square.add_(fresh) if rows is None else square.index_add_(0, rows, fresh)[rows]
-        step = gradient * (
-            -group["lr"] / ((square / (1 - beta2 ** state["step"])).sqrt() + group["eps"])
-        )
+        step = gradient * (-group["lr"] / ((square / correction).sqrt() + group["eps"]))
         if rows is None:
             weight.add_(step)
         else:

@@ -253,7 +253,8 @@ def _batch(
     size = chosen.get("batch.size", size)
     # For a CPU. Activations take about 64 bytes per token, channel and layer: keep them under 4 GB.
     fitting = 2**26 / (chosen["model.width"] * chosen["model.layers"])
-    most_rows = max(1, int(min(fitting, 2**12)) // length)
+    # Sparse gradients are slow to accumulate, and dense ones gain from a pass that fits the cache.
+    most_rows = max(1, int(min(fitting, 2**14 if asked.optimizer.tables == "rows" else 2**12)) // length)
     # Sampling pays while a group leaves most of the vocabulary out.
     targets = size * length * needs.target_share
     group = targets if resources.accelerators else min(targets, max(1024, targets / 8))
