@@ -3,9 +3,10 @@
 import logging
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import chain, pairwise
+from itertools import chain, count, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,10 +103,10 @@ def _counts(folder: Path, train: Split, tokenizer: Tokenizer, workers: Workers) 
     counts = np.zeros((len(train) or 1, tokenizer.size), dtype="<i8")
     offsets = np.memmap(folder / "train-offsets.bin", "<i8", mode="r")
     bounds = offsets[np.cumsum([0, *map(len, train.values())])].tolist()
-    count = partial(_count, folder / "train.bin", _dtype(tokenizer), tokenizer.size)
+    counted = partial(_count, folder / "train.bin", _dtype(tokenizer), tokenizer.size)
     for source, (first, last) in enumerate(pairwise(bounds)):
         counts[source] = sum(
-            workers.map(count, pairwise([*range(first, last, _COUNTED_IDS), last]))
+            workers.map(counted, pairwise([*range(first, last, _COUNTED_IDS), last]))
         )
     return counts
 
@@ -194,23 +195,41 @@ class WordCache:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._known: dict[str, bytes] = {}  # the ids of a space and the word after it
+        self._forget()
 
     def encode_all(self, texts: Sequence[str]) -> list[Sequence[int]]:
-        known = self._known
-        if len(known) > _MOST_WORDS:
-            known.clear()
-        split = [self._words(text) for text in texts]
-        new = set().union(*(words for _, words in split)).difference(known)
-        known.update(self._in_one_go([word for word in new if word and not word[-1].isspace()]))
-        left = [*new.difference(known)]
-        alone = self._tokenizer.encode_all([f" {word}" for word in left])
-        known.update(zip(left, (array("I", ids).tobytes() for ids in alone), strict=True))
+        if len(self._numbers) > _MOST_WORDS:
+            self._forget()
+        split, known = [self._words(text) for text in texts], len(self._numbers)
+        number_of = self._numbers.__getitem__
+        numbers = [np.fromiter(map(number_of, words), np.int64, len(words)) for _, words in split]
+        self._learn([*islice(reversed(self._numbers), len(self._numbers) - known)][::-1])
         firsts = self._tokenizer.encode_all([first for first, _ in split])
         return [
-            array("I", first) + array("I", b"".join(map(known.__getitem__, words)))
-            for first, (_, words) in zip(firsts, split, strict=True)
+            array("I", first) + array("I", self._ids_of(some).tobytes() if len(some) else b"")
+            for first, some in zip(firsts, numbers, strict=True)
         ]
+
+    def _forget(self) -> None:
+        self._numbers = defaultdict[str, int](count().__next__)  # in order of appearance
+        # Between its bounds are the ids of a space and the word after it.
+        self._ids, self._bounds = array("I"), array("q", [0])
+
+    def _learn(self, words: Sequence[str]) -> None:
+        found = dict(self._in_one_go([word for word in words if word and not word[-1].isspace()]))
+        left = [word for word in words if word not in found]
+        alone = self._tokenizer.encode_all([f" {word}" for word in left])
+        found.update(zip(left, (array("I", ids).tobytes() for ids in alone), strict=True))
+        for word in words:
+            self._ids.frombytes(found[word])
+            self._bounds.append(len(self._ids))
+
+    def _ids_of(self, numbers: np.ndarray) -> np.ndarray:
+        bounds = np.asarray(self._bounds)
+        ends = bounds[numbers + 1]
+        sizes = ends - bounds[numbers]
+        places = np.repeat(ends - sizes.cumsum(), sizes)
+        return np.asarray(self._ids)[places + np.arange(len(places))]
 
     def _in_one_go(self, words: Sequence[str]) -> Iterable[tuple[str, bytes]]:
         """Twice as fast as one by one. It gives nothing if the ids do not show every space."""

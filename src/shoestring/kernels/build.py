@@ -8,6 +8,7 @@ import shlex
 import struct
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -31,6 +32,7 @@ _THREADS = ("-fopenmp", "-fopenmp-simd")  # the second is for a compiler without
 # Not -march=native: machines that share a cache folder may have different processors.
 _VECTORS = {"AVX2": "-mavx2 -mfma", "AVX512": "-march=skylake-avx512 -mprefer-vector-width=512"}
 _ELEMENTS = {torch.float32: "", torch.bfloat16: "-DBFLOAT16"}
+_BUILDING = {dtype: threading.Lock() for dtype in _ELEMENTS}
 _FEWEST_TOKENS = 64  # that repay packing a weight
 _MOST_WEIGHTS = 2**21  # in a matrix, of which each thread keeps a copy and a gradient
 
@@ -46,8 +48,16 @@ def serve(x: Tensor) -> bool:
 
 
 def available(dtype: torch.dtype) -> bool:
-    is_wanted = os.environ.get("SHOESTRING_KERNELS") != "0"
-    return is_wanted and dtype in _ELEMENTS and _library(dtype) is not None
+    if os.environ.get("SHOESTRING_KERNELS") == "0" or dtype not in _ELEMENTS:
+        return False
+    with _BUILDING[dtype]:
+        return _library(dtype) is not None
+
+
+def start_building(dtype: torch.dtype) -> None:
+    """In the background: those for training in `dtype`, and those for scoring."""
+    for each in {dtype, torch.float32}:
+        threading.Thread(target=available, args=[each], name="kernels").start()
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -76,7 +86,7 @@ def _has_matrix_unit(dtype: torch.dtype) -> bool:
 
 def call(name: str, dtype: torch.dtype, *job: Field) -> None:
     """`dtype` is that of an Element. `job` gives the fields of the kernel's structure, in order."""
-    if dtype not in _ELEMENTS or (library := _library(dtype)) is None:
+    if not available(dtype) or (library := _library(dtype)) is None:
         raise TypeError(f"There are no kernels for {dtype}.")
     values = [_address(*field) if isinstance(field, tuple) else field for field in job]
     layout = "".join("d" if isinstance(value, float) else "q" for value in values)

@@ -3,8 +3,11 @@
 import re
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain, starmap
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -112,11 +115,16 @@ class Embedding(nn.Module):
 
 def assign_subwords(module: nn.Module, token_strings: Sequence[str]) -> None:
     """Give each token its rows, in every such table of the module."""
-    hashes = torch.tensor(
-        [[zlib.crc32(t.encode()) for t in _features(*each)] for each in enumerate(token_strings)]
-    )
+    hashes = _hashes(tuple(token_strings))
     for table in _tables(module):
         table.traits[: len(hashes)] = hashes % table.num_embeddings
+
+
+@lru_cache(maxsize=1)  # each size that is timed has the same tokens
+def _hashes(tokens: tuple[str, ...]) -> Tensor:
+    features = chain.from_iterable(starmap(_features, enumerate(tokens)))
+    hashes = np.fromiter(map(zlib.crc32, map(str.encode, features)), np.int64)
+    return torch.from_numpy(hashes).view(-1, _FEATURES)
 
 
 def _features(rank: int, token: str) -> tuple[str, ...]:

@@ -38,12 +38,11 @@ class SamplingConfig:
     def probabilities(self, logits: Tensor) -> Tensor:
         if self.temperature == 0:
             return torch.zeros_like(logits).scatter(0, logits.argmax(), 1.0)
-        ranked, ids = logits.sort(descending=True, stable=True)
-        ranked = ranked[: self.top_k or None]
+        ranked, ids = logits.topk(min(self.top_k or len(logits), len(logits)))
         chances = ((ranked - ranked[0]) / max(self.temperature, 1e-30)).softmax(dim=0)
         likelier = chances.cumsum(dim=0) - chances
         chances = chances * (likelier < self.top_p)
-        return torch.zeros_like(logits).scatter(0, ids[: len(chances)], chances / chances.sum())
+        return torch.zeros_like(logits).scatter(0, ids, chances / chances.sum())
 
     def sampler(self, banned: Sequence[int]) -> Callable[[Tensor], int]:
         generator = torch.Generator().manual_seed(self.seed)

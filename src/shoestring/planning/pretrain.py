@@ -11,7 +11,7 @@ from shoestring.checkpoint.load_model import parameters_of, require_token_head
 from shoestring.data.sampler import require_rows, training_rows
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
-from shoestring.kernels.build import available
+from shoestring.kernels.build import available, start_building
 from shoestring.objectives.base import objective_spec, text_tokens, with_heads_of
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.cards import card_of, share_of_peak
@@ -192,6 +192,8 @@ def measured(hardware: Hardware, request: Request, resources: Resources) -> Reso
             device_bytes=hardware.free_memory(),
             precision=hardware.precision,
         )
+    else:
+        start_building(hardware.dtype)
     timed = request.settings.required_budget().unit == "seconds"
     return _with_speed(request, resources, hardware) if timed else resources
 

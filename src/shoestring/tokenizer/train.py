@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tokenizers
@@ -16,11 +16,13 @@ log = logging.getLogger(__name__)
 
 _RESERVED = [END_OF_TEXT, PAD, "[MASK]", "[SEP]"]
 _LONGEST_TOKEN = 64  # bytes
+_SMALL_SAMPLE, _OFTEN = 16_000_000, 4  # bytes; times that a word occurs
+_SPACE_AFTER_WORD = re.compile(r"(?<=\S) ")
 
 
 def sample_bytes(kind: str, vocab_size: int) -> int:
     """How much text to train on. Unigram training is by far the slowest."""
-    return max(16_000_000, 1000 * vocab_size) // (4 if kind == "unigram" else 1)
+    return max(_SMALL_SAMPLE, 500 * vocab_size) // (4 if kind == "unigram" else 1)
 
 
 def train_tokenizer(
@@ -49,6 +51,8 @@ def train_tokenizer(
         if kind == "unigram"
         else trainers.BpeTrainer(**common, min_frequency=2, max_token_length=_LONGEST_TOKEN)
     )
+    if sample_bytes(kind, vocab_size) > _SMALL_SAMPLE and kind != "unigram":
+        texts = _thinned(texts)
     # Merging is quadratic in the length of a word, and some text has no spaces.
     backend.train_from_iterator((piece for text in texts for piece in pieces(text, 1024)), trainer)
     if kind == "wordpiece":
@@ -57,6 +61,20 @@ def train_tokenizer(
             backend.get_vocab(), unk_token=PAD, continuing_subword_prefix=""
         )
     return Tokenizer(backend)
+
+
+def _thinned(texts: Iterable[str]) -> Iterator[str]:
+    """With a word's count cut to about its square root, which makes training twice as fast.
+
+    A large vocabulary gives every frequent word an entry anyway, and the rare ones decide the rest.
+    """
+    counts = Counter[str]()
+    for text in texts:
+        first, *words = _SPACE_AFTER_WORD.split(text) if "  " in text else text.split(" ")
+        counts.update(words)
+        yield first
+    kept = [f" {word}" * min(n, round((_OFTEN * n) ** 0.5)) for word, n in counts.items()]
+    yield from ("".join(kept[first : first + 256]) for first in range(0, len(kept), 256))
 
 
 def warn_of_deletions(texts: Iterable[str]) -> None:
