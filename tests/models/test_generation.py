@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from support import ALICE, randomise, stock_model, tiny_settings, train_tiny
+from support import ALICE, randomise, stock_model, tiny_settings, tokenized, train_tiny
 
 import shoestring
 from shoestring.hub.folder import load_model, save_model
@@ -126,3 +126,16 @@ def test_the_model_follows_the_real_vocabulary():
     }
     assert len(drawn) > 100
     assert drawn & set(tokenizer.special_ids) <= {tokenizer.end_id}
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_an_exported_gpt_max_reads_each_token_once_and_writes_the_same(beams, corpus):
+    save_model(Path("max"), random_model("gpt-max"), tokenized([str(corpus)]).tokenizer)
+    model, lengths = stock_model("max", "decoder"), []
+    model.model.embed_tokens.register_forward_hook(lambda _, x, y: lengths.append(y.shape[1]))
+    ids = torch.tensor([[0, 0, 30, 31, 30], [40, 41, 42, 41, 44]])
+    asked = {"attention_mask": (ids > 0).long(), "max_new_tokens": 6, "num_beams": beams}
+    asked |= {"output_logits": True, "return_dict_in_generate": True}
+    cached, plain = model.generate(ids, **asked), model.generate(ids, use_cache=False, **asked)
+    assert lengths == [5, 1, 1, 1, 1, 1, 5, 6, 7, 8, 9, 10]
+    torch.testing.assert_close(cached.logits, plain.logits, atol=1e-4, rtol=0)

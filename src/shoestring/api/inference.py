@@ -127,7 +127,8 @@ def generate(
     """
     request = to_request((), None, None, settings)
     _require_sampling(max_tokens, temperature, top_k, top_p, seed)
-    from shoestring.inference.generate import generate_text, open_for_writing, sampling_for
+    from shoestring.inference.generate import generate_text, open_for_writing, sampling_for, without_gaps
+    from shoestring.tokenizer.characters import warn_of_unseen
 
     network, tokenizer = open_for_writing(os.fspath(model), request, "generate")
     if network.config.decoder_layers and max_tokens > _LONGEST_ANSWER:
@@ -135,6 +136,7 @@ def generate(
     usual = network.config.family_spec.temperature
     given = None if top_k == 50 else top_k, None if top_p == 1 else top_p
     sampling = sampling_for(network.config, usual, temperature, *given, seed)
+    warn_of_unseen(network.config, [without_gaps(prompt, network.config)], "the prompt")
     return generate_text(network, tokenizer, prompt, max_tokens, sampling)
 
 

@@ -12,6 +12,7 @@ from shoestring.tokenizer.tokenizer import read_backend
 from shoestring.utils.files import read_json
 
 TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
+CHARACTERS = "training_characters"  # in tokenizer_config.json
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # The other keys of tokenizer_config.json only say how to build what tokenizer.json holds.
 _TOKENIZER_KEYS = ("_token", "_special_tokens", "_side", "clean_up_tokenization_spaces")
@@ -37,6 +38,8 @@ def with_conventions(config: Architecture, folder: Path) -> Architecture:
             config = replace(config, start_id=int(single[0]) if single[0].isdigit() else None)
         elif config.stock and single[1:]:
             found["framing"] = [single, pair]
+    if isinstance(characters := tokens.get(CHARACTERS), list):
+        found["characters"] = "".join(map(str, characters))
     return replace(config, conventions=found or None)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from shoestring.hub.conventions import TEMPLATE_FILE
+from shoestring.hub.conventions import CHARACTERS, TEMPLATE_FILE
 from shoestring.settings.architecture import Architecture, Conventions
 from shoestring.tokenizer.special_tokens import (
     Vocabulary,
@@ -32,6 +32,8 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) ->
         # As in training, text never becomes a control id. But masks and turns have to be typed.
         is_plain = config.causal and not config.chat_template
         tokens |= {"end_token": tokenizer.end_token, "split_special_tokens": is_plain}
+    if config.characters:
+        tokens[CHARACTERS] = [config.characters]  # a list, which is never taken for a path
     write_json(
         folder / "tokenizer_config.json",
         {

@@ -20,6 +20,7 @@ from shoestring.planning.published import objective_for, rows_per_pass
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
+from shoestring.tokenizer.characters import decoded, warn_of_unseen
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.global_state import configure_process
@@ -45,6 +46,7 @@ def score_text(model: Model, tokenizer: Tokenizer, request: Request) -> Scores:
         raise InputError(f"Setting data.length={length}: the model takes {config.length} at most.")
     hint_at_task(settings)
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
+    warn_of_unseen(config, decoded(stream.tokens, tokenizer), "the scored text")
     heads: Flat = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
     heads |= {"objective.name": "passage_contrast"} if config.is_embedder else {}
     heads |= {} if "objective.name" in request.given else objective_for(config, tokenizer)

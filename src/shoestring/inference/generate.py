@@ -143,6 +143,11 @@ def _require_room(row: list[int], config: Architecture) -> None:
         )
 
 
+def without_gaps(prompt: str, config: Architecture) -> str:
+    """What the model reads of it as text."""
+    return prompt if config.causal else re.sub(rf"{_MASK.pattern}|<extra_id_\d+>", "", prompt)
+
+
 def _numbered_gaps(prompt: str) -> str:
     numbers = iter(range(len(prompt)))
     return _MASK.sub(lambda _: f"<extra_id_{next(numbers)}>", prompt)

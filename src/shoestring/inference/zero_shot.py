@@ -25,6 +25,7 @@ from shoestring.models.train_module import eval_mode
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.request import Request
 from shoestring.tasks.base import padded
+from shoestring.tokenizer.characters import warn_of_unseen
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import Meter
@@ -83,6 +84,7 @@ def score_zero_shot(
             f"Setting data.length={length}: the model takes from "
             f"{config.family_spec.shortest_row} to {config.length}."
         )
+    warn_of_unseen(config, (text for each in questions for text in each.texts()), "the examples")
     room = length if config.causal else length - 2
     # What a decoder's sentences begin with alike cannot change which of them is likelier.
     candidates = _tokenize(questions, tokenizer, skip_shared=task == "blimp" and config.causal)

@@ -9,6 +9,7 @@ from typing import Any
 from shoestring.budget.plans import count_updates
 from shoestring.checkpoint.load_model import parameters_of, require_token_head
 from shoestring.data.sampler import require_rows, training_rows
+from shoestring.data.token_store import TokenStore
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.kernels.build import available, start_building
@@ -51,6 +52,7 @@ from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request, read_recipe
 from shoestring.settings.schema import MOST_PROXY_TOKENS, TOKENIZER_KINDS, Settings
 from shoestring.settings.usage import recording
+from shoestring.tokenizer.characters import characters_of
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted, format_count, format_duration
@@ -152,6 +154,7 @@ def plan_pretraining(
     if settings.depth.policy in ("stack", "drop") and settings.model.layers == 1:
         log.warning("depth.policy has little to work with in one layer. Set model.layers.")
     config = _architecture(settings, store.tokenizer, source)
+    config = config.with_characters(_characters(store, source))
     if shortage := memory_shortage(settings, config, hardware):
         if must_fit:
             raise InputError(shortage)
@@ -279,6 +282,14 @@ def _architecture(
         config = settings.architecture(max(tokenizer.size, least))
         config = replace(config, first_position=vocab.pad + 1) if config.first_position else config
     return with_heads_of(objective_spec(settings), config)
+
+
+def _characters(store: TokenStore, source: Architecture | None) -> str | None:
+    """All that the model will have been trained on."""
+    if (before := source.characters if source else "") is None:
+        return None
+    own = characters_of(store.train.tokens, store.counts.sum(axis=0), store.tokenizer)
+    return own and "".join(sorted({*before, *own}))
 
 
 def fresh(request: Request) -> Request:

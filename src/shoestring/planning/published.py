@@ -91,6 +91,7 @@ def kept_by(config: Architecture, request: Request) -> Flat:
 
 
 def as_trained(config: Architecture, settings: Settings) -> Architecture:
+    config = config.with_characters(None)  # it will see more
     return replace(config, dropout=settings.model.dropout, lora=settings.lora.record())
 
 

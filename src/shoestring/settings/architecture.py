@@ -1,7 +1,7 @@
 """Every network is one set of switches on the same layers. A design is a named set of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypedDict
 
 Family = Literal["decoder", "encoder", "seq2seq"]
@@ -49,6 +49,7 @@ class Conventions(TypedDict, total=False):
     tokenizer: dict[str, Any]  # of a published model: its special tokens, and how it pads
     token_ids: dict[str, Any]  # as its config.json names them
     framing: list[list[str]]  # of a text and of a pair: see `special_tokens.template`
+    characters: str | None  # all that its training text held, if that is known
 
 
 class Stock(TypedDict):
@@ -141,6 +142,16 @@ class Architecture:
     def is_published(self) -> bool:
         """Whether it, or the model that it was trained from, was made by others."""
         return "tokenizer" in (self.conventions or {})
+
+    @property
+    def characters(self) -> str | None:
+        return (self.conventions or {}).get("characters")
+
+    def with_characters(self, characters: str | None) -> "Architecture":
+        if characters == self.characters:
+            return self
+        conventions = (self.conventions or {}) | Conventions(characters=characters)
+        return replace(self, conventions=conventions)
 
     @property
     def chat_template(self) -> str | None:
