@@ -4,9 +4,12 @@ import copy
 import logging
 import os
 import shlex
+import struct
+import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,8 +21,10 @@ from shoestring.kernels.attention import Heads, fused_attention
 from shoestring.kernels.branch import enter_branch, leave_branch
 from shoestring.kernels.elementwise import GATES, Gate, Norm, softmax_errors
 from shoestring.kernels.head import cross_entropy, softmax_sums
+from shoestring.kernels.optimizers import orthogonalised
 from shoestring.models.init import init_model
 from shoestring.models.layers import ACTIVATIONS
+from shoestring.optim.muon import _ROUNDS, orthogonalise
 
 needs_compiler = pytest.mark.skipif(not library.available(torch.float32), reason="no C compiler")
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
@@ -190,6 +195,50 @@ def test_a_plain_processor_and_a_compiler_without_openmp(monkeypatch, rebuilt, t
 def test_clang(dtype, monkeypatch, rebuilt, threads):
     monkeypatch.setenv("CC", "clang")
     check_the_products(dtype)
+
+
+def emulated(name, dtype, *job):
+    """As `library.call`, through a file."""
+    tensors = [each[0] for each in job if isinstance(each, tuple) and each[0] is not None]
+    arrays = {x.data_ptr(): x.detach().view(-1).view(torch.uint8).numpy() for x in tensors}
+    memory, offsets = bytearray(1024), {}
+    for address, array in arrays.items():
+        offsets[address] = len(memory)
+        memory += array.tobytes() + bytes(-len(array) % 64)
+    for place, field in enumerate(job):
+        if isinstance(field, tuple):
+            field = 0 if field[0] is None else offsets[field[0].data_ptr()]
+            struct.pack_into("q", memory, 512 + 8 * place, field)
+        struct.pack_into("d" if isinstance(field, float) else "q", memory, 8 * place, field)
+    Path("job").write_bytes(memory)
+    run = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "run", f"./{dtype}.so", name, "job"]
+    subprocess.run(run, check=True)
+    for address, array in arrays.items():
+        array[:] = np.fromfile("job", np.uint8, len(array), offset=offsets[address])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [3], indirect=True)
+@pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-gcc", "clang --target=aarch64-linux-gnu"])
+def test_arm_under_emulation(compiler, monkeypatch, threads):
+    """Debian's packages: gcc-aarch64-linux-gnu, clang and qemu-user."""
+    driver = Path(__file__).with_name("run_kernel.c")
+    subprocess.run([*compiler.split(), driver, "-o", "run"], check=True)
+    for binding in ("attention", "branch", "head"):
+        monkeypatch.setattr(f"shoestring.kernels.{binding}.call", emulated)
+    for dtype, element in library._ELEMENTS.items():
+        words = f"{compiler} {library._FLAGS} -fopenmp-simd {element} -o {dtype}.so".split()
+        subprocess.run([*words, *library._HERE.glob("*.c"), "-lm"], check=True)
+        check_the_products(dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("shape", [(3, 37, 70), (2, 70, 37)])
+def test_muons_iteration(shape, dtype, threads):
+    x, turn = torch.randn(shape), (lambda x: x.mT) if shape[1] > shape[2] else (lambda x: x)
+    found, exact = orthogonalised(x, _ROUNDS[3], dtype), turn(orthogonalise(turn(x.double()), 3))
+    assert (found - exact).norm() < 3 * TOLERANCES[dtype] * exact.norm()
 
 
 @needs_compiler
