@@ -14,6 +14,7 @@ from shoestring.inference import generate
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # as the command line has it
 generate.SAMPLE_TOKENS = 8  # or the closing sample would take a third of every tiny run
 
 

@@ -24,6 +24,7 @@ from shoestring.kernels.head import cross_entropy, softmax_sums
 from shoestring.kernels.optimizers import orthogonalised
 from shoestring.models.init import init_model
 from shoestring.models.layers import ACTIVATIONS
+from shoestring.models.pointer import PointerWeights
 from shoestring.optim.muon import _ROUNDS, orthogonalise
 
 needs_compiler = pytest.mark.skipif(not library.available(torch.float32), reason="no C compiler")
@@ -43,6 +44,18 @@ def rebuilt():
     library._library.cache_clear()
     yield
     library._library.cache_clear()
+
+
+@pytest.fixture
+def compiler(monkeypatch, rebuilt):
+    """Sets one that runs a line of shell first, and is quick since it does not optimise."""
+    real = os.environ.get("CC") or "cc"
+
+    def choose(first=":"):
+        monkeypatch.setenv("CC", shlex.join(["sh", "-c", f'{first}; exec {real} "$@" -O0', "cc"]))
+
+    choose()
+    return choose
 
 
 @contextmanager
@@ -183,9 +196,8 @@ def check_the_products(dtype):
 
 @needs_compiler
 @pytest.mark.parametrize("threads", [3], indirect=True)
-def test_a_plain_processor_and_a_compiler_without_openmp(monkeypatch, rebuilt, threads):
-    script = f'case "$*" in *"-fopenmp "*) exit 1;; esac; exec {os.environ.get("CC") or "cc"} "$@"'
-    monkeypatch.setenv("CC", shlex.join(["sh", "-c", script, "cc"]))
+def test_a_plain_processor_and_a_compiler_without_openmp(monkeypatch, compiler, threads):
+    compiler('case "$*" in *"-fopenmp "*) exit 1;; esac')
     monkeypatch.setattr(library, "_processor_flags", lambda _: "")
     check_the_products(torch.bfloat16)
 
@@ -239,6 +251,22 @@ def test_muons_iteration(shape, dtype, threads):
     x, turn = torch.randn(shape), (lambda x: x.mT) if shape[1] > shape[2] else (lambda x: x)
     found, exact = orthogonalised(x, _ROUNDS[3], dtype), turn(orthogonalise(turn(x.double()), 3))
     assert (found - exact).norm() < 3 * TOLERANCES[dtype] * exact.norm()
+
+
+@needs_compiler
+@pytest.mark.parametrize("scale", [1, 12])
+def test_the_pointer(scale, threads):
+    ids, targets = torch.randint(5, (4, 37)), torch.randint(5, (4 * 37,))
+
+    def sums(places):
+        def log_sums(*vectors):
+            copied, log_total = PointerWeights(*vectors, ids, places).sums(targets)
+            return copied.log1p() + 2 * log_total
+
+        return log_sums
+
+    vectors = scale * torch.randn(4, 37, 9), torch.randn(4, 37, 9)
+    assert_agree(sums(None), sums(torch.arange(4 * 37)), *vectors)
 
 
 @needs_compiler
@@ -312,7 +340,11 @@ def test_buffers_for_c_do_not_follow_the_default_dtype(dtype):
 
     def results():
         errors = softmax_errors(x[0].clone(), None, targets)
-        return [softmax_sums(x[0], x[1], bias[:40], targets), *errors, fused_attention(Heads(1, 16), x)]
+        return [
+            softmax_sums(x[0], x[1], bias[:40], targets),
+            *errors,
+            fused_attention(Heads(1, 16), x),
+        ]
 
     expected = results()
     with default_dtype(dtype):
@@ -362,7 +394,7 @@ _USE = (
 
 @needs_compiler
 @pytest.mark.parametrize("damage", ["cut short", "zeroed"])
-def test_a_damaged_library_is_built_again(damage, tmp_path, monkeypatch, rebuilt):
+def test_a_damaged_library_is_built_again(damage, tmp_path, monkeypatch, compiler):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert library.available(torch.float32)
     (path,) = tmp_path.rglob("*.so")
@@ -376,7 +408,7 @@ def test_a_damaged_library_is_built_again(damage, tmp_path, monkeypatch, rebuilt
 
 
 @needs_compiler
-def test_a_sound_library_is_not_built_again(tmp_path, monkeypatch, rebuilt):
+def test_a_sound_library_is_not_built_again(tmp_path, monkeypatch, compiler):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert library.available(torch.float32)
     library._library.cache_clear()
@@ -385,17 +417,16 @@ def test_a_sound_library_is_not_built_again(tmp_path, monkeypatch, rebuilt):
 
 
 @needs_compiler
-def test_a_cache_that_cannot_be_made_is_no_obstacle(corpus, monkeypatch, rebuilt):
+def test_a_cache_that_cannot_be_made_is_no_obstacle(corpus, monkeypatch, compiler):
     monkeypatch.setenv("XDG_CACHE_HOME", str(corpus))  # no folder can be made inside a file
     assert library.available(torch.float32)
 
 
 @needs_compiler
-def test_a_full_cache_is_no_obstacle(tmp_path, monkeypatch, rebuilt):
+def test_a_full_cache_is_no_obstacle(tmp_path, monkeypatch, compiler):
     """A limit on the size of files makes the compiler's writes to the cache fail."""
-    cache, compiler = tmp_path / "cache", os.environ.get("CC") or "cc"
-    script = f'case "$*" in *{cache}*) ulimit -f 1;; esac; exec {compiler} "$@"'
-    monkeypatch.setenv("CC", shlex.join(["sh", "-c", script, "cc"]))
+    cache = tmp_path / "cache"
+    compiler(f'case "$*" in *{cache}*) ulimit -f 1;; esac')
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     assert library.available(torch.float32)
     assert [path.name for path in cache.rglob("*")] == ["shoestring", "kernels"]

@@ -1,5 +1,7 @@
 import math
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -30,18 +32,20 @@ def test_loss_and_gradients_match_torch(bf16, tolerance):
 
 
 def copies_for(targets):
+    """Each target is the last of a row of its own."""
     ids = torch.cat([targets[:, None].repeat(1, 2), torch.randint(5000, (len(targets), 3))], dim=1)
-    return PointerWeights((torch.rand(ids.shape) ** 20).requires_grad_(), ids)
+    queries, keys = torch.ones(*ids.shape, 1), 6 + 20 * torch.rand(*ids.shape, 1).log()
+    return PointerWeights(queries, keys.requires_grad_(), ids, torch.arange(4, ids.numel(), 5))
 
 
 def test_the_loss_with_a_pointer_matches_autograd():
     hidden, head, targets = problem(700)
     copies = copies_for(targets)
     expected = F.cross_entropy(copies.mixed_into(hidden @ head.T), targets, reduction="sum")
-    loss = summed_cross_entropy(hidden, head, targets, None, copies.weight_of(targets))
-    loss = loss + copies.log_total().sum()
+    copied, log_totals = replace(copies).sums(targets)
+    loss = summed_cross_entropy(hidden, head, targets, None, copied) + log_totals.sum()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    gradients = (torch.autograd.grad(v, [hidden, head, copies.weights]) for v in (loss, expected))
+    gradients = (torch.autograd.grad(v, [hidden, head, copies.keys]) for v in (loss, expected))
     for ours, theirs in zip(*gradients, strict=True):
         assert (ours - theirs).norm() < 1e-4 * theirs.norm()
 

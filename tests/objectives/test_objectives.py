@@ -11,6 +11,7 @@ from shoestring.events import UpdatePlan
 from shoestring.models.init import init_model
 from shoestring.models.positions import bucket_of
 from shoestring.objectives.base import objective_spec
+from shoestring.objectives.causal_lm import CausalLM
 from shoestring.objectives.masked_lm import MaskedLM, choose, framed_pairs, hide
 from shoestring.objectives.span_corruption import Spans, corrupt, fitted_spans
 from shoestring.tokenizer.special_tokens import Vocabulary
@@ -164,3 +165,13 @@ def test_validation_masks_are_the_same_for_any_recipe_seed_and_length(corpus, mo
         "order_accuracy",
     }
     assert shoestring.evaluate(run, corpus) == shoestring.evaluate(run, corpus)
+
+
+def test_restarts_replace_some_paragraph_ends_in_the_inputs_alone():
+    settings = tiny_settings(**{"objective.restart_every": 4, "data.length": 8})
+    vocab = Vocabulary({}, 0, 512, lambda: ["", ".\n\n", "\n", *[" a"] * 509])
+    objective = CausalLM(init_model(settings.architecture()), settings, vocab, np.ones(512))
+    rows = np.array([[1, 3, 1, 3, 2, 3, 3, 3, 1], [3, 3, 3, 3, 1, 3, 3, 1, 3]])
+    (batch,) = objective.collate(rows, UpdatePlan(0, 0.9, 1.0, 2, 2, 8)).batches
+    assert batch.inputs.tolist() == [[0, 3, 1, 3, 2, 3, 3, 3], [3, 3, 3, 3, 0, 3, 3, 1]]
+    assert batch.targets.tolist() == rows[:, 1:].tolist()

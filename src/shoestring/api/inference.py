@@ -127,7 +127,12 @@ def generate(
     """
     request = to_request((), None, None, settings)
     _require_sampling(max_tokens, temperature, top_k, top_p, seed)
-    from shoestring.inference.generate import generate_text, open_for_writing, sampling_for, without_gaps
+    from shoestring.inference.generate import (
+        generate_text,
+        open_for_writing,
+        sampling_for,
+        without_gaps,
+    )
     from shoestring.tokenizer.characters import warn_of_unseen
 
     network, tokenizer = open_for_writing(os.fspath(model), request, "generate")

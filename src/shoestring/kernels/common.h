@@ -62,7 +62,7 @@ INLINE void narrow(Element *to, const float *from, Size count) {
     VECTORISED EACH(i, count) to[i] = narrowed(from[i]);
 }
 
-// For x ≤ 0: eˣ = 2ⁿ·eʳ with |r| ≤ ½ ln 2. It is 0 below −60, since subnormal floats are slow.
+// For x < 88: eˣ = 2ⁿ·eʳ with |r| ≤ ½ ln 2. It is 0 below −60, since subnormal floats are slow.
 INLINE float exponential(float x) {
     float n = rintf(x * (float)M_LOG2E), r = x - n * (float)M_LN2;
     float tail = 1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f)));

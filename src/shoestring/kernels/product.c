@@ -122,7 +122,7 @@ INLINE void tile(int vectors, Floats c, Effect effect, Left a, Packed b, Size wo
 
 void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, Size columns) {
     Size words = words_for(depth);
-    Spans *spans = &expected;
+    Spans spans = expected;
     for (Size j = 0, vectors; j < columns; j += vectors * LANES) {
         Size left = rounded_up(columns - j, LANES) / LANES;
         vectors = left == 4 ? 2 : smaller(left, 3);
@@ -130,10 +130,11 @@ void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, S
             Floats corner = {ROW(c, i) + j, c.stride};
             Left some = {a.at + i * a.row, a.row, a.step};
             Packed strip = {b.at + j, b.stride};
-            const char *fetch = next_to_fetch(spans, words * FETCHED, a.at);
+            const char *fetch = next_to_fetch(&spans, words * FETCHED, a.at);
             if (vectors == 3) tile(3, corner, effect, some, strip, words, fetch);
             else if (vectors == 2) tile(2, corner, effect, some, strip, words, fetch);
             else tile(1, corner, effect, some, strip, words, fetch);
         }
     }
+    expected = spans;
 }

@@ -5,24 +5,25 @@ import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain, starmap
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoestring.models.layers import Projection, make_norm, rms_norm
+from shoestring.models.layers import Head, Projection, make_norm, rms_norm
 from shoestring.models.positions import Sinusoid
 from shoestring.settings.architecture import Architecture
 from shoestring.utils.sparse import summed_by_row
 
 _FEATURES, _SUBWORD_SCALE = 4, 0.5
+Table = nn.Embedding | Head
 
 
-def rows_of(table: nn.Module, ids: Tensor, scale: float = 1.0) -> Tensor:
+def rows_of(table: Table, ids: Tensor, scale: float = 1.0) -> Tensor:
     """scale·Σ table[ids], over the last dimension of `ids`."""
-    weight, bags = cast(Tensor, table.weight), ids.flatten(0, -2)
+    weight, bags = table.weight, ids.flatten(0, -2)
     if table.sparse:
         return _SparseRows.apply(weight, bags, scale).unflatten(0, ids.shape[:-1])
     return scale * F.embedding(ids, weight).sum(dim=-2)
@@ -66,7 +67,7 @@ class SubwordEmbedding(nn.Embedding):
         return _SUBWORD_SCALE * F.embedding_bag(self.traits, self.weight, mode="sum")
 
 
-def token_rows(table: nn.Module, spelling: SubwordEmbedding | None, ids: Tensor) -> Tensor:
+def token_rows(table: Table, spelling: SubwordEmbedding | None, ids: Tensor) -> Tensor:
     rows = rows_of(table, ids[..., None]) if table.sparse else F.embedding(ids, table.weight)
     return rows if spelling is None else rows + spelling(ids)
 

@@ -77,7 +77,9 @@ class Branch(nn.Module):
 
     def fuses(self, x: Tensor, norm: nn.Module) -> bool:
         """Are there kernels for its maps, with the norm before them and the sum after?"""
-        has_bias = any(getattr(each, "bias", None) is not None for each in (norm, self.entry, self.out))
+        has_bias = any(
+            getattr(each, "bias", None) is not None for each in (norm, self.entry, self.out)
+        )
         return not has_bias and x.dtype == torch.float32 and serve_product(x, self.entry.weight)
 
     def fused(self, x: Tensor, norm: nn.Module, dropout: nn.Dropout, *context: object) -> Tensor:

@@ -88,7 +88,9 @@ def _in_chunks(
         chunk = slice(start, start + size)
         logits, wanted = F.linear(hidden[chunk], head), targets[chunk]
         for each in () if logits.is_cpu else (logits, wanted):
-            torch._dynamo.maybe_mark_dynamic(each, 0)  # so that one compiled kernel serves any chunk
+            torch._dynamo.maybe_mark_dynamic(
+                each, 0
+            )  # so that one compiled kernel serves any chunk
         losses, errors = kernel(logits, bias, wanted)
         if copied is not None:
             own = (-losses).exp() + _TINY
@@ -135,17 +137,19 @@ def token_scores(
     copies: PointerWeights | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether it was the likeliest."""
-    bias = torch.zeros(len(head), device=head.device) if bias is None else bias.float()
     sums = softmax_sums if serve(hidden) else _softmax_sums
     wanted, most, total = sums(hidden, head, bias, targets)
     log_total = most + total.log()
     if copies is None:  # a flat row, where all ids tie, predicts nothing
         return log_total - wanted, (wanted == most) & (total < len(head))
     ids, weights = copies.by_id()
-    rivals = (F.linear(hidden, head[ids]) + bias[ids] - log_total[:, None]).exp() + weights
+    rivals = (
+        F.linear(hidden, head[ids], None if bias is None else bias[ids]) - log_total[:, None]
+    ).exp() + weights
     best = torch.cat([rivals, 1 / total[:, None]], dim=1).amax(dim=1)
-    own = (wanted - log_total).logaddexp(copies.weight_of(targets).log())
-    return copies.log_total() - own, own.exp() > 0.9999 * best
+    copied, log_weights = copies.sums(targets)
+    own = (wanted - log_total).logaddexp(copied.log())
+    return log_weights - own, own.exp() > 0.9999 * best
 
 
 def _softmax_sums(hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:

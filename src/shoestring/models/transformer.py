@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shoestring.models.attention import KeyValueCache
 from shoestring.models.base import Model, TokenScorer, TokenStates, at_places
 from shoestring.models.blocks import Stack
-from shoestring.models.embedding import Embedding, SubwordEmbedding, token_rows
+from shoestring.models.embedding import Embedding, SubwordEmbedding, Table, token_rows
 from shoestring.models.layers import Head, HeadTransform, Projection
 from shoestring.models.loss import losses_and_errors, token_scores
 from shoestring.models.pointer import Pointer, PointerWeights
@@ -78,12 +78,12 @@ class Transformer(Model):
         return token_rows(self._head_table, self.head_spelling, ids)
 
     @property
-    def _head_table(self) -> nn.Embedding | Head:
+    def _head_table(self) -> Table:
         return self.embedding.tokens if self.head is None else self.head
 
     def use_sparse_gradients(self) -> None:
         for table in self.modules():
-            if isinstance(table, nn.Embedding | Head):
+            if isinstance(table, Table):
                 table.sparse = table.weight.shape[0] >= _SPARSE_FROM
 
     @property

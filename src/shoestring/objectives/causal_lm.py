@@ -28,7 +28,7 @@ class CausalBatch(NamedTuple):
 class CausalLM(Objective):
     def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         """`examples` are rows of length + 1 ids: all but the last in, all but the first out."""
-        inputs = examples[:, :-1].reshape(-1, plan.length)
+        inputs = self._with_restarts(examples[:, :-1]).reshape(-1, plan.length)
         targets = self.targets(examples[:, 1:].reshape(-1, plan.length), plan)
         batches = [
             CausalBatch(
@@ -40,6 +40,13 @@ class CausalLM(Objective):
         ]
         flops = len(inputs) * row_flops(self.model.active_config, plan.length) + targets.flops
         return MicroBatches(batches, {"loss": targets.total}, inputs.size, flops)
+
+    def _with_restarts(self, rows: np.ndarray) -> np.ndarray:
+        """In long documents a model seldom sees a text begin, though every prompt does."""
+        if not (every := self.settings.objective.restart_every):
+            return rows
+        is_chosen = self.vocab.ends_paragraph[rows] & (np.arange(rows.shape[1]) % every == 0)
+        return np.where(is_chosen, self.vocab.end, rows)
 
     def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
         lengths = tokenizer.byte_lengths

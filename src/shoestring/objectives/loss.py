@@ -83,38 +83,31 @@ def _fused_loss(
     groups: Sequence[Candidates],
     sample_labels: bool,
 ) -> Tensor:
-    hidden, copies = model.head_input(outputs.states), outputs.copies
-    if not groups:
-        return _loss(model, hidden, model.head_weight, targets, None, copies, sample_labels)
-    counts, sizes = [group.targets for group in groups], [len(group.ids) for group in groups]
-    heads = model.head_rows(torch.cat([group.ids for group in groups])).split(sizes)
-    each_copies = copies.split(counts) if copies else [None] * len(groups)
-    parts = zip(
-        hidden.split(counts), heads, targets.split(counts), groups, each_copies, strict=True
-    )
-    return torch.stack([_loss(model, *part, sample_labels) for part in parts]).sum()
-
-
-def _loss(
-    model: Transformer,
-    hidden: Tensor,
-    head: Tensor,
-    targets: Tensor,
-    group: Candidates | None,
-    copies: PointerWeights | None,
-    sample_labels: bool,
-) -> Tensor:
-    bias: Tensor | None = model.head_bias
-    if group:
-        bias = group.bias if bias is None else group.bias + bias[group.ids]
+    hidden, counts = model.head_input(outputs.states), [group.targets for group in groups]
+    if groups:
+        rows = model.head_rows(torch.cat([group.ids for group in groups]))
+        heads, own = rows.split([len(group.ids) for group in groups]), model.head_bias
+        biases: list[Tensor | None] = [
+            g.bias if own is None else g.bias + own[g.ids] for g in groups
+        ]
+    else:
+        heads, biases, counts = (model.head_weight,), [model.head_bias], [len(targets)]
+    states, places = hidden.split(counts), targets.split(counts)
     if sample_labels:
-        targets = drawn_targets(hidden, head, bias)
-    loss = partial(
-        summed_cross_entropy, hidden, head, targets, bias, kernel=model.losses_and_errors
-    )
+        places = (*map(drawn_targets, states, heads, biases),)
+    copied, loss = _copied(outputs.copies, places, groups)
+    each = partial(summed_cross_entropy, kernel=model.losses_and_errors)
+    return torch.stack([*map(each, states, heads, places, biases, copied)]).sum() + loss
+
+
+def _copied(
+    copies: PointerWeights | None, targets: Sequence[Tensor], groups: Sequence[Candidates]
+) -> tuple[Sequence[Tensor | None], Tensor | float]:
+    """What a pointer adds to the probability of each group's targets, and to the loss."""
     if copies is None:
-        return loss()
-    # Among candidates, a target looks likelier than it is by its bias. Copying it must do so too.
-    copied = copies.weight_of(group.ids[targets] if group else targets)
-    copied = copied * group.bias[targets].exp() if group else copied
-    return loss(copied) + copies.log_total().sum()
+        return [None] * len(targets), 0.0
+    pairs = [*zip(groups, targets, strict=False)]
+    copied, log_totals = copies.sums(torch.cat([g.ids[own] for g, own in pairs] or [*targets]))
+    if groups:  # among candidates, a target looks likelier by its bias. Copying must do so too
+        copied = copied * torch.cat([group.bias[own] for group, own in pairs]).exp()
+    return copied.split([*map(len, targets)]), log_totals.sum()

@@ -31,6 +31,7 @@ PLAIN: Flat = {
     "model.spelling": False,
     "optimizer.tables": "dense",
     "batch.short_until": 0,
+    "objective.restart_every": None,
     "softmax.sampled_until": 0,
 }
 _LONGEST_COUNTED = 256

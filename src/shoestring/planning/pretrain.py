@@ -68,6 +68,7 @@ _GENTLE = {
     "batch.short_until": 0,
     "softmax.sampled_until": 0,
     "objective.table_only": False,
+    "objective.restart_every": None,
 }
 
 

@@ -214,9 +214,10 @@ def _model(
 
     width, layers = min((around_fixed(*config) for config in shapes), key=misfit)
     design, head_width = DESIGNS[asked.model.design], 64 if width < 768 else 128
-    if not asked.model.family_spec.causal and width < 256:
-        head_width = 32 if width >= 64 else 16  # a gap has two sides to look at
-    unit = 2 if width % 16 else 16  # as the attention kernel needs
+    is_causal = asked.model.family_spec.causal
+    if width < LARGE_WIDTH and (asked.model.spelling or not is_causal):
+        head_width = 32 if width >= 64 else 16
+    unit = 2 if width % 16 else 16  # whole vectors for the attention kernel
     divisors = (heads for heads in range(1, width // unit + 1) if width % (unit * heads) == 0)
     table = design.table_limit and clamp(min(width, 64), width // 2, design.table_limit)
     return {
@@ -254,7 +255,9 @@ def _batch(
     # For a CPU. Activations take about 64 bytes per token, channel and layer: keep them under 4 GB.
     fitting = 2**26 / (chosen["model.width"] * chosen["model.layers"])
     # Sparse gradients are slow to accumulate, and dense ones gain from a pass that fits the cache.
-    most_rows = max(1, int(min(fitting, 2**14 if asked.optimizer.tables == "rows" else 2**12)) // length)
+    most_rows = max(
+        1, int(min(fitting, 2**14 if asked.optimizer.tables == "rows" else 2**12)) // length
+    )
     # Sampling pays while a group leaves most of the vocabulary out.
     targets = size * length * needs.target_share
     group = targets if resources.accelerators else min(targets, max(1024, targets / 8))

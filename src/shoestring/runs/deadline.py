@@ -17,7 +17,7 @@ from shoestring.utils.units import Amount, format_count, format_duration, parse_
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 3.0  # for Python to start and end, and for the sample text
-_SCORING_SHARE = 0.1  # most of the time left that the final evaluation may take
+_SCORING_SHARE = 0.05  # most of the time left that the final evaluation may take
 _COMPILE_SECONDS = 300  # with less time than this, a slow compile could eat most of it
 
 
@@ -74,7 +74,12 @@ class Deadline:
             each = 1.25 * (time.perf_counter() - start) / trial.examples
             fit = loop.group.broadcast(max(0.0, _SCORING_SHARE * self.seconds_left() / each))
             most = max(trial.examples, int(fit))
-            self._scoring_seconds = each * sum(size for _, size in validation(most))
+            sizes = (size for _, size in validation(loop.settings.eval.max_examples))
+            if most < (whole := sum(sizes)):
+                log.info(
+                    f"To keep the deadline, {most:,} of {whole:,} held-out examples are scored."
+                )
+            self._scoring_seconds = each * min(most, whole)
 
         def in_time(limit: int | None) -> Iterator[tuple[Any, int]]:
             batches = iter(validation(min(filter(None, (most, limit)), default=None)))

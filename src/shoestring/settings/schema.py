@@ -159,6 +159,8 @@ class ObjectiveSettings(Section):
     """Also predict whether two runs of sentences were swapped. For `bert` and `albert`."""
     span: Annotated[float, within(1, 1e9)] = 3.0
     """Mean tokens in each of an encoder-decoder's corrupted spans."""
+    restart_every: Count | None = None
+    """At every so many places, a decoder reads a paragraph's end as the start of a text."""
 
 
 class TaskSettings(Section):

@@ -89,6 +89,10 @@ class Vocabulary:
         return left & self.is_text, right & self.is_text
 
     @cached_property
+    def ends_paragraph(self) -> np.ndarray:
+        return self._matching(r"\n\n\Z")
+
+    @cached_property
     def token_strings(self) -> list[str]:
         return list(self._decode_all())
 

@@ -28,4 +28,6 @@ def coalesced(table: Tensor) -> Tensor:
 
 def _table(rows: np.ndarray, values: Tensor, shape: Sequence[int]) -> Tensor:
     indices = torch.from_numpy(rows)[None]
-    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        indices, values, [*shape], is_coalesced=True, check_invariants=False
+    )

@@ -81,7 +81,10 @@ class GptMaxForCausalLM(Qwen3ForCausalLM):
         use_cache: bool = False,
         **given: Any,
     ) -> Any:
-        cache, layers = given.get("cache", given.get("past_key_values")), self.config.num_hidden_layers
+        cache, layers = (
+            given.get("cache", given.get("past_key_values")),
+            self.config.num_hidden_layers,
+        )
         cache = DynamicCache(config=self.config) if use_cache and cache is None else cache
         ids = _with_past(input_ids[..., None].float(), cache, layers)[..., 0].long()
         real = torch.ones_like(ids) if attention_mask is None else attention_mask
