@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import ALICE, TINY
+from support import ALICE, ROOT, TINY
 
 import shoestring
 from shoestring.cli.app import run
@@ -13,6 +13,10 @@ from shoestring.inference import generate
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or it tries each instruction set in a new process
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")])
+)
 torch.set_num_threads(1)
 gc.set_threshold(100_000)  # as the command line has it
 generate.SAMPLE_TOKENS = 8  # or the closing sample would take a third of every tiny run

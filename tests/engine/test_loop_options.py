@@ -70,7 +70,7 @@ def test_a_plateau_lowers_the_rate_as_torch_does():
 
 def test_a_run_on_a_plateau_resumes_exactly(corpus):
     settings = FLAT | {"schedule.plateau": 1, "eval.every": "1steps", "optimizer.lr": 0.5}
-    settings |= {"recovery.policy": "skip"}
+    settings |= {"recovery.policy": "skip", "optimizer.head_scale": 1}  # too high to improve
     assert min(rates(corpus, "12steps", settings, out="whole")[:7]) < 1
     train_tiny(corpus, "12steps", "parts", settings, pause_after="7steps")
     runs = [shoestring.train(out=out, quiet=True) for out in ("whole", "parts")]

@@ -209,7 +209,8 @@ def test_weights_and_loss_stay_fp32(corpus, monkeypatch, precision):
 
     monkeypatch.setattr(CausalLM, "forward", watching)
     monkeypatch.setattr(
-        "shoestring.optim.muon.orthogonalise", lambda x, _: seen.add(x.dtype == torch.float16) or x
+        "shoestring.optim.muon.Muon.orthogonalised",
+        lambda self, x: seen.add(self._dtype == torch.float16) or x,
     )
     train_tiny(corpus, "2steps", settings={"precision": precision})
     assert seen == {torch.float32, False}

@@ -126,6 +126,7 @@ def test_many_epochs_do_not_overfit():
 @pytest.mark.parametrize(("native", "expected"), [(False, torch.float32), (True, torch.bfloat16)])
 def test_bf16_only_where_it_is_native(monkeypatch, native, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    monkeypatch.setenv("SHOESTRING_KERNELS", "0")  # they would believe it
     seen = set()
     monkeypatch.setattr("shoestring.optim.muon.orthogonalise", lambda x, _: seen.add(x.dtype) or x)
     _, step, update = update_parts(**{"precision": "auto", "optimizer.name": "muon"})

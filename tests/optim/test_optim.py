@@ -13,6 +13,7 @@ from shoestring.optim.lookahead import Lookahead
 from shoestring.optim.muon import Muon, orthogonalise
 from shoestring.optim.sparse_adam import SparseAdam
 from shoestring.settings.registry import OPTIMIZERS, load_spec
+from shoestring.utils.sparse import coalesced, summed_by_row
 
 
 def optimizers_for(model, **changes):
@@ -189,6 +190,22 @@ def test_row_adam_is_adam_without_momentum_on_a_table_of_one_column(sparse):
             (table(ids) - 5).square().sum().backward()
             optimizer.step()
     torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+def test_sparse_gradients_are_merged_as_torch_merges_them():
+    bags, values = torch.randint(30, (40, 3)), torch.randn(40, 5)
+    expected = torch.zeros(70_000, 5).index_add(
+        0, 2000 * bags.flatten(), values.repeat_interleave(3, 0)
+    )
+    summed = summed_by_row(2000 * bags, values, expected.shape, scale=0.5)
+    twice = torch.sparse_coo_tensor(
+        summed.indices().repeat(1, 2),
+        summed.values().repeat(2, 1),
+        summed.shape,
+        check_invariants=True,
+    )
+    assert torch.equal(coalesced(twice).indices()[0], 2000 * bags.unique())
+    torch.testing.assert_close(coalesced(twice).to_dense(), expected)
 
 
 def test_row_adam_shares_one_scale_in_a_row_and_loses_no_decay():

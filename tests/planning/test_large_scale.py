@@ -122,3 +122,9 @@ def test_a_budget_too_large_for_its_text_is_told_what_would_do(corpus, budget, c
     assert planned(corpus, enough, **TINY).epochs == pytest.approx(16, rel=0.06)
     assert plan.epochs > 100
     assert ("50M tokens (0.2 GB)" in caplog.text) == (budget == "50Mtokens")
+
+
+@pytest.mark.parametrize(("width", "is_said"), [(192, False), (256, True)])
+def test_a_cpu_user_who_asks_for_a_wide_model_is_told(width, is_said, corpus, cli):
+    said = cli("plan", corpus, "--budget", "9steps", "--set", f"model.width={width}")
+    assert ("drops its short cuts" in said.out + said.err) == is_said

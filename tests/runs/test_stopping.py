@@ -124,6 +124,13 @@ def test_a_deadline_cuts_the_budget_and_still_decays(corpus, caplog, budget):
     assert replayed.summary["weights_sha256"] == run.summary["weights_sha256"]
 
 
+def test_a_deadline_says_if_it_scores_less_text(corpus, cli, monkeypatch):
+    monkeypatch.setattr("shoestring.runs.deadline._SCORING_SHARE", 0)
+    said = cli("train", corpus, "--budget", "2steps", "--deadline", "4m", *flags(TINY))
+    assert "To keep the deadline, 8 of " in said.out + said.err
+    assert "over 8 windows" in said.out
+
+
 def test_a_distant_deadline_changes_nothing(corpus, unbroken, caplog):
     summary = train_tiny(corpus, "200steps", deadline="4m").summary
     assert (summary["weights_sha256"], summary["valid"]) == (

@@ -163,6 +163,15 @@ def test_remembered_words_give_the_tokenizers_own_ids(kind, monkeypatch):
         assert [*map(list, memory.encode_all(batch))] == tokenizer.encode_all(batch)
 
 
+def test_thinning_frequent_words_gives_a_large_vocabulary_the_same_words():
+    text = f"{ALICE}\n    indented\n    indented"
+    plain, thinned = (train_tokenizer([text], size) for size in (32_000, 32_001))
+    lengths = [len(each.encode(text)) for each in (plain, thinned)]
+    assert plain.identity != thinned.identity
+    assert lengths[1] == pytest.approx(lengths[0], rel=0.005)
+    assert len(thinned.encode("   ")) == 1
+
+
 def test_a_t5_tokenizer_drops_a_last_space_as_transformers_does():
     vocab = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", "▁a", "▁b")]
     backend = tokenizers.Tokenizer(models.Unigram(vocab, 2))

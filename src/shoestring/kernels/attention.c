@@ -118,7 +118,8 @@ INLINE Matrix rows_of(Block block, const Held *held) {
 
 // out[key][query] = ⟨keys[key], queries[query]⟩
 static void compare(Block block, Floats out, const Held *keys, const Held *queries, Size width) {
-    Packed right = packed_transpose(queries->transpose_space, rows_of(block, queries), BLOCK, width);
+    Matrix rows = rows_of(block, queries);
+    Packed right = packed_transpose(queries->transpose_space, rows, BLOCK, width);
     product(out, SET, as_is(keys->ready), right, block.keys, width, BLOCK);
 }
 

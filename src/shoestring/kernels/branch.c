@@ -68,8 +68,8 @@ INLINE void read_input_back(const Job *job, Size token, Element *input, float *d
 
 void branch_end(Thread *thread, const Job *job) {
     Size inputs = job->inputs, outputs = job->outputs;
-    Packed weight = packed_transpose(new_packed(thread, inputs, outputs),
-                                     matrix_of(thread, job->weight, outputs, inputs), outputs, inputs);
+    Matrix rows = matrix_of(thread, job->weight, outputs, inputs);
+    Packed weight = packed_transpose(new_packed(thread, inputs, outputs), rows, outputs, inputs);
     Matrix x = new_matrix(thread, CHUNK, inputs);
     Floats y = new_floats(thread, CHUNK, outputs);
     float *spare = take(thread, inputs * sizeof(float));
@@ -88,10 +88,11 @@ void branch_end(Thread *thread, const Job *job) {
 
 void branch_end_back(Thread *thread, const Job *job) {
     Size inputs = job->inputs, outputs = job->outputs;
-    Packed weight = packed(new_packed(thread, outputs, inputs),
-                           matrix_of(thread, job->weight, outputs, inputs), outputs, inputs);
+    Matrix rows = matrix_of(thread, job->weight, outputs, inputs);
+    Packed weight = packed(new_packed(thread, outputs, inputs), rows, outputs, inputs);
     Matrix x = new_matrix(thread, CHUNK, inputs), dy = new_matrix(thread, CHUNK, outputs);
-    Packed x_space = new_packed(thread, CHUNK, inputs), dy_space = new_packed(thread, CHUNK, outputs);
+    Packed x_space = new_packed(thread, CHUNK, inputs);
+    Packed dy_space = new_packed(thread, CHUNK, outputs);
     Floats dx = new_floats(thread, CHUNK, inputs), dweight = new_floats(thread, outputs, inputs);
     float *dnorm = take(thread, 4 * inputs * sizeof(float)), *spare = dnorm + inputs;
     OWN_CHUNKS(first, count, job->tokens, CHUNK) {

@@ -33,7 +33,7 @@ _THREADS = ("-fopenmp", "-fopenmp-simd")  # the second is for a compiler without
 _VECTORS = {"AVX2": "-mavx2 -mfma", "AVX512": "-march=skylake-avx512 -mprefer-vector-width=512"}
 _ELEMENTS = {torch.float32: "", torch.bfloat16: "-DBFLOAT16"}
 _BUILDING = {dtype: threading.Lock() for dtype in _ELEMENTS}
-_FEWEST_TOKENS = 64  # that repay packing a weight
+_FEWEST_TOKENS = 32  # for each thread, to repay packing a weight
 _MOST_WEIGHTS = 2**21  # in a matrix, of which each thread keeps a copy and a gradient
 
 Array = tuple[Tensor | None, torch.dtype, Sequence[int]]  # with the type and shape that C expects
@@ -69,7 +69,7 @@ def serve_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -
     """Is x·weightᵀ better done by a kernel, along with its neighbours, than by torch?"""
     return (
         serve(x)
-        and x.numel() >= _FEWEST_TOKENS * x.shape[-1]
+        and x.numel() >= _FEWEST_TOKENS * torch.get_num_threads() * x.shape[-1]
         and weight.dtype == torch.float32
         and weight.numel() <= _MOST_WEIGHTS
         and available(dtype := dtype or product_dtype(x))

@@ -1,4 +1,4 @@
-// The norm, the gate and the softmax: for one token, and as kernels to put between torch's products.
+// The norm, the gate and the softmax: for one token, and as kernels between torch's products.
 #include "common.h"
 #include "elementwise.h"
 

@@ -28,6 +28,7 @@ void cross_entropy(Thread *thread, const LossJob *job) {
     Packed error_space = new_packed(thread, CHUNK, ids);
     Floats logits = new_floats(thread, CHUNK, ids), dhidden = new_floats(thread, CHUNK, width);
     Floats dhead = new_floats(thread, ids, width);
+    float *dbias = job->dbiases ? job->dbiases + thread->number * ids : NULL;
     OWN_CHUNKS(first, count, job->of.tokens, CHUNK) {
         EACH(i, count) narrow(ROW(hidden, i), job->of.hidden + (first + i) * width, width);
         product(logits, SET, as_is(hidden), head_transpose, count, width, ids);
@@ -40,7 +41,7 @@ void cross_entropy(Thread *thread, const LossJob *job) {
                 loss = -logf(either);
             }
             job->losses[first + i] = loss;
-            if (job->dbiases) VECTORISED EACH(id, ids) job->dbiases[thread->number * ids + id] += row[id];
+            if (dbias) VECTORISED EACH(id, ids) dbias[id] += row[id];
             narrow(ROW(errors, i), row, ids);
         }
         product(dhidden, SET, as_is(errors), head, count, ids, width);
@@ -79,7 +80,8 @@ void softmax_sums(Thread *thread, const ScoreJob *job) {
                 most[i] = logit > most[i] ? logit : most[i];
             }
             VECTORISED EACH(i, count) total[i] *= exponential(before[i] - most[i]);
-            EACH(id, size) VECTORISED EACH(i, count) total[i] += exponential(ROW(logits, id)[i] - most[i]);
+            EACH(id, size) VECTORISED EACH(i, count)
+                total[i] += exponential(ROW(logits, id)[i] - most[i]);
             EACH(i, count) {
                 Size place = job->of.targets[first + i] - start;
                 if (0 <= place && place < size) job->wanted[first + i] = ROW(logits, place)[i];

@@ -2,7 +2,8 @@
 #include "common.h"
 #include "product.h"
 
-enum { AHEAD = 8, PER_LINE = 16 };  // rows that are fetched before their turn; floats in a cache line
+enum { AHEAD = 8 };  // rows that are fetched before their turn
+enum { PER_LINE = 16 };  // floats in a cache line
 
 typedef struct {
     Size count, width;
@@ -42,11 +43,12 @@ static void rescale(Floats x, float scale, Matrix narrow_x, float then, Size row
     }
 }
 
+// A is XXᵀ for a wide matrix, and XᵀX for a tall one.
 void orthogonalise(Thread *thread, const MuonJob *job) {
-    Size rows = job->rows, columns = job->columns, size = smaller(rows, columns);
-    Floats x = new_floats(thread, rows, columns), gram = new_floats(thread, size, size);
-    Matrix narrow_x = new_matrix(thread, rows, columns), narrow_gram = new_matrix(thread, size, size);
-    Packed x_space = new_packed(thread, rows, columns), gram_space = new_packed(thread, size, size);
+    Size rows = job->rows, columns = job->columns, side = smaller(rows, columns);
+    Floats x = new_floats(thread, rows, columns), a = new_floats(thread, side, side);
+    Matrix narrow_x = new_matrix(thread, rows, columns), narrow_a = new_matrix(thread, side, side);
+    Packed x_space = new_packed(thread, rows, columns), a_space = new_packed(thread, side, side);
     Packed transpose_space = new_packed(thread, columns, rows);
     OWN(n, job->count) {
         const float *matrix = job->matrices + n * rows * columns;
@@ -56,19 +58,21 @@ void orthogonalise(Thread *thread, const MuonJob *job) {
         EACH(round, job->rounds) {
             const float *abc = job->coefficients + 3 * round;
             rescale(x, round ? 1 : 1 / (sqrtf(squares) + 1e-7f), narrow_x, abc[0], rows, columns);
-            Packed right = packed(x_space, narrow_x, rows, columns);
-            if (rows > columns) product(gram, SET, transposed(right), right, size, rows, size);
-            else product(gram, SET, as_is(narrow_x),
-                         packed_transpose(transpose_space, narrow_x, rows, columns), size, columns, size);
+            Packed packed_x = packed(x_space, narrow_x, rows, columns);
+            if (rows > columns) product(a, SET, transposed(packed_x), packed_x, side, rows, side);
+            else {
+                Packed transpose = packed_transpose(transpose_space, narrow_x, rows, columns);
+                product(a, SET, as_is(narrow_x), transpose, side, columns, side);
+            }
             // bA + cA² = c·((b/c)·A + A²)
-            rescale(gram, 1, narrow_gram, abc[1] / abc[2], size, size);
-            product(gram, ADD, as_is(narrow_gram), packed(gram_space, narrow_gram, size, size), size,
-                    size, size);
-            rescale(gram, abc[2], narrow_gram, 1, size, size);
-            if (rows > columns)
-                product(x, ADD, as_is(narrow_x), packed(gram_space, narrow_gram, size, size), rows, size,
-                        columns);
-            else product(x, ADD, as_is(narrow_gram), right, rows, size, columns);
+            rescale(a, 1, narrow_a, abc[1] / abc[2], side, side);
+            Packed packed_a = packed(a_space, narrow_a, side, side);
+            product(a, ADD, as_is(narrow_a), packed_a, side, side, side);
+            rescale(a, abc[2], narrow_a, 1, side, side);
+            if (rows > columns) {
+                packed_a = packed(a_space, narrow_a, side, side);
+                product(x, ADD, as_is(narrow_x), packed_a, rows, side, columns);
+            } else product(x, ADD, as_is(narrow_a), packed_x, rows, side, columns);
         }
         copy_out(job->results + n * rows * columns, x, rows, columns);
     }

@@ -16,8 +16,10 @@ void point(Thread *thread, const Job *job) {
     Matrix queries = new_matrix(thread, length, width), keys = new_matrix(thread, length, width);
     Matrix errors = new_matrix(thread, length, length);
     Packed transpose_space = new_packed(thread, width, length);
-    Packed space = new_packed(thread, length, width), error_space = new_packed(thread, length, length);
-    Floats scores = new_floats(thread, length, length), gradient = new_floats(thread, length, width);
+    Packed space = new_packed(thread, length, width);
+    Packed error_space = new_packed(thread, length, length);
+    Floats scores = new_floats(thread, length, length);
+    Floats gradient = new_floats(thread, length, width);
     float offset = job->offset, limit = job->limit;
     OWN(row, job->rows) {
         Size first = row * length;
@@ -46,7 +48,8 @@ void point(Thread *thread, const Job *job) {
             }
         }
         if (!job->dqueries) continue;
-        product(gradient, SET, as_is(errors), packed(space, keys, length, width), length, length, width);
+        Packed packed_keys = packed(space, keys, length, width);
+        product(gradient, SET, as_is(errors), packed_keys, length, length, width);
         copy_out(job->dqueries + first * width, gradient, length, width);
         product(gradient, SET, transposed(packed(error_space, errors, length, length)),
                 packed(space, queries, length, width), length, length, width);

@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 from shoestring.objectives.base import objective_spec, text_tokens
+from shoestring.planning.hyperparameters import LARGE_WIDTH
 from shoestring.planning.sizing import (
     USEFUL_EPOCHS,
     Resources,
@@ -63,6 +64,16 @@ def warn_of_repetition(
         f"little: more text would help more than more compute. For this text, --budget {enough} "
         f"would do.{text}"
     )
+
+
+def warn_of_a_dense_head(request: Request, settings: Settings, resources: Resources) -> None:
+    """A width that the user chose can cost far more than its weights suggest."""
+    has_changed = settings.optimizer.tables != request.settings.optimizer.tables
+    if has_changed and "model.width" in request.given and not resources.accelerators:
+        log.info(
+            f"From width {LARGE_WIDTH} the recipe drops its short cuts, so a CPU reads far fewer "
+            "tokens. --set optimizer.tables=rows --set softmax.sampled_until=1 keeps the main ones."
+        )
 
 
 def warn_of_memory(

@@ -19,7 +19,12 @@ from shoestring.planning.cards import card_of, share_of_peak
 from shoestring.planning.corpus import fit_corpus
 from shoestring.planning.memory import memory_shortage, run_memory
 from shoestring.planning.methods import cost_of_methods
-from shoestring.planning.notices import AMPLE_TOKENS, warn_of_memory, warn_of_repetition
+from shoestring.planning.notices import (
+    AMPLE_TOKENS,
+    warn_of_a_dense_head,
+    warn_of_memory,
+    warn_of_repetition,
+)
 from shoestring.planning.own_model import (
     configured_by,
     for_a_module,
@@ -137,6 +142,8 @@ def plan_pretraining(
     As much text is tokenized as `text_for` such runs would read.
     """
     source = tokenizer = None
+    if not hardware.is_accelerator:
+        start_building(hardware.dtype)
     if request.settings.prices:
         request = for_prices(request)
     if request.settings.from_model:
@@ -182,6 +189,7 @@ def plan_pretraining(
     with recording(None):
         speed = _usual_speed(hardware) if resources.accelerators else 0
         warn_of_repetition(request, settings, resources, plan.epochs, speed)
+        warn_of_a_dense_head(request, settings, resources)
         warn_of_memory(request, settings, config, resources)
     return Planned(plan.settings, config, PretrainDataModule(store), identity, plan)
 
@@ -196,8 +204,6 @@ def measured(hardware: Hardware, request: Request, resources: Resources) -> Reso
             device_bytes=hardware.free_memory(),
             precision=hardware.precision,
         )
-    else:
-        start_building(hardware.dtype)
     timed = request.settings.required_budget().unit == "seconds"
     return _with_speed(request, resources, hardware) if timed else resources
 

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 _RESERVED = [END_OF_TEXT, PAD, "[MASK]", "[SEP]"]
 _LONGEST_TOKEN = 64  # bytes
-_SMALL_SAMPLE, _OFTEN = 16_000_000, 4  # bytes; times that a word occurs
+_SMALL_SAMPLE = 16_000_000  # bytes
+_OFTEN = 4  # times that a word occurs, up to which it is not thinned out
 _SPACE_AFTER_WORD = re.compile(r"(?<=\S) ")
 
 
@@ -51,7 +52,7 @@ def train_tokenizer(
         if kind == "unigram"
         else trainers.BpeTrainer(**common, min_frequency=2, max_token_length=_LONGEST_TOKEN)
     )
-    if sample_bytes(kind, vocab_size) > _SMALL_SAMPLE and kind != "unigram":
+    if sample_bytes(kind, vocab_size) > _SMALL_SAMPLE:
         texts = _thinned(texts)
     # Merging is quadratic in the length of a word, and some text has no spaces.
     backend.train_from_iterator((piece for text in texts for piece in pieces(text, 1024)), trainer)
