@@ -70,9 +70,9 @@ def test_a_plateau_lowers_the_rate_as_torch_does():
 
 def test_a_run_on_a_plateau_resumes_exactly(corpus):
     settings = FLAT | {"schedule.plateau": 1, "eval.every": "1steps", "optimizer.lr": 0.5}
-    settings |= {"recovery.policy": "skip", "optimizer.head_scale": 1}  # too high to improve
-    assert min(rates(corpus, "12steps", settings, out="whole")[:7]) < 1
-    train_tiny(corpus, "12steps", "parts", settings, pause_after="7steps")
+    settings |= {"recovery.policy": "skip", "eval.interim_examples": 2}
+    assert min(rates(corpus, "36steps", settings, out="whole")[:30]) < 1
+    train_tiny(corpus, "36steps", "parts", settings, pause_after="30steps")
     runs = [shoestring.train(out=out, quiet=True) for out in ("whole", "parts")]
     assert len({run.summary["weights_sha256"] for run in runs}) == 1
 

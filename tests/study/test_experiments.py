@@ -65,6 +65,12 @@ def test_runs_that_cannot_support_a_fit_are_said_to(points, problem):
     assert any(word in fit_scaling(points)["problem"] for word in problem.split("|"))
 
 
+def test_larger_sizes_are_not_advised_under_a_budget_of_steps():
+    points = runs(factors=(1 / 16, 1 / 8, 1 / 4), noise=0)
+    assert "1e+15 flops" in fit_scaling(points)["problem"]
+    assert "budgets of time or FLOPs" in fit_scaling(points, unit="steps")["problem"]
+
+
 def test_a_fit_is_drawn():
     charts = scaling_charts(runs(), fit_scaling(runs()), "loss", "flops")
     assert len(charts) > 1

@@ -103,7 +103,7 @@ def _describe(row: "VariantResult") -> str:
     if needed := row["catch_up"]:
         guess = " (extrapolated)" if needed["extrapolated"] else ""
         parts.append(
-            f"by the means, the baseline needs {needed['factor']:.2f} times the budget{guess}"
+            f"by the means, the baseline needs {needed['factor']:.3g} times the budget{guess}"
         )
     if row["lr_at_edge"]:
         parts.append("best rate at the edge of the search")
@@ -150,4 +150,6 @@ def report(
     """Write one HTML page with the curves, times and settings of runs."""
     page = shoestring.report(runs, out, svg=svg)
     table = page.with_suffix(".csv")
-    show({"report": str(page), "table": str(table)}, f"Wrote {page} and {table}", as_json)
+    written = [page, table, *page.parent.glob(f"{page.stem}-scaling.csv"), *filter(None, [svg])]
+    text = f"Wrote {', '.join(map(str, written[:-1]))} and {written[-1]}"
+    show({"report": str(page), "table": str(table)}, text, as_json)

@@ -71,7 +71,7 @@ def own_architecture(settings: Settings, vocab: Vocabulary) -> Architecture:
         ids |= {"decoder_start_token_id": vocab.pad} if given.decoder_layers else {}
         config = read_configuration(settings, vocab_size=vocab.size, **ids)
         config = replace(config, dropout=settings.model.dropout)
-        sizes = f"{vocab.size:,} entries, for {given.vocab_size:,}"
+        sizes = f"{vocab.size:,} entries, instead of {given.vocab_size:,}"
         log.info(f"The configuration gets the tokenizer's special ids and its {sizes}.")
     length = min(settings.data.length, _LONGEST_COUNTED)
     with torch.random.fork_rng(devices=[]):
@@ -97,7 +97,8 @@ def _require_sound(model: Model, ids: Tensor) -> None:
             raise fault(config, f"fails on ids of the shape {[*of.shape]}: {error!r}") from error
         shape = [*found.shape] if isinstance(found, Tensor) else type(found).__name__
         if shape != (wanted := [*of.shape, config.vocab_size]):
-            raise fault(config, f"returns the wrong shape: {shape}. Return logits of {wanted}")
+            remedy = f"Return one tensor of [rows, length, vocab_size] logits, here {wanted}"
+            raise fault(config, f"returns the wrong shape: {shape}. {remedy}")
         return found
 
     with torch.no_grad():
@@ -110,9 +111,7 @@ def _require_sound(model: Model, ids: Tensor) -> None:
         for cut in {1, length // 3 + 1, length - 1} - {0, length}:
             changed = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % config.vocab_size], dim=1)
             if (logits(changed) - whole)[:, :cut].abs().max() > 3 * noise:
-                problem = (
-                    f"can see future tokens: its logits before position {cut} follow later ids"
-                )
+                problem = f"can see future tokens: its logits up to position {cut - 1} change with later ids"
                 raise fault(config, f"{problem}. Make its attention and pooling causal")
         logits(ids[: rows - 1, : max(1, length // 2)])  # as scoring and generating will ask
 

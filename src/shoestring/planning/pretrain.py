@@ -101,6 +101,7 @@ class Plan:
     def __str__(self) -> str:
         settings, model, data = self.settings, self.settings.model, self.settings.data
         compiled = ", compiled" if settings.compile == "true" else ""
+        name = model.module or model.config or settings.recipe
         is_unknown = ":" in settings.depth.policy + settings.selection.policy
         caveat = ", not allowing for your own policy" if is_unknown else ""
         text = f"{self.epochs:,.2f} epochs of {format_count(self.corpus_tokens)} tokens"
@@ -108,7 +109,7 @@ class Plan:
             text = "a single pass"
         return (
             f"Budget    {settings.budget} on {self.hardware}{compiled}\n"
-            f"Model     {settings.recipe}, {format_count(self.parameters)} parameters: width "
+            f"Model     {name}, {format_count(self.parameters)} parameters: width "
             f"{model.width}, layers {model.layers}, vocabulary {self.vocab_size}, length "
             f"{data.length}\n{self._start()}"
             f"Updates   {counted(settings.batch.size, 'row')} each, {settings.optimizer.name} at "

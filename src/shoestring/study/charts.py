@@ -63,7 +63,7 @@ def scaling_charts(
             parabola = np.polyfit(np.log(sizes), losses, 2)
             axes.plot(x, np.polyval(parabola, np.log(x)), color=colour, linewidth=1.1)
     axes.legend(fontsize=8, frameon=False)
-    charts = {"iso-FLOP curves": _svg(axes)}
+    charts = {"iso-FLOP curves" if unit == "flops" else "curves of equal budget": _svg(axes)}
     for key, title in (
         (("parameters", "best size"), ("loss", f"best {metric}")) if "best" in fit else ()
     ):

@@ -23,12 +23,15 @@ class _UnsupportedError(Exception):
     pass
 
 
-def fit_scaling(points: Sequence[Point], seed: int = 0) -> Scaling:
+def fit_scaling(points: Sequence[Point], seed: int = 0, unit: str = "flops") -> Scaling:
     """Each budget's loss is a parabola in the log of the size, whose lowest point is the best."""
     try:
         return _fit(np.array(points, dtype=float).reshape(-1, 4), np.random.default_rng(seed))
     except _UnsupportedError as error:
-        return {"problem": str(error)}
+        problem = str(error).format(unit=unit)
+        if "Add larger" in problem and unit not in ("flops", "seconds"):
+            problem = f"In equal {unit} the largest model wins. Give budgets of time or FLOPs."
+        return {"problem": problem}
 
 
 def _fit(points: np.ndarray, random: np.random.Generator) -> Scaling:
@@ -73,7 +76,9 @@ class _Curve:
     def __init__(self, points: np.ndarray) -> None:
         self._budget, self._sizes, self._losses = points[0, 0], np.log(points[:, 1]), points[:, 3]
         if len(np.unique(self._sizes)) < _LEAST:
-            raise _UnsupportedError(f"The budget {self._budget:g} has fewer than {_LEAST} sizes.")
+            raise _UnsupportedError(
+                f"The budget {self._budget:g} {{unit}} has fewer than {_LEAST} sizes."
+            )
         self._tokens = np.polyfit(self._sizes, np.log(points[:, 2]), 1)
         self._fitted = np.polyval(np.polyfit(self._sizes, points[:, 3], 2), self._sizes)
         self.squares = float(np.square(points[:, 3] - self._fitted).sum())
@@ -89,12 +94,12 @@ class _Curve:
         if not self._sizes.min() < size[0] < self._sizes.max():
             side = "larger" if size[0] > self._sizes.mean() else "smaller"
             raise _UnsupportedError(
-                f"At the budget {self._budget:g} the best size is outside those tried. Add {side} "
-                "ones."
+                f"At the budget {self._budget:g} {{unit}} the best size is outside those tried. Add {side} "
+                "ones, in a new folder."
             )
         if (a <= 0).mean() > (1 - _COVERAGE) / 2:
             raise _UnsupportedError(
-                f"At the budget {self._budget:g} the sizes differ by no more than the noise. Add "
+                f"At the budget {self._budget:g} {{unit}} the sizes differ by no more than the noise. Add "
                 "seeds, or sizes that are further apart."
             )
         size = size.clip(self._sizes.min() - 5, self._sizes.max() + 5)

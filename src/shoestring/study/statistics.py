@@ -120,7 +120,7 @@ def results(comparison: Comparison) -> ComparisonSummary:
     if known := [chance for chance in chances if chance is not None]:
         summary["chance"] = fmean(known)
     if points := scaling_points(comparison):
-        summary["scaling"] = fit_scaling(points)
+        summary["scaling"] = fit_scaling(points, unit=parse_budget(question.budgets[0]).unit)
     return summary
 
 
