@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from measuring import BASELINES, SHOESTRING, measure, set_flags
+from measuring import BASELINES, KEEP_MEMORY, SHOESTRING, measure, set_flags
 
 PARTS = ["encoder", "seq2seq", "identical"]
 IDENTICAL = {"width": 256, "layers": 4, "batch": 16, "vocab": 4096, "length": 256}
@@ -38,8 +38,8 @@ class Result(NamedTuple):
     peak_bytes: int
 
 
-def run(words: list, folder: Path, seconds: int) -> Result:
-    measured = measure(words)
+def run(words: list, folder: Path, seconds: int, **variables: str) -> Result:
+    measured = measure(words, **variables)
     return Result(
         folder, seconds, json.loads(measured.output.splitlines()[-1]), measured.peak_bytes
     )
@@ -55,7 +55,7 @@ def ours(corpus: Path, recipe: str, seconds: int, settings: Iterable[str] = ()) 
 def theirs(script: str, inputs: list, seconds: int, flags: Iterable[str] = ()) -> Result:
     out = Path(tempfile.mkdtemp(dir=scratch))
     words = [BASELINES / script, *inputs, out, "--seconds", seconds, "--seed", args.seed]
-    return run([*words, *args.trainer.split(), *flags], out, seconds)
+    return run([*words, *args.trainer.split(), *flags], out, seconds, **KEEP_MEMORY)
 
 
 def show(name: str, result: Result) -> None:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 BASELINES = Path(__file__).parent / "baselines"
 SHOESTRING = ["-m", "shoestring"]
+# For the peers: shoestring tells glibc the like itself, or large tensors are faulted in every time.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 _CACHES = ("XDG_CACHE_HOME", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
 
 

@@ -13,10 +13,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from measuring import BASELINES, SHOESTRING, measure, set_flags
+from measuring import BASELINES, KEEP_MEMORY, SHOESTRING, measure, set_flags
 
 RELEASE = "c227dc1"
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}  # to score sooner
 
 
 def ours(out: Path, *more: object, times: float = 1, **variables: str) -> dict:
@@ -36,7 +35,9 @@ def release(out: Path, times: float) -> dict:
 
 def trainer(out: Path, *flags: object) -> dict:
     words = [BASELINES / "trainer_decoder.py", args.corpus, out, "--seconds", args.seconds]
-    return timed([*words, *args.trainer.split(), *flags], out) | {"training": args.seconds}
+    return timed([*words, *args.trainer.split(), *flags], out, **KEEP_MEMORY) | {
+        "training": args.seconds
+    }
 
 
 def ngram(_: Path) -> dict:

@@ -111,7 +111,8 @@ def _require_sound(model: Model, ids: Tensor) -> None:
         for cut in {1, length // 3 + 1, length - 1} - {0, length}:
             changed = torch.cat([ids[:, :cut], (ids[:, cut:] + 1) % config.vocab_size], dim=1)
             if (logits(changed) - whole)[:, :cut].abs().max() > 3 * noise:
-                problem = f"can see future tokens: its logits up to position {cut - 1} change with later ids"
+                changes = f"its logits up to position {cut - 1} change with later ids"
+                problem = f"can see future tokens: {changes}"
                 raise fault(config, f"{problem}. Make its attention and pooling causal")
         logits(ids[: rows - 1, : max(1, length // 2)])  # as scoring and generating will ask
 

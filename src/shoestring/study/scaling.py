@@ -94,12 +94,12 @@ class _Curve:
         if not self._sizes.min() < size[0] < self._sizes.max():
             side = "larger" if size[0] > self._sizes.mean() else "smaller"
             raise _UnsupportedError(
-                f"At the budget {self._budget:g} {{unit}} the best size is outside those tried. Add {side} "
+                f"At {self._budget:g} {{unit}} the best size is outside those tried. Add {side} "
                 "ones, in a new folder."
             )
         if (a <= 0).mean() > (1 - _COVERAGE) / 2:
             raise _UnsupportedError(
-                f"At the budget {self._budget:g} {{unit}} the sizes differ by no more than the noise. Add "
+                f"At {self._budget:g} {{unit}} the sizes differ by no more than the noise. Add "
                 "seeds, or sizes that are further apart."
             )
         size = size.clip(self._sizes.min() - 5, self._sizes.max() + 5)
