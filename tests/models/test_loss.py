@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shoestring.kernels.build import available
 from shoestring.models.loss import losses_and_errors, summed_cross_entropy, token_scores
 from shoestring.models.pointer import PointerWeights
 
@@ -92,3 +93,21 @@ def test_probabilities_are_not_rounded_to_bf16(monkeypatch):
     missed = 1 / (1 + math.exp(8))  # in bf16, 1 - this is 1
     assert losses.item() == pytest.approx(missed, rel=1e-2)
     assert errors[0].tolist() == pytest.approx([-missed, missed], rel=1e-2)
+
+
+def test_a_rough_tail_leaves_the_mean_loss_and_the_hits_as_they_are(monkeypatch):
+    monkeypatch.setattr("shoestring.devices.Backend.best_precision", lambda _: "bf16")
+    monkeypatch.setattr("shoestring.models.loss._COMMON", 500)
+    torch.manual_seed(0)
+    hidden, head, targets = (
+        torch.randn(600, 32),
+        torch.randn(2500, 32) / 3,
+        torch.randint(2500, [600]),
+    )
+    logits = hidden @ head.T
+    targets[::2] = logits.argmax(dim=1)[::2]
+    expected = F.cross_entropy(logits, targets, reduction="none")
+    losses, hits = token_scores(hidden, head, targets, rare_come_last=True)
+    assert 1e-5 < (losses - expected).abs().max() < 0.02 or not available(torch.bfloat16)
+    assert losses.mean().item() == pytest.approx(expected.mean().item(), abs=5e-4)
+    assert (hits != (logits.argmax(dim=1) == targets)).sum() < 10

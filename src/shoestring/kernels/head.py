@@ -32,11 +32,13 @@ def cross_entropy(
     return losses, dhidden, summed(dheads), summed(dbiases)
 
 
-def softmax_sums(hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+def softmax_sums(
+    hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor, dtype: torch.dtype = float32
+) -> Tensor:
     """[3, tokens]: the target's logit, the largest logit, and the sum of e^(logit − largest)."""
     sums = hidden.new_empty(3, len(hidden), dtype=float32)
     outputs = ((each, float32, (len(hidden),)) for each in sums)
-    call("softmax_sums", float32, *_logits(hidden, head, bias, targets), *outputs)
+    call("softmax_sums", dtype, *_logits(hidden, head, bias, targets), *outputs)
     return sums
 
 

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoestring.devices import backend_of
-from shoestring.kernels.build import product_dtype, serve, serve_product
+from shoestring.kernels.build import available, product_dtype, serve, serve_product
 from shoestring.kernels.elementwise import softmax_errors
 from shoestring.kernels.head import cross_entropy, softmax_sums
 from shoestring.models.pointer import PointerWeights
 
 _TINY = 1e-30
+_COMMON = 4096  # ids, which in a tokenizer of ours make up most of any text
 _MULTIPLE = 64  # of head rows. Tensor cores are several times slower on an odd vocabulary
 
 Kernel = Callable[[Tensor, Tensor | None, Tensor], tuple[Tensor, Tensor]]
@@ -135,10 +136,14 @@ def token_scores(
     targets: Tensor,
     bias: Tensor | None = None,
     copies: PointerWeights | None = None,
+    rare_come_last: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether it was the likeliest."""
     sums = softmax_sums if serve(hidden) else _softmax_sums
-    wanted, most, total = sums(hidden, head, bias, targets)
+    if rare_come_last and bias is None and len(head) > 4 * _COMMON and _is_quick_in_bf16(hidden):
+        wanted, most, total = _sums_with_a_rough_tail(hidden, head, targets)
+    else:
+        wanted, most, total = sums(hidden, head, bias, targets)
     log_total = most + total.log()
     if copies is None:  # a flat row, where all ids tie, predicts nothing
         return log_total - wanted, (wanted == most) & (total < len(head))
@@ -150,6 +155,25 @@ def token_scores(
     copied, log_weights = copies.sums(targets)
     own = (wanted - log_total).logaddexp(copied.log())
     return log_weights - own, own.exp() > 0.9999 * best
+
+
+def _is_quick_in_bf16(hidden: Tensor) -> bool:
+    is_native = backend_of(hidden.device).best_precision() == "bf16"
+    return is_native and serve(hidden) and available(torch.bfloat16)
+
+
+def _sums_with_a_rough_tail(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    """The rare ids are most of the work, and in their sum the errors of bf16 average out."""
+    is_rare, own = targets >= _COMMON, (hidden * head[targets]).sum(dim=1)
+    common = softmax_sums(hidden, head[:_COMMON], None, targets.clamp(max=_COMMON - 1))
+    rare = softmax_sums(
+        hidden, head[_COMMON:], None, (targets - _COMMON).clamp(min=0), torch.bfloat16
+    )
+    wanted, is_first = own.where(is_rare, common[0]), is_rare & (rare[0] == rare[1])
+    most = common[1].maximum(wanted.where(is_first, rare[1]))
+    total = common[2] * (common[1] - most).exp() + rare[2] * (rare[1] - most).exp()
+    total += is_rare * ((own - most).exp() - (rare[0] - most).exp())  # the target's is exact
+    return torch.stack([wanted, most, total])
 
 
 def _softmax_sums(hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:

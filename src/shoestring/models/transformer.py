@@ -166,7 +166,12 @@ class Transformer(Model):
     def token_scorer(self) -> TokenScorer:
         head, bias = self.head_weight, self.head_bias
         return lambda outputs, targets: token_scores(
-            self.head_input(outputs.states), head, targets, bias, outputs.copies
+            self.head_input(outputs.states),
+            head,
+            targets,
+            bias,
+            outputs.copies,
+            self.config.spelling,
         )
 
     def pointer_weights(self, hidden: Tensor, ids: Tensor) -> PointerWeights | None:

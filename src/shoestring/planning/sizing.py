@@ -239,13 +239,16 @@ def _batch(
 ) -> Flat:
     length, table = chosen["data.length"], asked.batch.accumulation
     per_update = max(min(2048, tokens / 100), 0.58 * tokens**0.571)
+    is_timed = asked.required_budget().unit == "seconds"
+    if is_timed and asked.model.spelling and asked.model.family_spec.causal and tokens > 2e6:
+        per_update = max(per_update, min(8192, 1.5 * per_update))  # each also has a fixed cost
     # Under a budget of steps, a batch in proportion to the tokens would buy itself more of them.
     if follows_nanochat(chosen, asked) and asked.required_budget().unit != "steps":
         ratio = tokens / _NANOCHAT_TOKENS  # a shorter run keeps its 2,500 updates
         per_update = max(per_update, NANOCHAT_BATCH * min(ratio, ratio**0.383))
     if table or asked.batch.ramp_until:
         per_update *= 2  # it is the size at the end
-    if resources.accelerators and asked.required_budget().unit == "seconds":
+    if resources.accelerators and is_timed:
         per_update = max(per_update, 16_384 * resources.accelerators)  # less takes a GPU as long
     per_update = min(per_update, 2**22, resources.corpus_tokens / 16)
     size = power_of_two(max(1, per_update / length))
