@@ -107,7 +107,7 @@ class Hardware:
         """The best rate of a few large matrix products."""
         size = self.backend.peak_size
         matrix = torch.full((size, size), 0.5, dtype=self.dtype, device=self.device)
-        return 2 * size**3 / min(self.time(lambda: torch.mm(matrix, matrix), 20, 0.2))
+        return 2 * size**3 / min(self.time(lambda: torch.mm(matrix, matrix), 100, 0.2))
 
 
 def _choose_device(name: str, group: ProcessGroup) -> torch.device:

@@ -73,6 +73,7 @@ void softmax_sums(Thread *thread, const ScoreJob *job) {
         for (Size start = 0; start < ids; start += STRIP) {
             Size size = smaller(STRIP, ids - start);
             EACH(id, size) narrow(ROW(head, id), job->of.head + (start + id) * width, width);
+            EXPECT({job->of.head + (start + size) * width, STRIP * width * sizeof(float)});
             product(logits, SET, as_is(head), hidden, size, width, count);
             memcpy(before, most, count * sizeof(float));
             EACH(id, size) VECTORISED EACH(i, count) {

@@ -13,7 +13,7 @@ from shoestring.utils.units import clamp, rounded
 
 _UNIT_TABLES = ("speedrun", "fan_in", "t5")  # first weights whose table has a deviation of 1
 _CONTINUED = 0.1  # of a fresh model's rate
-LARGE_WIDTH = 256  # our own sweeps stop at half of it
+LARGE_WIDTH = 256  # our own sweeps stop well below it
 NANOCHAT_WIDTH, NANOCHAT_BATCH = 768, 2**19  # at which it was tuned, in tokens per update
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from shoestring.budget.plans import count_updates
 from shoestring.checkpoint.load_model import parameters_of, require_token_head
 from shoestring.data.sampler import require_rows, training_rows
@@ -47,7 +49,6 @@ from shoestring.planning.sizing import (
     Resources,
     mean_flops_per_token,
     passes_per_update,
-    settings_for,
     size_run,
     tokens_bought,
     with_micro_batch,
@@ -248,12 +249,13 @@ def forecast(settings: Settings, config: Architecture, resources: Resources, har
 
 
 def _with_speed(request: Request, resources: Resources, hardware: Hardware) -> Resources:
-    """Speed depends on size and size on speed: start small, and go on until the size holds."""
-    if resources.accelerators:  # which a tiny model leaves idle
-        typical = hardware.backend.typical_flops * resources.accelerators
-        settings = size_run(request, replace(resources, flops_per_second=typical))
-    else:
-        settings = settings_for(1e6, request, resources)
+    """Speed depends on size and size on speed, so it goes on until the size holds.
+
+    It starts from a hopeful guess: a tiny model is mostly overhead, and would seem to be right.
+    """
+    units = resources.accelerators or 1.5 * min(4, torch.get_num_threads())
+    hoped = replace(resources, flops_per_second=hardware.backend.typical_flops * units)
+    settings = size_run(request, hoped)
     tried: set[tuple[int, int, int]] = set()
     while len(tried) < 4:
         if (size := (settings.model.width, settings.model.layers, settings.batch.size)) in tried:

@@ -240,7 +240,7 @@ def _batch(
     length, table = chosen["data.length"], asked.batch.accumulation
     per_update = max(min(2048, tokens / 100), 0.58 * tokens**0.571)
     is_timed = asked.required_budget().unit == "seconds"
-    if is_timed and asked.model.spelling and asked.model.family_spec.causal and tokens > 2e6:
+    if is_timed and asked.model.spelling and asked.model.family_spec.causal and tokens > 1.5e6:
         per_update = max(per_update, min(8192, 1.5 * per_update))  # each also has a fixed cost
     # Under a budget of steps, a batch in proportion to the tokens would buy itself more of them.
     if follows_nanochat(chosen, asked) and asked.required_budget().unit != "steps":
