@@ -14,7 +14,8 @@ import transformers
 import shoestring
 
 FIXTURES = Path(__file__).with_name("fixtures")
-VERSIONS = sorted(path.name for path in FIXTURES.glob("v*"))
+VERSIONS = sorted(path.parent.name for path in FIXTURES.glob("v*/raw"))
+LATER_PAUSED = sorted(path.name for path in FIXTURES.glob("v2/runs/*"))
 PAUSED = [(path.parts[-4], path.name) for path in sorted(FIXTURES.glob("v*/raw/runs/*"))]
 AUTO_CLASSES = {
     "encoder": "AutoModelForMaskedLM",
@@ -66,13 +67,30 @@ def expected(version):
 
 
 @pytest.fixture
-def raw(version, tmp_path_factory, monkeypatch):
-    """What was stored beside raw text, on a machine with nothing in its cache."""
+def unpack(tmp_path_factory, monkeypatch):
+    """Copy a folder of fixtures to a machine with nothing in its cache."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-    shutil.copytree(FIXTURES / version / "raw", ".", dirs_exist_ok=True)
-    for path in Path().rglob("config.yaml"):
-        path.write_bytes(path.read_bytes().replace(b"$FIXTURES", bytes(Path.cwd())))
-    return json.loads(Path("expected.json").read_bytes())
+
+    def copy(folder):
+        shutil.copytree(folder, ".", dirs_exist_ok=True)
+        for path in [*Path().rglob("config.yaml"), *Path().rglob("run.json")]:
+            path.write_bytes(path.read_bytes().replace(b"$FIXTURES", bytes(Path.cwd())))
+        return json.loads(Path("expected.json").read_bytes())
+
+    return copy
+
+
+@pytest.fixture
+def raw(version, unpack):
+    return unpack(FIXTURES / version / "raw")
+
+
+@pytest.fixture
+def later(unpack, monkeypatch):
+    """What commit b78b6c8 stored."""
+    expected = unpack(FIXTURES / "v2")
+    monkeypatch.syspath_prepend(Path.cwd())
+    return expected
 
 
 def test_the_prepared_corpus_opens(expected):
@@ -186,3 +204,27 @@ def test_the_settings_of_a_stored_run_repeat_it(raw):
     """Not an encoder with Muon, whose first updates magnify rounding."""
     run = shoestring.train(config="runs/lookahead-lamb/config.yaml", out="again", quiet=True)
     assert_same_outcome(run, raw["runs"]["lookahead-lamb"])
+
+
+@pytest.mark.parametrize("name", LATER_PAUSED)
+def test_a_later_paused_run_ends_as_it_would_have(later, name):
+    expected = later["runs"][name]
+    command = shoestring.finetune if len(expected["arguments"]) == 3 else shoestring.train
+    more = {"out": f"runs/{name}", "settings": expected["settings"], "quiet": True}
+    run = command(*expected["arguments"], "20steps", **more)
+    assert run.summary["resumed_from_step"] == 8
+    assert_same_outcome(run, expected)
+
+
+def test_the_export_of_a_users_module_scores_as_it_did(later):
+    trust = {"model.trust_remote_code": True}
+    scores = shoestring.evaluate("module-export", "texts", settings=trust)
+    assert_same_scores(scores, later["module"])
+
+
+def test_the_half_done_zero_shot_comparison_reaches_the_same_scores(later):
+    answer = shoestring.compare(**later["comparison"]["question"], out="comparison", quiet=True)
+    expected = later["comparison"]["answer"]["variants"]
+    assert {row["name"]: row["scores"] for row in answer["variants"]} == {
+        row["name"]: close_to(row["scores"]) for row in expected
+    }

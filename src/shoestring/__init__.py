@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from shoestring.runs.trainer import Trainer
     from shoestring.utils.signals import Control
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Control",
     "EpochEnded",
