@@ -12,6 +12,8 @@ from support import ALICE, TINY, flags, train_tiny, write_rows
 
 import shoestring
 from shoestring import InputError
+from shoestring.checkpoint.run_folder import RunFolder
+from shoestring.settings.keys import as_flat
 from shoestring.study.statistics import catch_up, judge
 
 HOSTILE = "=<script>alert(1)</script>"
@@ -21,7 +23,7 @@ VARIANTS = {"base": {}, HOSTILE: {}, "crippled": {"optimizer.lr": 1e-5}}
 @pytest.fixture(scope="module")
 def compared(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("compared") / "out"
-    settings = TINY | {"log.samples": "50%", "log.prompt": "<b>"}
+    settings = TINY | {"log.samples": "50%", "log.prompt": "<b>", "log.share_samples": True}
     return out, shoestring.compare(
         corpus, ["8steps", "24steps"], out=out, variants=VARIANTS, settings=settings, quiet=True
     )
@@ -84,10 +86,48 @@ def test_jobs_share_a_search_and_the_runs_after_it(cli, corpus):
     assert (slow["lr"], slow["lr_at_edge"]) == (0.002 * 2**5, True)  # five past the first three
     assert cli(*words).json == results[-1].json
     final, search = (
-        shoestring.train(out=f"c/runs/6steps/2-slow/{n}").settings for n in ("seed-1", "search-0")
+        RunFolder(Path("c/runs/6steps/2-slow", n)).read_settings() for n in ("seed-1", "search-0")
     )
     assert (final.eval.part, search.eval.part, search.seed) == ("even", "odd", 2)
+    kept = sorted(path.relative_to("c/runs/6steps") for path in Path("c").rglob("*.safetensors"))
+    assert [path.parts[1:3] for path in kept] == [("seed-0", "model"), ("seed-1", "model")] * 2
     assert "other seeds" in cli(*words, "--seeds", 3).json["error"]
+
+
+def test_a_search_and_the_verdict_score_different_text(corpus):
+    arguments = {"variants": ["a:", "b:"], "seeds": 1, "settings": TINY, "quiet": True}
+    shoestring.compare(corpus, "1steps", out="whole", **arguments)
+    shoestring.compare(corpus, "1steps", out="halves", search=2, **arguments)
+    whole, searched, judged = (
+        RunFolder(Path(folder, "runs/1steps/1-a", leaf)).read_summary()["valid"]["examples"]
+        for folder, leaf in [("whole", "seed-0"), ("halves", "search-0"), ("halves", "seed-0")]
+    )
+    assert searched > 0 and judged > 0 and searched + judged == whole
+
+
+@pytest.mark.parametrize("setting", ["data.length=16", "data.vocab_size=400"])
+def test_a_search_that_would_leave_variants_different_text_is_refused(corpus, setting):
+    variants = ["a:", f"b:{setting}"]
+    with pytest.raises(InputError, match="--search needs one tokenizer and length"):
+        shoestring.compare(corpus, "2steps", out="c", variants=variants, search=2, settings=TINY)
+
+
+def test_another_optimizer_changes_only_its_own_settings_and_the_verdict_names_them(cli, corpus):
+    variants = ["base:", "lion:optimizer.name=lion", "own:optimizer.name=lion schedule.warmup=auto"]
+    words = [word for variant in variants for word in ("--variant", variant)]
+    said = cli("compare", corpus, "--budget=4steps", "--seeds=1", "--out=c", *words, *flags(TINY))
+    base, lion, own = (
+        as_flat(RunFolder(path).read_settings()) for path in sorted(Path("c").glob("runs/*/*/*"))
+    )
+    changed = [key for key in base if base[key] != lion[key]]
+    assert all(key.startswith("optimizer.") for key in changed)
+    assert lion["optimizer.tables"] == base["optimizer.tables"] == "rows"
+    for scale in ("optimizer.embedding_scale", "optimizer.head_scale"):
+        rates = [each[scale] * each["optimizer.lr"] for each in (base, lion)]
+        assert rates[1] == pytest.approx(rates[0], rel=0.01)
+    changed.remove("optimizer.name")
+    assert changed and all(f"{key}={lion[key]}" in said.out for key in changed)
+    assert own["schedule.warmup"] > base["schedule.warmup"]
 
 
 def test_variants_get_the_baselines_size_and_can_be_judged_by_a_task(corpus):
@@ -150,6 +190,28 @@ def test_the_page_needs_nothing_else_and_keeps_text_as_text(compared, corpus):
     assert all(
         part in page for part in ("&lt;script&gt;", "&lt;b&gt;", "optimizer.lr", "interrupted")
     )
+
+
+def test_a_report_replaces_only_the_table_that_it_wrote(trained, compared):
+    table = Path("results.csv")
+    table.write_text(mine := "run,budget,notes\nfirst,1h,mine\n", "utf-8")
+    with pytest.raises(InputError, match=r"would replace results\.csv"):
+        shoestring.report(trained, "results.html")
+    assert table.read_text("utf-8") == mine and not Path("results.html").exists()
+    table.unlink()
+    shoestring.report(trained, "results.html")
+    shoestring.report(compared[0], "results.html")
+    assert "crippled" in table.read_text("utf-8")
+    table.write_bytes(edited := table.read_bytes() + b"a row of my own\n")
+    with pytest.raises(InputError, match=r"would replace results\.csv"):
+        shoestring.report(compared[0], "results.html")
+    assert table.read_bytes() == edited
+
+
+def test_a_report_quotes_samples_only_if_they_may_be_shared(trained, compared):
+    assert trained.summary["sample"]
+    assert "<pre>" not in shoestring.report(trained, "page.html").read_text("utf-8")
+    assert "<pre>" in (compared[0] / "report.html").read_text("utf-8")
 
 
 @pytest.mark.slow

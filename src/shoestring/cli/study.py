@@ -1,5 +1,6 @@
 """The commands that measure and compare."""
 
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -88,7 +89,9 @@ def compare(
     lines = [f"{measure}; intervals are of the difference from the first"]
     for name, rows in summary["budgets"].items():
         width = max(len(row["name"]) for row in rows)
-        lines += [f"{name}  {row['name']:{width}}  {_describe(row)}" for row in rows]
+        for row in rows:
+            lines.append(f"{name}  {row['name']:{width}}  {_describe(row)}")
+            lines += _describe_changes(row, indent=len(name) + 4)
     lines += _describe_scaling(summary["scaling"]) if "scaling" in summary else []
     show(summary, "\n".join([*lines, f"Report: {Path(out, 'report.html')}"]), as_json)
     return 0
@@ -108,6 +111,17 @@ def _describe(row: "VariantResult") -> str:
     if row["lr_at_edge"]:
         parts.append("best rate at the edge of the search")
     return "  ".join(parts)
+
+
+def _describe_changes(row: "VariantResult", indent: int) -> list[str]:
+    changes = [
+        f"{change['setting']}={change['value']} (not {change['baseline']})"
+        for change in row["also_changed"]
+    ]
+    if not changes:
+        return []
+    text = f"With it come {', '.join(changes)}."
+    return [" " * indent + line for line in textwrap.wrap(text, 100 - indent)]
 
 
 def _describe_scaling(fit: "Scaling") -> list[str]:

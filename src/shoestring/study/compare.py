@@ -31,6 +31,7 @@ from shoestring.utils.files import (
     NEW_FOLDER,
     fingerprint,
     read_json,
+    remove,
     require_vacant,
     write_json,
 )
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 VERSION = 1  # of the summary, and of a model's zero-shot scores
 RECORD_VERSION = 2
 RECORD = "comparison.json"
+_SEARCH = "search-"  # begins the name of a run that only scores a rate
 _MOST_FURTHER = 5  # rates that a search may add
 
 
@@ -88,7 +90,9 @@ class Comparison:
             require_vacant(folder, NEW_FOLDER)
             if question.scoring:  # so that bad data is refused before any training
                 ZeroShot(question.scoring)
-            metric, cells = design(request, question.variants, question.budgets, question.task)
+            metric, cells = design(
+                request, question.variants, question.budgets, question.task, question.search > 0
+            )
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / LOCK):  # of several jobs, the first one's sizes hold for all
                 if not (folder / RECORD).exists():
@@ -117,7 +121,7 @@ class Comparison:
         """Every `parts`-th run. Returns whether all of them, anyone's, have ended."""
         self._require_same_inputs()
         jobs = [*self._searches(), *self._finals(is_searched=False)]
-        pending = [job for job in jobs[part::parts] if not job.folder.has_ended()]
+        pending = [job for job in jobs[part::parts] if not _has_ended(job.folder)]
         total = format_duration(sum(job.seconds for job in pending))
         log.info(
             f"Forecast: {counted(len(pending), 'run')} to do, in about {total} and any compiling."
@@ -150,7 +154,7 @@ class Comparison:
             records = sorted([*variant.glob("*/run.json"), *variant.glob("*-tuned/*/*/run.json")])
             runs = [RunFolder(path.parent) for path in records]
             # One pretraining run, and one run of each task, stand for the others.
-            ended = {run.read_settings().task.name: run for run in runs if run.has_ended()}
+            ended = {run.read_settings().task.name: run for run in runs if _has_ended(run)}
             for run in ended.values():
                 require_unchanged(run)
 
@@ -162,6 +166,12 @@ class Comparison:
     def best_factor(self, budget: str, name: str) -> float:
         return self._factor(self._best(budget, name)[0]) if self.question.search else 1.0
 
+    def final_settings(self, budget: str, name: str) -> Flat:
+        """Return what a variant's scored runs have in common, with the rate that was chosen."""
+        settings = self.cells[budget][name]["settings"]
+        rate = settings["optimizer.lr"] * self.best_factor(budget, name)
+        return settings | {"optimizer.lr": rate}
+
     def is_at_edge(self, budget: str, name: str) -> bool:
         best, tried = self._best(budget, name)
         return len(tried) > 2 and best in (tried[0], tried[-1])
@@ -172,8 +182,8 @@ class Comparison:
     def _best(self, budget: str, name: str) -> tuple[int, list[int]]:
         """The number of the best rate, and of all those tried, from the lowest."""
         reach = range(-_MOST_FURTHER, self.question.search + _MOST_FURTHER)
-        runs = {n: self.run_folder(budget, name, f"search-{n}") for n in reach}
-        scores = {n: score_of(run, self.metric) for n, run in runs.items() if run.has_ended()}
+        runs = {n: self.run_folder(budget, name, f"{_SEARCH}{n}") for n in reach}
+        scores = {n: score_of(run, self.metric) for n, run in runs.items() if _has_ended(run)}
         return min(scores, key=lambda n: scores[n] or math.inf, default=0), [*scores]
 
     def _searches(self) -> Iterator[Job]:
@@ -182,7 +192,7 @@ class Comparison:
     def _search(self, budget: str, name: str, number: int) -> Job:
         """On a seed and a half of the held-out text that the final runs do not use."""
         changes = {"seed": self.question.seeds[-1] + 1, "eval.part": "odd"}
-        return self._job(budget, name, f"search-{number}", self._factor(number), changes)
+        return self._job(budget, name, f"{_SEARCH}{number}", self._factor(number), changes)
 
     def _further(self, budget: str, name: str) -> Job | None:
         """The next rate past a best one at an edge. Once final runs have begun, theirs stays."""
@@ -241,7 +251,24 @@ def _carry_out(job: Job, command: Command) -> bool:
     request = Request.gather({}, overrides=job.settings)
     is_tuning = request.settings.task.name is not None
     run = finetune_run(request, own, 1) if is_tuning else train_run(request, own)
-    return run.summary["status"] != "interrupted"
+    if run.summary["status"] == "interrupted":
+        return False
+    _remove_unneeded(job.folder)
+    return True
+
+
+def _remove_unneeded(folder: RunFolder) -> None:
+    """Free what an ended run would go on from. Of a search's run only the score is ever read."""
+    suite = map(RunFolder, folder.path.glob("*/seed-*"))
+    for run in (folder, *suite):
+        remove(run.checkpoints)
+        remove(run.proxy)
+    if _is_search(folder):
+        remove(folder.model)
+
+
+def _is_search(folder: RunFolder) -> bool:
+    return folder.path.name.startswith(_SEARCH)
 
 
 class ZeroShot:
@@ -288,8 +315,8 @@ def zero_shot_scores(run: RunFolder) -> ScoresJSON:
 
 
 def _has_ended(folder: RunFolder) -> bool:
-    """The folder of a suite holds runs, and is not one."""
-    if folder.is_run():
+    """A suite's folder holds runs and is not one, and a search's run keeps no model."""
+    if folder.is_run() and not _is_search(folder):
         return folder.has_ended()
     return folder.summary.is_file() and folder.read_summary()["status"] != "interrupted"
 

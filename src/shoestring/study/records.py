@@ -1,6 +1,6 @@
 """The JSON objects that a comparison stores."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from shoestring.events import ScoresJSON
 from shoestring.settings.keys import Flat
@@ -43,6 +43,12 @@ class CatchUp(TypedDict):
     extrapolated: bool
 
 
+class Change(TypedDict):
+    setting: str
+    baseline: Any
+    value: Any
+
+
 class VariantResult(Verdict):
     name: str
     mean: float | None
@@ -50,6 +56,7 @@ class VariantResult(Verdict):
     lr: float
     lr_at_edge: bool
     catch_up: CatchUp | None
+    also_changed: NotRequired[list[Change]]  # what follows from the settings that it was given
     standard_error: NotRequired[float]  # of a zero-shot score over its examples: the seeds' mean
 
 

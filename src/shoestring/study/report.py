@@ -1,6 +1,7 @@
 """One HTML page that needs nothing else, on a run, several runs or a comparison."""
 
 import base64
+import hashlib
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -43,8 +44,8 @@ _HOW_JUDGED = (
     "96% confidence. An untuned verdict may only mean that a variant was given a poor rate.</p>"
 )
 _HOW_SURE = (
-    "<p>Each score is on the same held-out rows, with its standard error. A difference is within "
-    "the noise if it is under two standard errors of that difference.</p>"
+    "<p>Each score is on the same held-out rows or folds, with its standard error. A difference is "
+    "within the noise if it is under two standard errors of that difference.</p>"
 )
 _MOST_POINTS = 160
 _LAW_COLUMNS = ["quantity", "budget", "value", "from", "to"]
@@ -90,6 +91,7 @@ class RunView:
         self.seconds: float | None = None
         self.samples = deque[str](maxlen=_MOST_SAMPLES)
         self.recoveries, self.later_recoveries = list[tuple[int, str]](), 0
+        self.shares_samples = settings.log.share_samples  # they can quote the training text
         for line in read_metrics(folder.metrics, "update", "evaluation", "rollback", "sample"):
             self._note(line)
 
@@ -117,8 +119,7 @@ class RunView:
 def write_report(folders: Sequence[Path], out: Path, svg: Path | None = None) -> Path:
     """Returns the path of the CSV beside it, which holds the first table."""
     page = (files("shoestring.study") / "page.html").read_text(encoding="utf-8")
-    _require_ours(out, (page[: page.index("<style>")],))
-    _require_ours(out.with_suffix(".csv"), ("budget,variant,", "run,budget,"))
+    earlier_page = _read_earlier_page(out, opening=page[: page.index("<style>")])
     runs, verdicts, legend = _gather(folders)
     curves, (figures, laws) = _charts(runs), _experiments(folders)
     table = verdicts or [_outcome(run) for run in runs]
@@ -135,18 +136,21 @@ def write_report(folders: Sequence[Path], out: Path, svg: Path | None = None) ->
         "Where the time went, in seconds": _table([_time(run) for run in runs]),
         "Recoveries": _table([row for run in runs for row in _recoveries(run)]) or "<p>None.</p>",
         "Settings that differ" if runs[1:] else "Settings": _table(_settings(runs)),
-        "Samples": "".join(_samples(run) for run in runs),
+        "Samples": "".join(_samples(run) for run in runs if run.shares_samples),
     }
     body = "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items() if content)
     title = escape(", ".join(folder.resolve().name for folder in folders[:4]))
-    write_text(out, page.replace("<!-- body -->", f"<title>{title}</title><h1>{title}</h1>{body}"))
-    write_text(
-        out.with_suffix(".csv"),
-        "\ufeff" + to_csv([*dict.fromkeys(name for row in table for name in row)], table),
-    )
+    columns = [*dict.fromkeys(name for row in table for name in row)]
+    tables = {out.with_suffix(".csv"): "\ufeff" + to_csv(columns, table)}
     if laws:
-        _require_ours(path := out.with_name(f"{out.stem}-scaling.csv"), ("quantity,budget,",))
-        write_text(path, "\ufeff" + to_csv(_LAW_COLUMNS, laws))
+        tables[out.with_name(f"{out.stem}-scaling.csv")] = "\ufeff" + to_csv(_LAW_COLUMNS, laws)
+    for path, text in tables.items():
+        _require_replaceable(path, text, earlier_page)
+    for path, text in tables.items():
+        write_text(path, text)
+    marks = "".join(_mark(text.encode()) for text in tables.values())
+    content = f"<title>{title}</title><h1>{title}</h1>{body}{marks}"
+    write_text(out, page.replace("<!-- body -->", content))
     if svg:
         svg.mkdir(parents=True, exist_ok=True)
         for name, chart in (figures | curves).items():
@@ -154,12 +158,33 @@ def write_report(folders: Sequence[Path], out: Path, svg: Path | None = None) ->
     return out.with_suffix(".csv")
 
 
-def _require_ours(path: Path, openings: tuple[str, ...]) -> None:
-    """An earlier report may be replaced, and nothing else."""
-    if path.exists() and not (
-        path.is_file() and path.read_text("utf-8-sig", "replace").startswith(openings)
-    ):
-        raise InputError(f"The report would replace {path}. Choose another name with --out.")
+def _read_earlier_page(path: Path, opening: str) -> str:
+    """Return the report that is to be replaced, if there is one. Any other file is refused."""
+    if not path.exists():
+        return ""
+    if path.is_file() and (page := path.read_text("utf-8-sig", "replace")).startswith(opening):
+        return page
+    raise _in_the_way(path)
+
+
+def _require_replaceable(path: Path, text: str, earlier_page: str) -> None:
+    """A table may be replaced only by itself, or if it is as the earlier report wrote it."""
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise _in_the_way(path)
+    content = path.read_bytes()
+    if content != text.encode() and _mark(content) not in earlier_page:
+        raise _in_the_way(path)
+
+
+def _mark(table: bytes) -> str:
+    """Return the comment by which a page knows a table that was written with it."""
+    return f"<!-- table {hashlib.sha256(table).hexdigest()} -->"
+
+
+def _in_the_way(path: Path) -> InputError:
+    return InputError(f"The report would replace {path}. Move it, or choose another --out.")
 
 
 def _gather(folders: Sequence[Path]) -> tuple[list[RunView], list[Row], dict[str, str]]:
@@ -289,10 +314,11 @@ def _baselines(runs: list[RunView]) -> str:
 
             valid, metric = run.summary["valid"], task_spec(str(run.settings["task.name"])).metric
             scores = {"this model": valid, **baselines}
+            missing = run.summary.get("baselines_missing", ())
             rows.append(
                 {"run": run.name, "metric": metric}
                 | {name: figure(each, metric) for name, each in scores.items()}
-                | {"verdict": verdict(valid, baselines, metric)}
+                | {"verdict": verdict(valid, baselines, metric, missing)}
             )
     return _table(rows) + _HOW_SURE if rows else ""
 

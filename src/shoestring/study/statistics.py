@@ -8,7 +8,7 @@ import numpy as np
 
 from shoestring.inference import zero_shot
 from shoestring.study.compare import VERSION, Comparison, score_of, zero_shot_scores
-from shoestring.study.records import CatchUp, ComparisonSummary, VariantResult, Verdict
+from shoestring.study.records import CatchUp, Change, ComparisonSummary, VariantResult, Verdict
 from shoestring.study.scaling import fit_scaling
 from shoestring.study.table import scaling_points
 from shoestring.tasks.base import task_spec
@@ -83,7 +83,7 @@ def results(comparison: Comparison) -> ComparisonSummary:
     curve = [as_loss(mean_of(scores(budget, names[0]))) for budget in question.budgets]
 
     def row(budget: str, size: float, name: str) -> VariantResult:
-        own, factor = scores(budget, name), comparison.best_factor(budget, name)
+        own = scores(budget, name)
         found = judge(
             scores(budget, names[0]), own, (len(names) - 1) * len(sizes), task is not None
         )
@@ -95,9 +95,10 @@ def results(comparison: Comparison) -> ComparisonSummary:
             "mean": mean_of(own),
             **found,
             "scores": own,
-            "lr": comparison.cells[budget][name]["settings"]["optimizer.lr"] * factor,
+            "lr": comparison.final_settings(budget, name)["optimizer.lr"],
             "lr_at_edge": comparison.is_at_edge(budget, name),
             "catch_up": None if is_first else catch_up(sizes, curve, size, as_loss(mean_of(own))),
+            "also_changed": _list_further_changes(comparison, budget, name),
         }
         if (error := mean_of(stored(budget, name, "standard_error"))) is not None:
             result["standard_error"] = error
@@ -122,6 +123,19 @@ def results(comparison: Comparison) -> ComparisonSummary:
     if points := scaling_points(comparison):
         summary["scaling"] = fit_scaling(points, unit=parse_budget(question.budgets[0]).unit)
     return summary
+
+
+def _list_further_changes(comparison: Comparison, budget: str, name: str) -> list[Change]:
+    """List where a variant differs from the baseline, though neither of them names the setting."""
+    variants = comparison.question.variants
+    first = next(iter(variants))
+    baseline = comparison.final_settings(budget, first)
+    named = {*variants[first], *variants[name]}
+    return [
+        Change(setting=key, baseline=baseline[key], value=value)
+        for key, value in comparison.final_settings(budget, name).items()
+        if key not in named and value != baseline[key]
+    ]
 
 
 def _metric(comparison: Comparison) -> str:
