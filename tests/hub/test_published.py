@@ -18,12 +18,16 @@ from support import (
     stock_model,
     train_until_killed,
 )
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 import shoestring
 from shoestring import InputError
 from shoestring.checkpoint.load_model import model_identity, open_model, outline
 from shoestring.hub.folder import load_model, save_model
 from shoestring.hub.formats.registry import FORMATS
+from shoestring.settings.keys import build
+from shoestring.tasks.examples import Example, frame
 from shoestring.tokenizer.train import train_tokenizer
 
 SIZES = {
@@ -47,7 +51,7 @@ STRETCH = {
 VARIANTS = {
     "Qwen3ForCausalLM": SHARED | {"head_dim": 16, "tie_word_embeddings": True},
     "Qwen2ForCausalLM": SHARED,
-    "MistralForCausalLM": SHARED,
+    "MistralForCausalLM": SHARED | {"max_position_embeddings": 64, "sliding_window": 64},
     "LlamaForCausalLM": SHARED
     | {"attention_bias": True, "mlp_bias": True, "rope_parameters": STRETCH},
     "StableLmForCausalLM": SHARED | {"use_qkv_bias": True},
@@ -141,6 +145,49 @@ def test_a_field_that_our_layers_cannot_obey_leaves_the_model_to_transformers(na
         assert_same_logits(ours, stock_model("theirs", ours.config.family))
     exported = json.loads((shoestring.export("theirs", "again") / "config.json").read_bytes())
     assert exported.items() >= changes.items()
+
+
+def test_a_sliding_window_does_not_shorten_the_context(corpus):
+    theirs = save_hf("MistralForCausalLM", **SHARED, max_position_embeddings=64, sliding_window=8)
+    ours = open_model("theirs")[0]
+    assert ours.config.length == 64
+    assert_same_logits(ours, theirs, length=40)
+    run = shoestring.train(corpus, "1steps", from_model="theirs", settings=BRIEF, quiet=True)
+    config = hf.AutoConfig.from_pretrained(run.model)
+    assert (config.max_position_embeddings, config.sliding_window) == (64, 8)
+
+
+@pytest.mark.parametrize("implementation", ["fastest", "transformers"])
+@pytest.mark.parametrize(
+    ("name", "pair", "has_segments"),
+    [
+        ("BertForMaskedLM", "[CLS] $A [SEP] [SEP] $B [SEP]", True),
+        ("BertForMaskedLM", "[CLS] $A [SEP] [SEP]:1 $B:1 [SEP]:1", True),
+        ("BertForMaskedLM", "[CLS] $A [SEP] $B:1 [SEP]:1", False),
+        ("XLMRobertaForMaskedLM", "[CLS] $A [SEP] $B [SEP]", False),
+    ],
+)
+def test_a_pair_is_framed_as_its_tokenizer_frames_it(name, pair, has_segments, implementation):
+    def encode(folder):
+        inputs = hf.AutoTokenizer.from_pretrained(folder)(*texts)
+        return inputs.input_ids, inputs.get("token_type_ids", [0] * len(inputs.input_ids))
+
+    save_hf(name, **VARIANTS[name])
+    backend, texts = Tokenizer.from_file("theirs/tokenizer.json"), ("Alice was", "very tired")
+    backend.add_special_tokens(["[CLS]", "[SEP]"])
+    specials = [(word, backend.token_to_id(word)) for word in ("[CLS]", "[SEP]")]
+    backend.post_processor = TemplateProcessing("[CLS] $A [SEP]", pair, specials)
+    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * has_segments]
+    theirs = hf.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs)
+    theirs.save_pretrained("theirs")
+    model, tokenizer = open_model("theirs", asked=build({"model.implementation": implementation}))
+    [ours] = frame([Example(*texts)], tokenizer, model.config, 64)
+    ids, segments = encode("theirs")
+    assert ours.ids == ids
+    if model.config.segments > 1:
+        assert [int(place >= ours.second) for place in range(len(ids))] == segments
+    save_model(Path("rewritten"), model, tokenizer)
+    assert encode("rewritten") == (ids, segments)
 
 
 def test_dropout_that_our_layers_lack_is_kept_by_transformers(corpus):

@@ -7,17 +7,19 @@ import re
 import shutil
 import socket
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import gguf
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants
 from support import at_update, python, train_tiny
 
 import shoestring
 from shoestring import InputError
 from shoestring.checkpoint.load_model import open_model
+from shoestring.hub.card import model_card, training_section
 
 
 def test_the_card_tells_of_the_run_and_its_code_works(trained, corpus, monkeypatch, capsys):
@@ -33,6 +35,38 @@ def test_the_card_tells_of_the_run_and_its_code_works(trained, corpus, monkeypat
     monkeypatch.chdir("shared")
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1])
     assert "generated_text" in capsys.readouterr().out
+
+
+def test_the_card_says_which_update_and_which_rows_its_figures_are_of(trained):
+    earlier = trained.summary | {"weights_step": 15}
+    assert "| Weights | from update 15 |" in training_section(trained.settings, earlier, "cpu")
+    folds = {"folds": 5, "steps": 50, "tokens": 1, "seconds": 1.0}
+    crossed = trained.summary | {"cross_validation": folds, "weights_step": 10}
+    section = training_section(trained.settings, crossed, "cpu")
+    assert "in 5 folds" in section and "| Cross-validated loss |" in section
+    assert "Held-out" not in section
+
+
+def test_a_label_cannot_become_markdown_in_the_card(trained):
+    model, tokenizer = open_model(str(trained.folder))
+    breaks = ["\n\n", "\r\r", "\u2028", "` ", "\x0c"]
+    labels = [f"a{each}# [b](c) <img src=d>" for each in breaks] + ["", *map(str, range(50))]
+    model.config = replace(model.config, labels=tuple(labels))
+    [line] = (line for line in model_card(model, tokenizer, "").splitlines() if "[b]" in line)
+    outside_code = re.sub("`[^`]+`", "", line)
+    assert outside_code.endswith(f"Its outputs are {', ' * 49} and 6 more.")
+
+
+@pytest.mark.parametrize("name", ["run", "run/model"])
+def test_damaged_weights_of_a_run_are_neither_scored_nor_exported(trained, corpus, cli, name):
+    weights = shutil.copytree(trained.folder, Path("run")) / "model/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4000] + bytes(4000))
+    for words in (["evaluate", name, corpus], ["export", name, "out"], ["generate", name]):
+        result = cli(*words)
+        assert result.status == 2 and "does not match the hash" in result.err
+    shutil.rmtree("run/model")  # as the message advises
+    shoestring.train(out="run", quiet=True)
+    assert weights.read_bytes() == (trained.model / "model.safetensors").read_bytes()
 
 
 def test_gguf_holds_the_weights_and_the_vocabulary(trained, corpus):
@@ -111,7 +145,7 @@ def test_a_failed_write_names_its_cause_and_can_be_repeated(trained, cli, format
     words = ["export", trained.folder, "out", "--format", format]
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     program = (
-        "import resource, sys; from shoestring.cli.app import run;"
+        "import resource, sys; from shoestring.cli.program import run;"
         f"resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, {before[1]}));"
         "sys.exit(run(sys.argv[1:]))"
     )
@@ -126,7 +160,7 @@ REFUSALS = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound"), "broke
 
 def test_each_failure_to_download_has_its_own_cause(hub):
     program = (
-        "import sys; from shoestring.cli.app import run\n"
+        "import sys; from shoestring.cli.program import run\n"
         "for name in sys.argv[1:]: print(run(['export', name, 'out']))"
     )
 
@@ -168,7 +202,17 @@ def hub():
                 if f"/me/{word}" in self.path:
                     return self.answer(status, {"error": "as asked"}, code)
             name = self.path.removeprefix("/api/models/")
-            return self.answer(200, {"id": name, "private": repositories.get(name)})
+            if name not in repositories:
+                return self.answer(404, {"error": "no"}, "RepoNotFound")
+            siblings = [{"rfilename": path} for path in files]
+            about = {"id": name, "private": repositories[name], "siblings": siblings}
+            return self.answer(200, about)
+
+        def do_PUT(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            name = self.path.removeprefix("/api/models/").removesuffix("/settings")
+            repositories[name] = asked.get("private") or asked.get("visibility") == "private"
+            return self.answer(200, {})
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -190,6 +234,8 @@ def hub():
             for line in map(json.loads, body.splitlines()):
                 if line.get("key") == "file":
                     files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                if line.get("key") == "deletedFile":
+                    del files[line["value"]["path"]]
             return self.answer(200, {"commitUrl": f"{address}/me/model/commit/1", "commitOid": "1"})
 
         def answer(self, status, content, code=""):
@@ -218,3 +264,21 @@ def test_a_push_is_private_and_can_be_repeated(trained, hub):
     assert push("me/model", "right").returncode == 0
     assert repositories["me/model"] is True
     assert files == {path.name: path.read_bytes() for path in trained.model.iterdir()}
+
+
+def test_a_second_push_replaces_the_model_and_can_make_it_public(trained, hub, cli, monkeypatch):
+    address, repositories, files = hub
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", "right")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    talker = shutil.copytree(trained.model, Path("talker"))
+    (talker / "chat_template.jinja").write_text("{{ a }}", "utf-8")
+    assert cli("export", talker, "first", "--push", "me/model").status == 0
+    assert "chat_template.jinja" in files and repositories["me/model"] is True
+    own = {"notes.txt": b"mine", "results/config.json": b"{}"}
+    files |= own | {"adapter/adapter_config.json": b"{}", "model-00001-of-00002.safetensors": b""}
+    result = cli("export", trained.folder, "second", "--push", "me/model", "--public")
+    assert files == own | {path.name: path.read_bytes() for path in trained.model.iterdir()}
+    assert repositories["me/model"] is False
+    assert "notes.txt" in result.err and "chat_template.jinja" in result.err

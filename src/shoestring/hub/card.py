@@ -1,6 +1,7 @@
 """The model card. It holds no path, file name or text from the user's machine."""
 
 import re
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
 
@@ -12,12 +13,14 @@ from shoestring.records import Summary
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
-from shoestring.utils.download import is_downloaded
+from shoestring.utils.download import is_downloaded, without_revision
 from shoestring.utils.units import format_count, format_duration
 
 CARD = "README.md"
 MODULE_CARD = "# A decoder from shoestring's model.module"
 _TRAINING = "## Training\n\nTrained with shoestring.\n"
+_OUR_TAG = "tags:\n- shoestring\n"
+_MOST_LABELS = 50
 _HEAD_TAGS = {
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
@@ -54,16 +57,32 @@ def model_card(model: Model, tokenizer: Tokenizer, history: str) -> str:
     else:
         class_name = FORMATS[config.design].class_name(config)
     tag = f"pipeline_tag: {pipeline}\n" if pipeline else ""
-    labels = (
-        f" Its outputs are {', '.join(map(_as_code, config.labels[:50]))}." if config.labels else ""
-    )
     return (
-        f"---\nlibrary_name: transformers\n{tag}tags:\n- shoestring\n---\n\n# {class_name}\n\n"
+        f"---\nlibrary_name: transformers\n{tag}{_OUR_TAG}---\n\n# {class_name}\n\n"
         f"Width {config.width}, layers {config.layers}, vocabulary {config.vocab_size:,}, context "
-        f"{config.length:,}.{labels}\n\n## Loading\n\n"
+        f"{config.length:,}.{_list_labels(config.labels)}\n\n## Loading\n\n"
         f'```python\nNAME = "."  # this folder, or its name on the Hub\n\n'
         f"{_usage(config, tokenizer)}\n```\n\n{history}"
     ).rstrip() + "\n"
+
+
+def is_our_export(folder: Path) -> bool:
+    return _OUR_TAG in _read_card(folder)
+
+
+def _read_card(folder: Path) -> str:
+    if not (folder / CARD).is_file():
+        return ""
+    return (folder / CARD).read_text("utf-8", "replace")
+
+
+def _list_labels(labels: Sequence[str]) -> str:
+    if not labels:
+        return ""
+    listed = ", ".join(map(_as_code, labels[:_MOST_LABELS]))
+    if len(labels) > _MOST_LABELS:
+        listed += f" and {len(labels) - _MOST_LABELS:,} more"
+    return f" Its outputs are {listed}."
 
 
 def _pipeline(config: Architecture) -> str | None:
@@ -117,25 +136,38 @@ def training_section(settings: Settings, summary: Summary, hardware: str) -> str
         "Hardware": hardware,
         "Spent": f"{summary['steps']:,} updates, {format_count(summary['tokens'])} tokens, "
         f"{summary['epochs']:.2f} epochs, {format_duration(summary['training_seconds'])}",
+        "Weights": f"from update {summary.get('weights_step') or summary['steps']:,}",
         "Parameters": f"{summary['parameters']:,}",
         "Optimizer": f"{_public_code(settings.optimizer.name)} at {settings.optimizer.lr:g}",
         "Training data": ", ".join(
             f"{n:,} {what}" for what, n in summary["data"].items() if "cut" not in what
         ),
     }
-    for name, score in (summary["valid"] or {}).items():
-        if isinstance(score, int | float):
-            rows[f"Held-out {name.replace('_', ' ')}"] = (
-                f"{score:,}" if name == "examples" else f"{score:.4f}"
-            )
+    rows |= _list_scores(summary)
     table = "".join(f"| {name} | {value} |\n" for name, value in rows.items())
     return f"{_TRAINING}\n| | |\n|---|---|\n{table}"
 
 
+def _list_scores(summary: Summary) -> dict[str, str]:
+    """Return the card's rows of scores, named after how they were measured."""
+    rows, kind = dict[str, str](), "Held-out"
+    if crossed := summary.get("cross_validation"):
+        kind = "Cross-validated"
+        rows["Scores"] = (
+            f"cross-validated in {crossed['folds']} folds, which count as spent. This model then "
+            "learnt from all the examples"
+        )
+    for name, score in (summary["valid"] or {}).items():
+        if name == "examples":
+            rows[f"{kind} examples"] = f"{score:,}"
+        elif isinstance(score, int | float):
+            rows[f"{kind} {name.replace('_', ' ')}"] = f"{score:.4f}"
+    return rows
+
+
 def training_section_in(folder: Path) -> str:
     """Of an earlier export, so that it carries over to the next."""
-    card = (folder / CARD).read_text("utf-8", "replace") if (folder / CARD).is_file() else ""
-    section = "".join(card.partition(_TRAINING)[1:])
+    section = "".join(_read_card(folder).partition(_TRAINING)[1:])
     # The first release wrote these two rows unfiltered.
     section = re.sub(r"(?<=\| Started from \| )`(.*)`", lambda m: _public_name(m[1]), section)
     optimizer = r"(?s)(?<=\| Optimizer \| ).*?(?= at \S+ \|\n)"
@@ -148,7 +180,9 @@ def _public_name(model: str | None) -> str:
     if Path(model).exists() or PureWindowsPath(model).anchor:
         return "a local model"
     # A relative path that has moved looks like a name on the Hub.
-    return _as_code(model) if is_downloaded(model) else "another model"
+    if not is_downloaded(without_revision(model)):
+        return "another model"
+    return _as_code(model)
 
 
 def _public_code(name: str) -> str:
@@ -161,4 +195,7 @@ def _public_code(name: str) -> str:
 
 
 def _as_code(text: str) -> str:
-    return f"`{re.sub(r'[`|<>]', ' ', text)}`"
+    """Put the user's text in a code span, without whatever could end the span or its line."""
+    shown = "".join(character if character.isprintable() else " " for character in text)
+    words = re.sub(r"[`|<>]", " ", shown).split()
+    return f"`{' '.join(words) or ' '}`"

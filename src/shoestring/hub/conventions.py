@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from shoestring.hub.contents import CHAT_TEMPLATES, matching, without_paths
 from shoestring.hub.sentence import has_own_pipeline
 from shoestring.settings.architecture import Architecture, Conventions
-from shoestring.tokenizer.tokenizer import read_backend
+from shoestring.tokenizer.load import read_published_backend
 from shoestring.utils.files import read_json
 
 TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
@@ -32,12 +34,16 @@ def with_conventions(config: Architecture, folder: Path) -> Architecture:
         }
     if found and (generation := _optional(folder / GENERATION_FILE)):
         found["generation"] = without_paths(generation)
-    if (folder / "tokenizer.json").is_file():
-        single, pair = (_framing(folder / "tokenizer.json", is_pair) for is_pair in (False, True))
-        if config.causal:
-            config = replace(config, start_id=int(single[0]) if single[0].isdigit() else None)
-        elif config.stock and single[1:]:
-            found["framing"] = [single, pair]
+    backend = read_published_backend(folder / "tokenizer.json")
+    backend.no_padding()
+    single, _ = _read_framing(backend.encode("a"))
+    pair, segments = _read_framing(backend.encode("a", "a"))
+    if config.causal:
+        config = replace(config, start_id=int(single[0]) if single[0].isdigit() else None)
+    elif single[1:] and (config.stock or "tokenizer" in found):
+        found["framing"] = [single, pair]
+        if config.segments > 1:
+            found["second_segment"] = _find_second_segment(segments, tokens)
     if isinstance(characters := tokens.get(CHARACTERS), list):
         found["characters"] = "".join(map(str, characters))
     return replace(config, conventions=found or None)
@@ -47,8 +53,6 @@ def left_behind(folder: Path) -> Iterator[str]:
     """What a model that is trained from this one will lack."""
     if others := [name for name in _templates(folder) if name != "default"]:
         yield f"its further chat templates ({', '.join(others)})"
-    if (folder / "adapter_config.json").is_file():
-        yield "its adapter"
     if has_own_pipeline(folder):
         yield "its sentence-transformers modules"
 
@@ -64,15 +68,25 @@ def _templates(folder: Path) -> dict[str, str]:
     }
 
 
-def _framing(tokenizer_file: Path, is_pair: bool) -> list[str]:
-    backend = read_backend(tokenizer_file)
-    backend.no_padding()
-    encoding = backend.encode("a", "a" if is_pair else None)
+def _read_framing(encoding: tokenizers.Encoding) -> tuple[list[str], list[int]]:
+    """Return the template that these tokens follow, and the segment id of each of its words."""
     words: list[str] = []
-    for index, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+    segments: list[int] = []
+    tokens = zip(encoding.ids, encoding.sequence_ids, encoding.type_ids, strict=True)
+    for index, text, segment in tokens:
         word = str(index) if text is None else ("$A", "$B")[text]
-        words += [word] if text is None or word not in words else []
-    return words or ["$A"]
+        if text is None or word not in words:
+            words.append(word)
+            segments.append(segment)
+    return words or ["$A"], segments
+
+
+def _find_second_segment(segments: list[int], tokenizer_config: dict[str, Any]) -> int:
+    """Return where segment 1 begins, which is past the end if the model is never given any."""
+    inputs = tokenizer_config.get("model_input_names", ["token_type_ids"])
+    if 1 in segments and "token_type_ids" in inputs:
+        return segments.index(1)
+    return len(segments)
 
 
 def _tokenizer_config(folder: Path) -> dict[str, Any]:

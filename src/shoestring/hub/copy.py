@@ -39,8 +39,6 @@ def model_files(source: Path, name: str) -> list[Path]:
                 f"The layer {file.parent.name} of {name} has no {contents.WEIGHTS}, and would be "
                 "lost. Save the model in that format."
             )
-    if (source / "adapter_config.json").is_file():
-        raise InputError(f"The adapter in {name} would be lost. Merge it into the model first.")
     classes = contents.matching(source, ["config.json", "tokenizer_config.json"])
     modules = re.findall(r"'(\w+)\.\w+'", str([read_json(f).get("auto_map") for f in classes]))
     code = [source / f"{module}.py" for module in dict.fromkeys(modules)]

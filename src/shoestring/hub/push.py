@@ -1,14 +1,23 @@
 """Publishing an export on the Hugging Face Hub."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+import logging
+from pathlib import Path, PurePosixPath
 
 from shoestring.errors import InputError
-from shoestring.hub.contents import visible_files
+from shoestring.hub.contents import SETTINGS, visible_files
+from shoestring.hub.copy import SENTENCE_FILES
+from shoestring.hub.lora import FOLDER as ADAPTER
 from shoestring.utils.download import diagnosis
 
-if TYPE_CHECKING:
-    from huggingface_hub import HfApi, RepoUrl
+log = logging.getLogger(__name__)
+
+# Left from another model, any of these could be loaded together with the new one.
+_MODEL_FILES = [
+    *SETTINGS,
+    *SENTENCE_FILES,
+    *("*.safetensors", "*.safetensors.index.json", "pytorch_model*", f"{ADAPTER}/adapter_*"),
+    *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "model.gguf", "Modelfile"),
+]
 
 
 def require_pushable(repository: str) -> None:
@@ -25,15 +34,26 @@ def require_pushable(repository: str) -> None:
 
 
 def push(folder: Path, repository: str, public: bool) -> str:
-    """Returns the repository's address."""
-    from huggingface_hub import CommitOperationAdd, HfApi
+    """Make the export the repository's only model, in one commit, and return its address."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     hub = HfApi()
     paths = {path.relative_to(folder).as_posix(): path for path in visible_files(folder)}
     try:
-        address = _repository(hub, repository, public)
-        files = [CommitOperationAdd(name, path) for name, path in paths.items()]
-        hub.create_commit(address.repo_id, files, commit_message="Upload a shoestring model")
+        address = hub.create_repo(repository, private=not public, exist_ok=True)
+        before = hub.model_info(address.repo_id)
+        if not (public or before.private):
+            raise InputError(f"{repository} is public. Pass --public, or name another repository.")
+        others = sorted({file.rfilename for file in before.siblings or []} - {*paths})
+        stale = [name for name in others if _is_model_file(name)]
+        changes = [
+            *(CommitOperationAdd(name, path) for name, path in paths.items()),
+            *(CommitOperationDelete(name) for name in stale),
+        ]
+        hub.create_commit(address.repo_id, changes, commit_message="Upload a shoestring model")
+        if public and before.private:  # only now, so that a failed upload publishes nothing
+            hub.update_repo_settings(address.repo_id, private=False)
+            log.warning(f"{repository} was private. It is now public, with its history.")
     except InputError:
         raise
     except Exception as error:  # network, permission and name errors share no base class
@@ -43,18 +63,12 @@ def push(folder: Path, repository: str, public: bool) -> str:
             f"Cannot push to {repository} on the Hub: {cause}.{advice} The export is in {folder}; "
             "repeat the command to push it."
         ) from error
+    if stale:
+        log.info(f"Removed the earlier model's files from {repository}: {', '.join(stale)}.")
+    if kept := [name for name in others if name not in stale and not name.startswith(".")]:
+        log.info(f"These files stay in {repository} as they were: {', '.join(kept)}.")
     return str(address)
 
 
-def _repository(hub: "HfApi", name: str, public: bool) -> "RepoUrl":
-    from huggingface_hub.errors import HfHubHTTPError
-
-    try:
-        return hub.create_repo(name, private=not public)
-    except HfHubHTTPError as error:  # it may be there already, with a visibility of its own
-        if error.response.status_code not in (403, 409):
-            raise
-        address = hub.create_repo(name, private=not public, exist_ok=True)
-    if not public and not hub.model_info(address.repo_id).private:
-        raise InputError(f"{name} is public. Pass --public, or name another repository.")
-    return address
+def _is_model_file(name: str) -> bool:
+    return any(PurePosixPath("/", name).match(f"/{pattern}") for pattern in _MODEL_FILES)

@@ -18,6 +18,7 @@ from shoestring.tokenizer.tokenizer import read_backend
 from shoestring.utils.files import read_json, write_json
 
 MODULES = "modules.json"
+_WHOLE_DOCUMENT = 8192  # tokens
 _POOLINGS = {  # by their older keys, in the order in which several are joined
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -83,8 +84,12 @@ def is_sentence_encoder(config: Architecture) -> bool:
 
 
 def usual_length(config: Architecture) -> int:
-    """A fine-tuned model reads as much as it did in training."""
-    return (config.task or {}).get("length", config.length)
+    """A fine-tuned model reads as much as in training, and local attention a whole document."""
+    if config.task and "length" in config.task:
+        return config.task["length"]
+    if config.window:
+        return max(config.length, _WHOLE_DOCUMENT)
+    return config.length
 
 
 def write_pipeline(folder: Path, config: Architecture) -> None:

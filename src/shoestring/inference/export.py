@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from shoestring.checkpoint.load_model import fetch, find_local, hub_name, latest_model
+from shoestring.checkpoint.load_model import find_local, find_model, hub_name, latest_model
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.hub.card import CARD, MODULE_CARD, copy_card, model_card, training_section_in
@@ -37,8 +37,8 @@ def export_model(name: str, folder: Path, format: str, dtype: str) -> None:
 
 
 def _writer(name: str, format: str, dtype: str) -> Writer:
-    local = find_local(name)
-    source = local or fetch(name, [CARD, "*.py", *EXTRAS])
+    local = find_local(name, quiet=True)
+    source = find_model(name, extras=[CARD, "*.py", *EXTRAS])
     if isinstance(source, RunFolder):
         return partial(_write_checkpoint, source, format, dtype)
     history = training_section_in(source)

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from shoestring.budget.flops import block_weights
 from shoestring.budget.plans import sample_plans
-from shoestring.checkpoint.load_model import outline
+from shoestring.checkpoint.load_model import name_tokenizer, outline
 from shoestring.data.corpus import open_corpus
 from shoestring.data.token_store import TokenStore, is_token_store
 from shoestring.devices import CUDA
@@ -100,7 +100,7 @@ def estimate(request: Request, count: int, card: Card, corpus_tokens: float | No
     source = None
     if name := request.settings.from_model:
         source = as_trained(outline(name, request.settings), request.settings)
-        request = fitted_to(request, source, open_tokenizer(name))
+        request = fitted_to(request, source, open_tokenizer(name_tokenizer(name)))
     else:
         request = fresh(request)
     request, corpus_tokens, about_text = _text(request, corpus_tokens)

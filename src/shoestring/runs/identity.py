@@ -6,7 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from shoestring.budget.prices import Prices
-from shoestring.checkpoint.load_model import model_identity
+from shoestring.checkpoint.load_model import model_identity, pin_base
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.settings.keys import Flat, as_flat, updated
@@ -82,9 +82,13 @@ def require_same_corpus(folder: RunFolder, identity: str) -> None:
 
 def inputs_of(settings: Settings, keys: Collection[str] = INPUTS) -> dict[str, str]:
     """The content or Hub revision of what these settings name. The text has its own check."""
+    return {key: INPUTS[key](name) for key, name in _name_inputs(settings, keys).items()}
+
+
+def _name_inputs(settings: Settings, keys: Collection[str]) -> dict[str, str]:
     return {
-        key: identify(name)
-        for key, identify in INPUTS.items()
+        key: name
+        for key in INPUTS
         if key in keys
         and (name := attrgetter(key)(settings))
         and (key != "data.tokenizer" or name not in (*TOKENIZER_KINDS, settings.from_model))
@@ -93,8 +97,10 @@ def inputs_of(settings: Settings, keys: Collection[str] = INPUTS) -> dict[str, s
 
 def require_same_inputs(folder: RunFolder, settings: Settings, keys: Collection[str]) -> None:
     stored = folder.read_record().get("inputs", {})
-    for key, identity in inputs_of(settings, [key for key in keys if key in stored]).items():
-        if identity != stored[key]:
+    for key, name in _name_inputs(settings, [key for key in keys if key in stored]).items():
+        if key == "from_model" and not folder.has_ended():  # it goes on with its own revision
+            name = pin_base(folder, name)
+        if INPUTS[key](name) != stored[key]:
             go_on = f" To finish it as it began: shoestring train --out {folder.path}."
             raise InputError(
                 f"{folder.path} holds another run: {attrgetter(key)(settings)} ({key}) has changed "

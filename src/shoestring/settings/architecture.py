@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 Family = Literal["decoder", "encoder", "seq2seq"]
 Init = Literal["speedrun", "fan_in", "t5", "normal", "gpt2", "minigpt"]
@@ -49,6 +49,7 @@ class Conventions(TypedDict, total=False):
     tokenizer: dict[str, Any]  # of a published model: its special tokens, and how it pads
     token_ids: dict[str, Any]  # as its config.json names them
     framing: list[list[str]]  # of a text and of a pair: see `special_tokens.template`
+    second_segment: int  # the place in a pair's framing from which the segment id is 1
     characters: str | None  # all that its training text held, if that is known
 
 
@@ -67,6 +68,7 @@ class Lora(TypedDict):
     alpha: float
     dropout: float
     targets: list[str]
+    tokens: NotRequired[list[int]]  # whose rows of the table and the head learn too
 
 
 @dataclass(frozen=True)

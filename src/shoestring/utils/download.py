@@ -13,10 +13,13 @@ _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 def download(name: str, patterns: list[str], problem: str, remedy: str) -> Path:
     """The folder is named after its commit. `problem` and `remedy` are for a wrong name.
 
-    A mistyped path, such as runs/name, must not turn into a download.
+    A mistyped path, such as runs/name, must not turn into a download. A name from `at_revision`
+    gets that revision, and any other the newest.
     """
-    owned = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(name).parent.exists()
-    if name.endswith(".json") or not (owned or _OWNERLESS.fullmatch(name)):
+    repository, _, revision = name.partition("@")
+    owned = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repository)
+    is_name = (owned and not Path(repository).parent.exists()) or _OWNERLESS.fullmatch(repository)
+    if name.endswith(".json") or not is_name:
         raise InputError(f"{problem}. {remedy}")
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -26,7 +29,9 @@ def download(name: str, patterns: list[str], problem: str, remedy: str) -> Path:
             super().__init__(*arguments, **options | {"delay": 2})
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Bar))
+        folder = snapshot_download(
+            repository, revision=revision or None, allow_patterns=patterns, tqdm_class=Bar
+        )
     except errors.GatedRepoError as error:
         raise InputError(
             f"{name} is gated. Ask for access on its page on the Hub, then {_LOG_IN}."
@@ -48,6 +53,18 @@ def download(name: str, patterns: list[str], problem: str, remedy: str) -> Path:
             else "Repeat the command once that is mended; finished files are kept"
         )
         raise kind(f"Cannot download {name} from the Hub: {cause}. {advice}.") from error
+    return Path(folder)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """Return the name under which `download` fetches one revision of a repository."""
+    if revision is None:
+        return name
+    return f"{without_revision(name)}@{revision}"
+
+
+def without_revision(name: str) -> str:
+    return name.partition("@")[0]
 
 
 def diagnosis(error: BaseException) -> tuple[type[ShoestringError], str]:

@@ -62,8 +62,9 @@ class Llama(Format):
             if rope.get("partial_rotary_factor", 1) != 1 and self.design != "stablelm":
                 raise ValueError("partial_rotary_factor is not supported with rope_type=llama3")
             switches["rope_stretch"] = {key: rope[key] for key in _STRETCH}
-        if self.design == "mistral" and (window := hf_config.get("sliding_window", 4096)):
-            switches["length"] = min(switches["length"], window)  # within it, all are in view
+        window = hf_config.get("sliding_window", 4096)
+        if self.design == "mistral" and window and window < switches["length"]:
+            raise ValueError(f"sliding_window={window} within a longer context is not supported")
         if self.design in ("llama", "qwen3") and hf_config.get("attention_bias"):
             switches |= {"qkv_bias": True, "out_bias": True}
         return switches | {

@@ -1,0 +1,158 @@
+"""Reading a LoRA adapter in peft's format, by merging it into a copy of the model that it adapts."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from shoestring.errors import InputError, is_out_of_memory
+from shoestring.hub import contents
+from shoestring.hub.card import is_our_export
+from shoestring.hub.convert import labels_in
+from shoestring.hub.copy import SENTENCE_FILES
+from shoestring.hub.folder import read_config
+from shoestring.hub.formats.base import Weights
+from shoestring.hub.lora import FOLDER
+from shoestring.hub.stock import describe, load_stock, write_stock
+from shoestring.settings.architecture import Architecture, TaskCard
+from shoestring.tokenizer.load import open_tokenizer
+from shoestring.utils.download import at_revision
+from shoestring.utils.files import read_json, write_json
+from shoestring.utils.plugins import require
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CLASSIFIERS = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / CONFIG).is_file()
+
+
+def find_merged_export(folder: Path) -> Path | None:
+    """Return the export of ours that holds this adapter, and whose weights include it."""
+    folder = folder.resolve()
+    if folder.name != FOLDER or not is_our_export(folder.parent):
+        return None
+    base = read_json(folder / CONFIG).get("base_model_name_or_path")
+    if base and Path(base).exists():  # we never write a path, so another program trained this one
+        return None
+    return folder.parent
+
+
+def name_base(folder: Path, name: str) -> str:
+    """Return the folder, or the name on the Hub, of the model that the adapter belongs to."""
+    if contents.matching(folder, [contents.WEIGHTS, contents.INDEX]):
+        raise InputError(
+            f"{name} holds a model's weights and an adapter, which they may or may not include. "
+            "Move the files named adapter_* to a folder of their own, and name one of the two."
+        )
+    options = read_json(folder / CONFIG)
+    if options.get("peft_type") != "LORA":
+        raise InputError(
+            f"{name} is an adapter of the type {options.get('peft_type')}, and only LoRA is read. "
+            "Merge it into its model with peft, and name the result."
+        )
+    base = options.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise InputError(
+            f"{name} is an adapter that does not say which model it adapts. Write that model's "
+            f"folder or Hub name as base_model_name_or_path in its {CONFIG}."
+        )
+    for place in (Path(base).expanduser(), folder.resolve().parent / base):
+        if place.is_dir():
+            return str(place)
+    return at_revision(base, options.get("revision"))
+
+
+def list_files(folder: Path, name: str) -> list[Path]:
+    """Return the files that make up the adapter, with any tokenizer of its own."""
+    if not (folder / WEIGHTS).is_file():
+        raise InputError(f"{name} has no {WEIGHTS}. Save the adapter in that format.")
+    return contents.matching(folder, [WEIGHTS, *contents.SETTINGS])
+
+
+def write_merged(out: Path, folder: Path, base: Path, name: str) -> None:
+    """Write a transformers folder whose weights are those of `base` plus the adapter."""
+    require(f"{name} is an adapter. Reading one", "transformers", "peft")
+    inherited = contents.matching(base, [*contents.SETTINGS, *SENTENCE_FILES, "[0-9]_*/*.json"])
+    sources = {file.relative_to(base): file for file in inherited}
+    sources |= {file.relative_to(folder): file for file in list_files(folder, name)}
+    try:
+        network = _load_merged(folder, base, name)
+    except Exception as error:  # peft and safetensors fail in many ways
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(
+            f"Cannot put the adapter {name} on the model in {base}: {reason}. Check that it was "
+            "trained on that model."
+        ) from error
+    write_stock(out, network)
+    write_json(out / "config.json", contents.without_paths(read_json(out / "config.json")))
+    for place, file in sources.items():
+        if str(place) not in ("config.json", CONFIG, WEIGHTS):
+            (out / place).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, out / place)
+
+
+def _load_merged(folder: Path, base: Path, name: str) -> Any:
+    import peft
+
+    options = peft.LoraConfig.from_pretrained(str(folder))
+    options.megatron_config = None  # with it, peft would import a module that the file names
+    options.base_model_name_or_path = None  # or peft would warn that it has another name here
+    tensors = load_file(folder / WEIGHTS)
+    config = describe(base, str(base), "an adapter needs them", False, read_config(base, str(base)))
+    with torch.random.fork_rng(devices=[]):
+        model, _ = load_stock(base, str(base), _with_heads(config, options.task_type, tensors))
+        network = model.network
+        _make_room_for_tokens(network, folder)
+        _untie_if_adapted(network, tensors)
+        wrapper = peft.get_peft_model(network, options)
+    report = peft.set_peft_model_state_dict(wrapper, tensors)
+    lacking = [key for key in report.missing_keys if ".lora_" in key]
+    if strays := [*report.unexpected_keys, *lacking]:
+        raise ValueError(f"only one of them has {strays[0]}")
+    return wrapper.merge_and_unload()
+
+
+def _with_heads(config: Architecture, task_type: str | None, tensors: Weights) -> Architecture:
+    """Give the base the head that the adapter was trained with."""
+    if task_type == "FEATURE_EXTRACTION":
+        return replace(config, token_head=False, labels=(), task=None)
+    if task_type == "QUESTION_ANS":
+        raise ValueError("its head, for question answering, is not supported")
+    if task_type not in _CLASSIFIERS:
+        return config
+    outputs = ("classifier.weight", "score.weight", "out_proj.weight")
+    counts = [len(tensor) for key, tensor in tensors.items() if key.endswith(outputs)]
+    if not counts:
+        raise ValueError("it holds no classifier")
+    if len(config.labels) == counts[0]:
+        return config
+    task = TaskCard(name=_CLASSIFIERS[task_type])
+    return replace(config, token_head=False, labels=labels_in({}, counts[0]), task=task)
+
+
+def _make_room_for_tokens(network: Any, folder: Path) -> None:
+    """An adapter that was trained with added tokens brings its own, larger tables."""
+    if not (folder / "tokenizer.json").is_file():
+        return
+    size = open_tokenizer(str(folder)).size
+    if size > len(network.get_input_embeddings().weight):
+        network.resize_token_embeddings(size, mean_resizing=False)
+
+
+def _untie_if_adapted(network: Any, tensors: Weights) -> None:
+    """An adapter on a table that two layers share changes it for one of them only."""
+    table, head = network.get_input_embeddings(), network.get_output_embeddings()
+    if head is None or head.weight is not table.weight:
+        return
+    names = [name for name, layer in network.named_modules() if layer in (table, head)]
+    own_keys = [key for key in tensors if "trainable_tokens" not in key]  # peft shares these
+    if any(f".{name}." in key for name in names for key in own_keys):
+        head.weight = torch.nn.Parameter(table.weight.detach().clone())
+        network.config.tie_word_embeddings = False
