@@ -116,4 +116,4 @@ def test_the_report_says_how_much_validation_text_is_in_training(caplog):
     ]:
         report, _ = prepared("train.jsonl", valid=write_rows("valid.jsonl", valid))
         assert report["valid_overlap"] == pytest.approx(share, abs=0.01)
-    assert "50% of the validation text" in caplog.text
+    assert "50.0% of the held-out text" in caplog.text

@@ -24,7 +24,7 @@ from shoestring.utils.files import (
 )
 
 log = logging.getLogger(__name__)
-PIPELINE = 2  # part of every key: raise it when the same input gives other text or ids
+PIPELINE = 3  # part of every key: raise it when the same input gives other text or ids
 Entry = TypeVar("Entry")
 ELSEWHERE = "keep the cache in another place: --set data.cache=FOLDER"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)

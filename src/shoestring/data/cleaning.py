@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from shoestring.data.cache import Journal, cached, entry
-from shoestring.data.dedup import find_repeats, first_copies
+from shoestring.data.dedup import find_repeats, first_copies, whole_characters
 from shoestring.data.text_store import FILES, Passages, TextStore, append_document, seal_text_store
 from shoestring.data.tokenize import encoded
 from shoestring.data.workers import Workers
@@ -105,7 +105,7 @@ def _without(
             continue
         text, kept, reached = document.encode(), [], 0
         while cut[0] < end:
-            first, last = _whole_characters(text, max(0, cut[0] - start), cut[1] - start)
+            first, last = whole_characters(text, max(0, cut[0] - start), cut[1] - start)
             kept.append(text[reached:first])
             reached = max(reached, last)
             dropped["repeated_passages"] += 1
@@ -119,15 +119,6 @@ def _without(
             dropped["repeated"] += 1
             left = ""
         yield left
-
-
-def _whole_characters(text: bytes, start: int, end: int) -> tuple[int, int]:
-    """The range, narrowed so that it splits no character."""
-    while start < len(text) and text[start] & 0xC0 == 0x80:
-        start += 1
-    while end < len(text) and text[end] & 0xC0 == 0x80:
-        end -= 1
-    return start, end
 
 
 def compressible(

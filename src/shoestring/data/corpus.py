@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Protocol
 
 from shoestring.data.cache import cached, entry
+from shoestring.data.overlap import remove_seen_tokens
 from shoestring.data.raw_corpus import RawCorpus, by_name
+from shoestring.data.reading.separators import AUTO, find_separator, keep_texts_apart
 from shoestring.data.reading.sources import SAMPLE
 from shoestring.data.sources import gather, locate, say_what_was_read
 from shoestring.data.token_store import Stream, TokenStore, is_token_store
@@ -23,6 +25,9 @@ from shoestring.utils.files import fingerprint
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
+
+_LONG_DOCUMENT = 100_000  # bytes
+_SAMPLE_TOKENS = 2**18
 
 
 class Corpus(Protocol):
@@ -59,6 +64,8 @@ def open_corpus(
     """
     if not settings.corpus:
         raise InputError(f"There is no corpus. Name files or folders, or `{SAMPLE}`.")
+    if settings.objective.name == "passage_contrast":  # it learns what belongs to a document
+        settings = settings.model_copy(update={"data": keep_texts_apart(settings.data)})
     if len(settings.corpus) == 1 and is_token_store(Path(settings.corpus[0])):
         return PreparedCorpus(settings, tokenizer)
     return RawCorpus(settings, tokenizer, sample_only)
@@ -76,6 +83,12 @@ class PreparedCorpus:
             raise InputError(
                 f"{store.folder} was prepared with another {changed[0]}. Leave the setting out, or "
                 "prepare the text again."
+            )
+        if settings.data.separator == AUTO and self._has_joined_texts():
+            raise InputError(
+                f"{store.folder} holds many texts in one document, and this objective must tell "
+                "them apart. Prepare it again with --set data.separator=auto, or accept that with "
+                "--set data.example=file."
             )
 
     def likely_bytes(self) -> float:
@@ -100,7 +113,23 @@ class PreparedCorpus:
                 f"{self._store.folder} was prepared with another tokenizer than the model's. "
                 "Name the corpus that it was trained on, or plain text."
             )
-        return self._store
+        store, settings = self._store, self._settings
+        is_checked = "unscored_bytes" in store.manifest and not settings.valid
+        if is_checked or settings.data.rules == 1:
+            return store
+        with closing(Workers()) as workers:
+            workers.start(store.train.tokens.nbytes)
+            unseen = remove_seen_tokens(store.valid, store.train, store.tokenizer, workers)
+        return store.with_valid(unseen, unscored_bytes=max(0, store.valid.bytes - unseen.bytes))
+
+    def _has_joined_texts(self) -> bool:
+        """Tell whether a file with a text on each line was taken for one document."""
+        train = self._store.train
+        documents = len(train.offsets) - 1
+        if documents > 1 and train.bytes / documents < _LONG_DOCUMENT:
+            return False
+        start = next(train.documents())[:_SAMPLE_TOKENS]
+        return find_separator(self._store.tokenizer.decode(start.tolist())) is not None
 
     def _changed_settings(self) -> list[str]:
         """Those that ask for something which the folder does not hold."""

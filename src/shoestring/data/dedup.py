@@ -135,6 +135,15 @@ def _agreeing(file: IO[bytes], one: int, other: int, most: int, backwards: bool)
     return agreed
 
 
+def whole_characters(text: bytes, start: int, end: int) -> tuple[int, int]:
+    """Return the range, with each end moved on to the start of a character."""
+    while start < len(text) and text[start] & 0xC0 == 0x80:
+        start += 1
+    while end < len(text) and text[end] & 0xC0 == 0x80:
+        end -= 1
+    return start, end
+
+
 def stretch_hashes(text: bytes, words: int, aligned: bool = False) -> np.ndarray:
     """Of the `words` × 8 bytes from each offset, or from each eighth if `aligned`."""
     step = WORD if aligned else 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from shoestring.data.cache import cached, crc32, entry
 from shoestring.data.cleaning import cleaned
-from shoestring.data.overlap import shared_fraction
+from shoestring.data.overlap import remove_seen_text
 from shoestring.data.reading.selection import listed
 from shoestring.data.sources import (
     Source,
@@ -80,7 +80,8 @@ class RawCorpus:
 
     def _set_splits_aside(self) -> None:
         """A corpus's own validation split is its held-out text, unless the settings say more."""
-        data, pairs = self._settings.data, [*map(for_training, self._sources)]
+        data = self._settings.data
+        pairs = [for_training(s, data.rules) for s in self._sources]
         self._sources = [source for source, _ in pairs]
         if not (valid := [part for _, parts in pairs for part in parts]):
             return
@@ -136,9 +137,8 @@ class RawCorpus:
             "clean": self._settings.clean.model_dump(),
             "tokenizer_kind": data.tokenizer if data.tokenizer in TOKENIZER_KINDS else None,
         }
-        folder = entry(
-            data, "tokens", self._identity, tokenizer.identity, names, made_by, self._dropped
-        )
+        how = tokenizer.identity, names, made_by, self._dropped, data.rules
+        folder = entry(data, "tokens", self._identity, *how)
         with closing(self._workers):
             return cached(folder, TokenStore, partial(self._write_tokens, tokenizer, made_by))
 
@@ -214,7 +214,13 @@ class RawCorpus:
         unread = sum(len(store.documents) for store in self._stores) - kept
         with workers.closed_on_error():  # before the files that they read are removed
             digest = workers.submit(_sha256, texts)
-            overlap = shared_fraction(train, valid, workers)
+            unseen = self._find_unseen()
+            seen_bytes = split_bytes(self._valid) - split_bytes(unseen)
+            made_by = made_by | {"valid_overlap": seen_bytes / max(1, split_bytes(self._valid))}
+            if self._settings.data.rules == 1:  # such a run keeps the score that it began with
+                unseen = self._valid
+            else:
+                made_by["unscored_bytes"] = seen_bytes
 
             def provenance() -> Provenance:
                 return {
@@ -222,11 +228,17 @@ class RawCorpus:
                     "documents": kept,
                     "text_sha256": digest.result(),
                     "dropped": self._dropped + Counter(beyond_budget=unread),
-                    "valid_overlap": overlap,
                     **made_by,
                 }
 
-            write_token_store(folder, tokenizer, self._train, self._valid, workers, provenance)
+            write_token_store(folder, tokenizer, self._train, unseen, workers, provenance)
+
+    def _find_unseen(self) -> Split:
+        """Compare with all the text that was read, so that runs of any budget are scored alike."""
+        spans = np.concatenate([part.spans for part in self._whole.values()])
+        train = self._stores[0].documents.with_spans(spans)
+        parts = self._valid.items()
+        return {name: remove_seen_text(part, train, self._workers) for name, part in parts}
 
 
 def _sha256(texts: Sequence[Passages]) -> str:
@@ -247,8 +259,7 @@ def by_name(sources: Sequence[Source], store: TextStore) -> dict[str, Passages]:
 
 
 def _load_tokenizer(folder: Path) -> Tokenizer:
-    stored = folder / "checksums.json"  # which older entries lack
-    if stored.exists() and read_json(stored) != _checksums(folder):
+    if read_json(folder / "checksums.json") != _checksums(folder):
         raise ValueError(f"{folder} does not match its checksum")
     return Tokenizer.load(folder / "tokenizer.json")
 

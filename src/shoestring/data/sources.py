@@ -161,9 +161,9 @@ def locate(
     return sources
 
 
-def for_training(source: Source) -> tuple[Source, list[Part]]:
+def for_training(source: Source, rules: int) -> tuple[Source, list[Part]]:
     """Without the files that are named as a test or a validation split. Also returns the second."""
-    groups = by_split({part: part.inner for part in source.parts})
+    groups = by_split({part: part.inner for part in source.parts}, rules)
     cards = [part for part in groups[None] if groups["train"] and _CARD.fullmatch(part.inner)]
     if cards := [part for part in cards if not part.named]:
         log.info(f"Not reading what describes the splits: {listed(p.inner for p in cards)}.")
@@ -206,10 +206,9 @@ def gather(
     """`tokenizer` is the one that made any rows of ids."""
     with ThreadPoolExecutor(usable_cores(), "hashing") as threads:
         contents = [([*threads.map(Part.content, s.parts)], s.left_out) for s in sources]
-    how: tuple[object, ...] = data.text_field, data.encoding, tokenizer and tokenizer.identity
-    if data.discovery == "full":  # else what the release cached of a Hub dataset still serves
-        how += (data.header, data.separator, find_spec("markitdown") is not None)
-    folder = entry(data, "texts", contents, how)
+    how = data.text_field, data.encoding, data.header, data.separator, data.discovery, data.rules
+    tools = tokenizer and tokenizer.identity, find_spec("markitdown") is not None
+    folder = entry(data, "texts", contents, how, tools)
     return cached(folder, TextStore, lambda fresh: _read(fresh, sources, data, tokenizer, workers))
 
 

@@ -47,7 +47,8 @@ class Provenance(TypedDict, total=False):
     documents: int
     text_sha256: str
     dropped: dict[str, int]  # by reason
-    valid_overlap: float
+    valid_overlap: float  # the share of the held-out bytes that the training text has too
+    unscored_bytes: int  # those, which `valid` lacks. Without this key, it still has them
     vocab_size: int  # as asked for: the tokenizer may be smaller
     weights: Sequence[float]
     clean: dict[str, object]
@@ -76,6 +77,7 @@ class Stream:
     offsets: np.ndarray  # where each document's end-of-text token stands, then the last one's end
     bytes: int
     sources: dict[str, "Stream"] = field(default_factory=dict)  # if there are several
+    file: Path | None = None  # that `tokens` are mapped from
 
     def documents(self) -> Iterator[np.ndarray]:
         return (self.tokens[start + 1 : end] for start, end in pairwise(self.offsets))
@@ -104,9 +106,12 @@ class TokenStore:
         except _UNREADABLE as error:
             raise _damaged(folder, str(error)) from error
 
-    def with_valid(self, valid: Stream) -> "TokenStore":
+    def with_valid(self, valid: Stream, unscored_bytes: int = 0) -> "TokenStore":
         store = copy.copy(self)
         store.valid = valid
+        store.manifest = self.manifest.copy()
+        store.manifest["unscored_bytes"] = unscored_bytes
+        store.manifest["valid_overlap"] = unscored_bytes / max(1, unscored_bytes + valid.bytes)
         return store
 
     def texts(self) -> Iterator[str]:
@@ -147,12 +152,13 @@ class TokenStore:
         info = self.manifest[name]
         tokens = self._map(f"{name}.bin", self.manifest["dtype"], info["ids"])
         offsets = self._map(f"{name}-offsets.bin", "<i8", info["documents"] + 1)
-        sources, first = {}, 0
+        sources, first, file = {}, 0, self.folder / f"{name}.bin"
         for source in info.get("sources", []):
             last = first + source["documents"]
-            sources[source["name"]] = Stream(tokens, offsets[first : last + 1], source["bytes"])
+            own = offsets[first : last + 1]
+            sources[source["name"]] = Stream(tokens, own, source["bytes"], file=file)
             first = last
-        return Stream(tokens, offsets, info["bytes"], sources)
+        return Stream(tokens, offsets, info["bytes"], sources, file)
 
     def _map(self, name: str, dtype: str, count: int) -> np.ndarray:
         path = self.folder / name

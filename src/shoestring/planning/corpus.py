@@ -13,6 +13,7 @@ from shoestring.errors import InputError
 from shoestring.settings.request import Request
 from shoestring.settings.schema import SMALLEST_VOCABULARY, Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.units import counted
 
 if TYPE_CHECKING:  # sizing imports torch, which takes seconds that `prepare` can often save
     from shoestring.planning.sizing import Resources
@@ -25,7 +26,7 @@ _LEAST_SPARE, _SPARE, _MOST_SPARE = 1.1, 1.2, 1.4  # times the text that a run n
 _TIMED_SPARE = 1.1  # on top of that, since a run may be faster than its probe
 _SIZES_PER_DOUBLING, _CORRECTIONS = 8, 4
 _ALWAYS_TOKENIZED, _ENDLESS = 2**24, 1e15  # bytes
-_SUSPECT_OVERLAP = 0.1
+_MUCH_OVERLAP = 0.1
 Measure = Callable[[Request, "Resources"], "Resources"]
 
 
@@ -108,17 +109,30 @@ def _tokenized(request: Request, corpus: Corpus, vocab_size: int) -> TokenStore:
         raise InputError(
             "The tokenizer leaves nothing of the text. Change data.tokenizer or clean.normalise."
         )
-    if (overlap := store.manifest.get("valid_overlap", 0)) > _SUSPECT_OVERLAP:
-        cure = (
-            "Choose other text for --valid"
-            if request.settings.valid
-            else "Try --set clean.duplicates=true --set clean.repeats=75"
-        )
-        log.warning(
-            f"{overlap:.0%} of the validation text is also in training, which flatters the "
-            f"score. {cure}."
-        )
+    _report_overlap(request.settings, store)
     return store
+
+
+def _report_overlap(settings: Settings, store: TokenStore) -> None:
+    """Say how much of the held-out text is not scored, because the training text has it too."""
+    overlap = store.manifest.get("valid_overlap", 0)
+    if not overlap:
+        return
+    seen = f"{overlap:.1%} of the held-out text is also in the training text"
+    cure = "--set clean.duplicates=true --set clean.repeats=75 would drop the copies"
+    if settings.valid:
+        cure = "Name other text with --valid"
+    if "unscored_bytes" not in store.manifest:
+        log.warning(f"{seen}, and is scored under data.rules=1. A new run would leave it out.")
+    elif not store.valid.bytes and settings.valid:
+        raise InputError(f"{seen}, so nothing is left to score. {cure}, or leave that out.")
+    elif not store.valid.bytes:
+        log.warning(f"{seen}, so the run gets no score. {cure}.")
+    elif overlap > _MUCH_OVERLAP:
+        log.warning(f"{seen}, and is not scored. {cure}.")
+    else:
+        size = counted(store.manifest["unscored_bytes"], "held-out byte")
+        log.info(f"Not scoring {size} that the training text has too.")
 
 
 def _with_settled_vocabulary(request: Request, corpus: Corpus) -> Request:

@@ -87,7 +87,8 @@ def _require_same_corpus(out: Path, store: TokenStore) -> None:
 def _essence(manifest: Manifest) -> dict[str, object]:
     """Less what older folders did not record."""
     dropped = {why: n for why, n in manifest.get("dropped", {}).items() if why not in SHARD_COUNTS}
-    return {**manifest, "checksums": None, "dropped": dropped}
+    unscored = manifest.get("unscored_bytes", 0)
+    return {**manifest, "checksums": None, "dropped": dropped, "unscored_bytes": unscored}
 
 
 def _measured(request: Request, resources: "Resources") -> "Resources":
@@ -103,7 +104,7 @@ def _report(store: TokenStore) -> dict[str, Any]:
     train, valid, manifest = store.train, store.valid, store.manifest
     report: dict[str, Any] = {
         "documents": manifest["documents"],
-        "bytes": train.bytes + valid.bytes,
+        "bytes": train.bytes + valid.bytes + manifest.get("unscored_bytes", 0),
         "tokens": train.text_tokens() + valid.text_tokens(),
         "valid_tokens": valid.text_tokens(),
         "valid_overlap": manifest.get("valid_overlap"),

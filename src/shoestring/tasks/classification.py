@@ -19,14 +19,15 @@ from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, padded
 from shoestring.tasks.baselines import CLASSIFICATION, REGRESSION
-from shoestring.tasks.columns import CLASS, NUMBER
+from shoestring.tasks.columns import CLASS, NUMBER, label_numbers
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
-from shoestring.tasks.metrics import class_metrics, number_metrics
+from shoestring.tasks.metrics import class_figures, count_confusion, number_metrics
 from shoestring.tasks.probe import fit_classes, fit_numbers, linear_transform
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _LEAST_PROBE_EXAMPLES, _PROBE_EXAMPLES, _PROBE_FLOPS = 128, 4096, 3e12
+_MOST_CONFUSION_LABELS = 200  # the table grows with their square, and every evaluation logs it
 
 
 class LabelledBatch(NamedTuple):
@@ -143,15 +144,13 @@ class Classification(SequenceTask):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
-        """Labels go in any letter case, and a number stands for the label in that place."""
-        known = {str(n): n for n in range(len(config.labels))}
-        known |= {label.casefold(): n for n, label in enumerate(config.labels)}
-        if strange := {e.target for e in examples if e.target and e.target.casefold() not in known}:
+        number_of = label_numbers(config.labels)
+        if strange := {e.target for e in examples if e.target and number_of(e.target) is None}:
             raise InputError(
                 f"The model has no label '{min(strange)[:40]}'. "
-                f"It has {', '.join(config.labels[:20])}."
+                f"It has {', '.join(config.labels[:20])}. Write the labels as it does."
             )
-        numbered = [e._replace(target=e.target and known[e.target.casefold()]) for e in examples]
+        numbered = [e._replace(target=e.target and number_of(e.target)) for e in examples]
         return super().encode(numbered, tokenizer, config, settings)
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:
@@ -168,10 +167,12 @@ class Classification(SequenceTask):
     def summarise(self, scores: Scores) -> Scores:
         guesses, truths = (scores.per_example[name].numpy() for name in ("guess", "truth"))
         labels = self.model.config.labels
-        metrics, counts = class_metrics(truths, guesses, len(labels), self.f1_of_second)
-        means = {name: scores.metrics[name] for name in ("loss", "accuracy")}
-        confusion = {"labels": [*labels], "counts": counts}
-        return Scores(scores.examples, means | metrics, tables={"confusion": confusion})
+        metrics = {name: scores.metrics[name] for name in ("loss", "accuracy")}
+        metrics |= class_figures(truths, guesses, self.f1_of_second)
+        if len(labels) > _MOST_CONFUSION_LABELS:
+            return Scores(scores.examples, metrics)
+        confusion = {"labels": [*labels], "counts": count_confusion(truths, guesses, len(labels))}
+        return Scores(scores.examples, metrics, tables={"confusion": confusion})
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
         chances, best = self.model.classify(*batch[:4]).softmax(dim=1).max(dim=1)

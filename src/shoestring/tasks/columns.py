@@ -13,6 +13,7 @@ from shoestring.data.reading.fields import LIKELY, is_prose, joined, plain, with
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Cells, Example, Fields, Row
+from shoestring.tasks.verbatim import as_written
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ HEADERS = (
 )
 
 _NO_LABEL = ("", "nan", "n/a", "#n/a", "null")  # but NA may be a region, and - a sentiment
+_ZERO_DECIMALS = re.compile(r"^(-?\d+)[.,]0+$")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]000")
 
 
 class Target(NamedTuple):
@@ -47,6 +50,7 @@ class Target(NamedTuple):
     missing: tuple[str, ...] = _NO_LABEL
     is_prose: bool = False
     is_class: bool = False
+    is_verbatim: bool = False  # an answer is taught as it was written
 
 
 def header_names(settings: Settings, target: Target | None = None) -> tuple[str, ...]:
@@ -187,9 +191,27 @@ def list_of(cell: Any) -> list[Any] | None:
     return cell if isinstance(cell, list) else None
 
 
-def label_of(cell: Any) -> str:
-    """A spreadsheet turns 1 into 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(text_of(cell).split()))
+def label_of(cell: Any, rules: int = 2) -> str:
+    """Return the label in a cell. A spreadsheet turns 1 into 1.0, but 1,000 is another label.
+
+    `rules` is `data.rules`. A run that began by taking 1,000 for 1 has to go on so.
+    """
+    label = " ".join(text_of(cell).split())
+    if rules > 1 and _THOUSANDS.fullmatch(label):
+        return label
+    return _ZERO_DECIMALS.sub(r"\1", label)
+
+
+def label_numbers(labels: Sequence[str]) -> Callable[[str], int | None]:
+    """Return a function that gives a label's place among `labels`, in any letter case.
+
+    A number is never taken for a place: nothing says that a file counts in the model's order.
+    The exception is LABEL_3, the name that transformers gives to a class known only as 3.
+    """
+    exact = {label: place for place, label in enumerate(labels)}
+    loose = {str(place): place for label, place in exact.items() if label == f"LABEL_{place}"}
+    loose |= {label.casefold(): place for label, place in exact.items()}
+    return lambda label: exact.get(label, loose.get(label.casefold()))
 
 
 def number_of(cell: Any, place: str) -> float:
@@ -221,6 +243,8 @@ def to_examples(rows: Sequence[Row], fields: Fields, target: Target | None) -> l
     def example(place: str, row: Cells) -> Example | None:
         found = Example(text_of(row.get(str(text))), text_of(row.get(pair)) if pair else None)
         cell = text_of(_single(row.get(label), place, target)) if label else ""
+        if label and target and target.is_verbatim:
+            cell = as_written(row.get(label))
         if not found.text or (target and cell.lower() in target.missing):
             return None
         return found._replace(target=target.parse(cell, place)) if target else found
@@ -250,5 +274,7 @@ def _single(cell: Any, place: str, target: Target | None) -> Any:
 
 
 CLASS = Target(_LABELS, lambda cell, _: label_of(cell), is_class=True)
+CLASS_BY_FIRST_RULES = CLASS._replace(parse=lambda cell, _: label_of(cell, rules=1))
 NUMBER = Target(_NUMBERS, number_of, (*_NO_LABEL, "na", "-"))
-ANSWER = Target(_ANSWERS, lambda cell, _: [cell], ("",), is_prose=True)
+ANSWER = Target(_ANSWERS, lambda cell, _: [cell], ("",), is_prose=True, is_verbatim=True)
+ANSWER_BY_FIRST_RULES = ANSWER._replace(is_verbatim=False)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoestring.data.reading.hub_datasets import parse_name, using_datasets
-from shoestring.data.reading.sources import HUB, find_files
+from shoestring.data.reading.selection import Split
+from shoestring.data.reading.sources import HUB, find_files, find_split
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import TaskSpec
@@ -13,7 +14,7 @@ from shoestring.tasks.baselines import BINARY_CLASSIFICATION, CLASSIFICATION, RE
 from shoestring.tasks.classification import PACKAGES, Classification, Regression
 from shoestring.tasks.columns import CLASS, HEADERS, NUMBER, Columns, label_of, to_examples
 from shoestring.tasks.examples import Cells, Example, Fields, Row, TaskData
-from shoestring.tasks.rows import DEV, TEST, TRAIN, reader, split_files
+from shoestring.tasks.rows import reader
 from shoestring.tasks.tabular import as_held_out, labelled
 from shoestring.utils.files import write_text
 
@@ -58,14 +59,14 @@ def load_glue(settings: Settings, name: str, with_training: bool = True) -> Task
     task = GLUE[name]
     target = CLASS if task.labels else NUMBER
 
-    def examples(split: str, ending: str = "") -> list[Example]:
+    def examples(split: Split, ending: str = "") -> list[Example]:
         rows = _rows(settings, name, split, ending)
-        if not rows and split != TEST:
+        if not rows and split != "test":
             raise InputError(
-                f"--data {settings.corpus[0]} has no {'train' if split == TRAIN else 'dev'}"
+                f"--data {settings.corpus[0]} has no {'train' if split == 'train' else 'dev'}"
                 f"{ending} file for {name}. Name the folder {task.folder}, or the one above it."
             )
-        if split == TEST:
+        if split == "test":
             found = to_examples(rows, _fields(rows, task, False), None) if rows else []
             return [example or Example("") for example in found]
         fields = _fields(rows, task, True)
@@ -74,26 +75,26 @@ def load_glue(settings: Settings, name: str, with_training: bool = True) -> Task
         )
 
     first, *second = (names.split("|")[-1 if name == "mrpc" else 0] for names in task.texts)
-    train = examples(TRAIN) if with_training else []
-    valid = {ending[1:] or "dev": examples(DEV, ending) for ending, _ in task.parts}
-    tests = {task.folder + file: examples(TEST, ending) for ending, file in task.parts}
+    train = examples("train") if with_training else []
+    valid = {ending[1:] or "dev": examples("valid", ending) for ending, _ in task.parts}
+    tests = {task.folder + file: examples("test", ending) for ending, file in task.parts}
     fields = Fields(first, second[0] if second else None, "label")
     return TaskData(fields, train, valid, {k: v for k, v in tests.items() if v}, task.labels)
 
 
-def _rows(settings: Settings, name: str, split: str, ending: str) -> list[Row]:
+def _rows(settings: Settings, name: str, split: Split, ending: str) -> list[Row]:
     data = settings.corpus[0]
-    if data.startswith(HUB) and not (split == DEV and settings.valid):
-        key = {TRAIN: "train", DEV: "validation", TEST: "test"}[split] + ending
+    if data.startswith(HUB) and not (split == "valid" and settings.valid):
+        key = {"valid": "validation"}.get(split, split) + ending
         with using_datasets(data) as datasets:
             path, config, _ = parse_name(data)
             rows = datasets.load_dataset(path, config or name).get(key, [])
             return [(f"{data}, {key} row {n}", row) for n, row in enumerate(rows, 1)]
     folder = _subfolder(data, name) or Path(data).expanduser()
-    files = split_files(folder, split + ending) if folder.is_dir() else []
-    if split == DEV and settings.valid:
+    files = find_split(folder, split, ending) if folder.is_dir() else []
+    if split == "valid" and settings.valid:
         files = [*find_files(settings.valid)]
-    elif split == TRAIN and not folder.is_dir():
+    elif split == "train" and not folder.is_dir():
         files = [*find_files([data])]
     columns = (*HEADERS, "quality", "#1 string")
     return reader(settings, columns, bare_quotes=True, class_names=False)(files)

@@ -23,20 +23,19 @@ def class_figures(truths: np.ndarray, guesses: np.ndarray, f1_of_second: bool) -
     occurs = true + guessed > 0
     f1 = 2 * right / np.where(occurs, true + guessed, 1)
     spread = math.sqrt(max(0.0, float((1 - true @ true) * (1 - guessed @ guessed))))
-    return {
-        "f1": float(f1[1] if f1_of_second else f1[occurs].mean()),
+    figures = {
         "macro_f1": float(f1[occurs].mean()),
         "matthews": float((right.sum() - true @ guessed) / spread) if spread else 0.0,
     }
+    if f1_of_second:
+        return {"f1": float(f1[1])} | figures
+    return figures
 
 
-def class_metrics(
-    truths: np.ndarray, guesses: np.ndarray, classes: int, f1_of_second: bool
-) -> tuple[dict[str, float], list[list[int]]]:
-    """With the confusion counts: a row for each true label, and a column for each guess."""
+def count_confusion(truths: np.ndarray, guesses: np.ndarray, classes: int) -> list[list[int]]:
+    """Return the confusion counts: a row for each true label, and a column for each guess."""
     cells = truths.astype(int) * classes + guesses.astype(int)
-    counts = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
-    return class_figures(truths, guesses, f1_of_second), counts.tolist()
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes).tolist()
 
 
 def number_metrics(truths: np.ndarray, guesses: np.ndarray) -> dict[str, float]:

@@ -25,10 +25,10 @@ from shoestring.tasks.baselines import (
     tuned_guesses,
 )
 from shoestring.tasks.classification import LabelledBatch, SequenceTask
+from shoestring.tasks.columns import label_numbers
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
 from shoestring.tasks.label_sets import load_held_out, load_label_sets
 from shoestring.tasks.probe import fit_label_sets
-from shoestring.tasks.tabular import label_numbers
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 
@@ -93,7 +93,6 @@ def set_metrics(truths: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
     macro = float(np.mean(2 * right[marked > 0] / marked[marked > 0])) if marked.any() else 0.0
     return {
         "accuracy": float(np.mean((truths == guesses).all(axis=1))),
-        "f1": macro,
         "macro_f1": macro,
         "micro_f1": float(2 * right.sum() / max(1, marked.sum())),
     }

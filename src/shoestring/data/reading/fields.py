@@ -17,6 +17,7 @@ from shoestring.data.reading.context import (
     too_deep,
     too_long,
 )
+from shoestring.data.reading.separators import AUTO, find_separator, may_hold_texts
 
 Document = str | list[int]  # text, or the ids of text that was tokenized already
 SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 4_000_000
@@ -42,6 +43,13 @@ def in_prose(
 ) -> Iterator[Any]:
     """The documents of plain text, or a row for each line. A long file comes in `parts`."""
     separator = "\n" if reading.wants_rows else reading.settings.separator
+    if separator == AUTO:
+        parts = iter(parts)
+        first = next(parts, "")
+        parts = chain([first], parts)
+        separator = None
+        if not is_whole and may_hold_texts(name):
+            separator = _choose_separator(first, name, reading)
     if not separator:
         for number, part in enumerate(parts):
             if not number and len(markers := _MARKER.findall(part)) > 1:
@@ -51,12 +59,23 @@ def in_prose(
     elif reading.wants_rows and (is_whole or reading.settings.example == "file"):
         yield f"{name}, line 1", {"text": "".join(parts).strip()}
     elif reading.wants_rows:
-        lines = enumerate(_split(parts, separator), 1)
+        lines = enumerate(_split_lines(parts, name), 1)
         yield from ((f"{name}, line {number}", _line(line)) for number, line in lines)
     else:
         for text in _split(parts, separator.replace("\\n", "\n")):
             # WikiExtractor opens each document with a tag too.
             yield re.sub(r"^\s*<doc\b.*>" if separator == "</doc>" else "^$", "", text).strip("\n")
+
+
+def _choose_separator(start: str, name: str, reading: Reading) -> str | None:
+    """Return what ends the texts of a file that holds many, and say so."""
+    if len(markers := _MARKER.findall(start)) > 1:
+        separator = markers[0]
+    elif not (separator := find_separator(start)):
+        return None
+    end = {"\n": "line end", "\n\n": "blank line"}.get(separator, separator)
+    reading.note(f"Ended a document at each {end} (data.example=file would not) in", name)
+    return separator
 
 
 def _split(parts: Iterable[str], separator: str) -> Iterator[str]:
@@ -69,6 +88,14 @@ def _split(parts: Iterable[str], separator: str) -> Iterator[str]:
             rest = ""
     if rest.strip("\n"):
         yield rest
+
+
+def _split_lines(parts: Iterable[str], name: str) -> Iterator[str]:
+    """Yield each line whole: one that came in pieces would shift every later row."""
+    for number, line in enumerate(_split(parts, "\n"), 1):
+        if len(line) > context.LONGEST_RECORD:
+            raise too_long(f"{name}, line {number}")
+        yield line
 
 
 def _line(line: str) -> dict[str, Any]:
@@ -106,11 +133,11 @@ def documents_in(
 
 def rows_in(records: Iterable[Record], damage: Damage, _: Reading) -> Iterator[Record]:
     for place, value in records:
-        row = (
-            dict(_leaves(value, keeps_lists=True))
-            if isinstance(value, Mapping)
-            else {"text": value}
-        )
+        row: dict[str, Any] = {}  # a null names no column, since the other rows may be objects
+        if isinstance(value, Mapping):
+            row = dict(_leaves(value, keeps_lists=True))
+        elif value is not None:
+            row = {"text": value}
         cells = (each for cell in row.values() for each in (cell if type(cell) is list else [cell]))
         texts = (joined([cell]) if isinstance(cell, dict) else cell for cell in cells)
         if any(isinstance(text, str) and first_undecoded(text) is not None for text in texts):

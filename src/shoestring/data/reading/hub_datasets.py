@@ -66,11 +66,10 @@ class Dataset:
         return cls(name, commit)
 
     def content(self, most_bytes: int | None) -> object:
-        """For the cache's key. Entries that were made without a revision still serve offline."""
+        """Return all that decides its text, for the cache's key."""
         folder = Path(parse_name(self.name)[0])
         files = sorted(filter(Path.is_file, folder.rglob("*"))) if folder.is_dir() else []
-        key = (self.name, most_bytes, [*map(file_sha256, files)])
-        return key if self.sample_only or not (self.revision or files) else (*key, self.revision)
+        return self.name, most_bytes, [*map(file_sha256, files)], self.revision, self.sample_only
 
     def documents(
         self,

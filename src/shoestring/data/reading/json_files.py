@@ -46,6 +46,7 @@ def _streamed(text: IO[str], start: str, name: str) -> Iterator[Record]:
     """Values one at a time, from inside the outermost array if there is one."""
     outer = sum(map(bool, opening.groups())) if (opening := _OPENING.match(start)) else 0
     events, builder, depth, line, size = ijson.sendable_list(), ijson.ObjectBuilder(), 0, 1, 0
+    held = 0  # characters in the record's values. `size` also counts what was read ahead
     parser: Any = ijson.basic_parse_coro(events, multiple_values=True)
     try:
         for piece in _without_nan(text):
@@ -60,10 +61,14 @@ def _streamed(text: IO[str], start: str, name: str) -> Iterator[Record]:
                 )
                 depth -= event.startswith("end")
                 if is_inside:
+                    held += _length_of(value)
+                    if held > context.LONGEST_RECORD:
+                        raise context.too_long(f"{name}, line {line}")
                     builder.event(event, float(value) if type(value) is Decimal else value)
                 if is_inside and depth == outer:
                     yield f"line {line}", builder.value
-                    builder, size = ijson.ObjectBuilder(), 0
+                    builder = ijson.ObjectBuilder()
+                    size = held = 0
                 elif event == "end_array" and (depth, outer) == (1, 2):
                     return  # what follows the records only describes them
             line += piece.endswith("\n")
@@ -73,6 +78,13 @@ def _streamed(text: IO[str], start: str, name: str) -> Iterator[Record]:
     except (ijson.JSONError, UnicodeError) as error:
         cause = re.split(r"[.]?(\n|\\n)", str(error))[0].removeprefix("b'")
         raise UnreadableError(f"{name}, line {line} is not JSON: {cause}. Repair it.") from None
+
+
+def _length_of(value: object) -> int:
+    """Return the characters of a parsed value, with one for the mark that follows it."""
+    if value is None:  # a bracket, or null
+        return 1
+    return len(str(value)) + 1
 
 
 def _without_nan(text: IO[str]) -> Iterator[str]:

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _PACKAGES |= {"http": "aiohttp", "https": "aiohttp"}
+_PATIENCE = 120  # seconds, for which a server may be silent
 
 
 def is_address(name: str) -> bool:
@@ -31,24 +32,50 @@ def mirrored(address: str, cache: Path) -> str:
         package = _PACKAGES.get(address.partition(":")[0])
         remedy = f"pip install {package}" if package else error
         raise InputError(f"{shown} needs more packages: {remedy}.") from error
-    except (FileNotFoundError, ValueError) as error:
-        reason = f": {error}" if isinstance(error, ValueError) else ""
-        raise InputError(f"Cannot find {shown}{reason}. Check the address.") from error
+    except ShoestringError:
+        raise
     except Exception as error:  # each file system has errors of its own
-        if isinstance(error, ShoestringError):
-            raise
-        reason = repr(error).replace(address, shown)[:300]
-        raise ShoestringError(
-            f"Cannot read {shown}: {reason}. Check the network and your credentials. Finished "
-            "files are kept."
-        ) from error
+        raise _explain(error, address, shown) from error
+
+
+def _explain(error: BaseException, address: str, shown: str) -> ShoestringError:
+    """Tell a wrong address from a server or a network that has failed."""
+    if isinstance(error, FileNotFoundError) and _is_web(address):
+        error = error.__cause__ or error  # fsspec calls every failed request a missing file
+    status = getattr(error, "status", None)
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return InputError(f"Cannot find {shown}. Check the address.")
+    if status:
+        reason = f"the server answered {status} {getattr(error, 'message', '')}".strip()
+    else:
+        reason = f"{type(error).__name__}: {error}".replace(address, shown)[:300]
+    if isinstance(error, ValueError) and not isinstance(error, OSError):
+        return InputError(f"Cannot find {shown}: {reason}. Check the address.")
+    return ShoestringError(
+        f"Cannot read {shown}: {reason}. Check the network and your credentials, or try again "
+        "later. Finished files are kept."
+    )
+
+
+def _is_web(address: str) -> bool:
+    return address.startswith(("http://", "https://"))
+
+
+def _options(address: str) -> dict[str, object]:
+    """Return the file system's options. A download may take any time, as long as it goes on."""
+    if not _is_web(address):
+        return {}
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=_PATIENCE, sock_read=_PATIENCE)
+    return {"client_kwargs": {"timeout": timeout}}
 
 
 def _mirror(address: str, shown: str, folder: Path) -> str:
     import fsspec
 
-    system, path = fsspec.core.url_to_fs(address)
-    is_web = address.startswith("http")
+    system, path = fsspec.core.url_to_fs(address, **_options(address))
+    is_web = _is_web(address)
     is_glob = glob.has_magic(path) and not is_web
     if is_file := not is_glob and (is_web or system.isfile(path)):
         root, files = path.rpartition("/")[0], [path]

@@ -15,7 +15,9 @@ from shoestring.data.reading.kinds import kind_by_name
 from shoestring.data.reading.own_output import is_model, is_own_output
 from shoestring.data.reading.selection import (
     VENDORED,
+    Split,
     is_hidden,
+    is_named_after,
     is_worth_opening,
     listed,
     split_of,
@@ -53,6 +55,16 @@ def find_files(names: Iterable[str], discovery: str = "full") -> dict[Path, str]
     """
     found = (pair for name in names for pair in _Search(name, discovery == "basic").files().items())
     return dict({file.resolve(): (file, inner) for file, inner in found}.values())
+
+
+def find_split(folder: Path, split: Split, ending: str = "") -> list[Path]:
+    """Return a published task's files of one split: dev.csv, DEV-00.parquet or dev/part.jsonl.
+
+    A file with an unknown suffix counts only where there is no other, as it may be a backup.
+    """
+    named = [path for path in sorted(folder.iterdir()) if is_named_after(path.name, split, ending)]
+    files = [*find_files(map(str, named))]
+    return [file for file in files if kind_by_name(file.name)] or files
 
 
 def matches(pattern: str) -> list[Path]:
