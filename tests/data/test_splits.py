@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, prepared, texts, tokenized
 
+from shoestring import InputError
 from shoestring.api.arguments import to_request
 from shoestring.data.reading.selection import by_split
 from shoestring.data.reading.sources import find_split
@@ -71,6 +72,14 @@ def test_pretraining_keeps_such_files_out_too():
     assert texts(store, store.train) == ["The text for train."]
     assert texts(store, store.valid) == ["The text for dev."]
     assert prepared("web.zip")[1] == ["The text for train."]
+
+
+def test_an_archive_is_refused_if_only_all_its_names_show_a_test_split():
+    with zipfile.ZipFile("imdb.zip", "w") as archive:
+        for name in ("imdbtest.txt", "imdbtrain.txt"):
+            archive.writestr(name, f"The text of {name}.")
+    with pytest.raises(InputError, match=r"imdbtest\.txt.*Unpack it"):
+        prepared("imdb.zip")
 
 
 def test_a_published_task_may_be_in_any_format_and_beside_backups():

@@ -191,15 +191,17 @@ def list_of(cell: Any) -> list[Any] | None:
     return cell if isinstance(cell, list) else None
 
 
-def label_of(cell: Any, rules: int = 2) -> str:
-    """Return the label in a cell. A spreadsheet turns 1 into 1.0, but 1,000 is another label.
-
-    `rules` is `data.rules`. A run that began by taking 1,000 for 1 has to go on so.
-    """
+def label_of(cell: Any) -> str:
+    """Return the label in a cell. A spreadsheet turns 1 into 1.0, but 1,000 is another label."""
     label = " ".join(text_of(cell).split())
-    if rules > 1 and _THOUSANDS.fullmatch(label):
+    if _THOUSANDS.fullmatch(label):
         return label
     return _ZERO_DECIMALS.sub(r"\1", label)
+
+
+def label_by_first_rules(cell: Any) -> str:
+    """Return the label as `data.rules=1` reads it, which takes 1,000 for 1."""
+    return _ZERO_DECIMALS.sub(r"\1", label_of(cell))
 
 
 def label_numbers(labels: Sequence[str]) -> Callable[[str], int | None]:
@@ -274,7 +276,7 @@ def _single(cell: Any, place: str, target: Target | None) -> Any:
 
 
 CLASS = Target(_LABELS, lambda cell, _: label_of(cell), is_class=True)
-CLASS_BY_FIRST_RULES = CLASS._replace(parse=lambda cell, _: label_of(cell, rules=1))
+CLASS_BY_FIRST_RULES = CLASS._replace(parse=lambda cell, _: label_by_first_rules(cell))
 NUMBER = Target(_NUMBERS, number_of, (*_NO_LABEL, "na", "-"))
 ANSWER = Target(_ANSWERS, lambda cell, _: [cell], ("",), is_prose=True, is_verbatim=True)
 ANSWER_BY_FIRST_RULES = ANSWER._replace(is_verbatim=False)

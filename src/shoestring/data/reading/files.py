@@ -15,7 +15,7 @@ from shoestring.data.reading.context import Damage, Reading, Record, UnreadableE
 from shoestring.data.reading.headers import looks_like_a_table, under_header
 from shoestring.data.reading.json_files import looks_like_json, read_json
 from shoestring.data.reading.kinds import kind_by_content, kind_by_name, suffix_of
-from shoestring.data.reading.selection import is_wanted_member
+from shoestring.data.reading.selection import is_wanted_member, require_one_split
 from shoestring.data.reading.tables import read_csv, read_sheet
 from shoestring.data.reading.text import convert, decode, lines, read_plain
 from shoestring.errors import InputError, ShoestringError
@@ -92,10 +92,14 @@ class _Reader:
             yield from self._text(*decode(file, name, reading), kind, damage)
 
     def _members(self, members: unpacking.Members, name: str, depth: int) -> Iterator[Any]:
+        taken = []
         for inside, member in members:
             if is_wanted_member(inside, name, member.peek(), self._reading):
+                taken.append(inside)
                 with self._reading.skipping(UnreadableError):
                     yield from self.read(member, f"{name}/{inside}", depth + 1)
+        if self._reading.is_training and self._reading.settings.rules > 1:
+            require_one_split(taken, name)
 
     def _text(self, text: IO[str], start: str, kind: str | None, damage: Damage) -> Iterator[Any]:
         reading, name = self._reading, damage.name

@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 
 from shoestring.data.reading.context import Reading
 from shoestring.data.reading.kinds import kind_by_content, kind_by_name, suffix_of
+from shoestring.errors import InputError
 
 Split = Literal["train", "valid", "test"]
 Item = TypeVar("Item")
@@ -80,6 +81,16 @@ def is_wanted_member(inside: str, archive: str, head: bytes, reading: Reading) -
     else:
         return True
     return False
+
+
+def require_one_split(members: Iterable[str], archive: str) -> None:
+    """Refuse held-out members that only the other names give away, once all have been read."""
+    groups = by_split({name: name for name in members})
+    if held_out := groups["valid"] + groups["test"]:
+        raise InputError(
+            f"{archive} holds {listed(held_out)}, which must be kept out of training. Unpack it, "
+            "and name the folder."
+        )
 
 
 def split_of(name: str, is_strict: bool = False, rules: int = 2) -> Split | None:
