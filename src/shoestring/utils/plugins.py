@@ -13,6 +13,18 @@ from shoestring.utils.global_state import import_from_working_directory
 
 _PATH = re.compile(r"([\w.]+):(\w+)(\(.*\))?", re.DOTALL)
 
+# The modules that each extra of pyproject.toml brings. Jinja comes with torch in any case.
+EXTRAS = {
+    "transformers": {"transformers", "jinja2"},
+    "lora": {"transformers", "peft"},
+    "documents": {"markitdown", "python_calamine"},
+    "datasets": {"datasets"},
+    "finetune": {"sklearn", "scipy", "rouge_score", "seqscore"},
+    "study": {"scipy", "matplotlib"},
+    "gguf": {"gguf"},
+    "tensorboard": {"tensorboard"},
+    "wandb": {"wandb"},
+}
 _PACKAGES = {
     "sklearn": "scikit-learn",
     "rouge_score": "rouge-score",
@@ -56,5 +68,12 @@ def instance(path: str, setting: str) -> Any:
 
 
 def require(purpose: str, *modules: str, error: type[InputError] = InputError) -> None:
-    if missing := [_PACKAGES.get(name, name) for name in modules if find_spec(name) is None]:
-        raise error(f"{purpose} needs more packages: pip install {' '.join(missing)}.")
+    """Refuse unless the modules are installed, and name the extra that has them all."""
+    missing = [_PACKAGES.get(name, name) for name in modules if find_spec(name) is None]
+    if not missing:
+        return
+    command = f"pip install {' '.join(missing)}"
+    for extra, brought in EXTRAS.items():
+        if brought.issuperset(modules):
+            raise error(f"{purpose} needs packages of the '{extra}' extra: {command}.")
+    raise error(f"{purpose} needs more packages: {command}.")
