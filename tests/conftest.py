@@ -8,7 +8,7 @@ import torch
 from support import ALICE, ROOT, TINY
 
 import shoestring
-from shoestring.cli.app import run
+from shoestring.cli.program import run
 from shoestring.inference import generate
 
 # Tests run side by side, and their models are too small to gain from threads.

@@ -16,7 +16,7 @@ from support import (
 
 import shoestring
 from shoestring import InputError
-from shoestring.cli import app
+from shoestring.cli import program
 
 SMALL = {"data.vocab_size": 512}
 
@@ -44,7 +44,7 @@ def littered(tmp_path_factory, trained):
     shoestring.finetune(trained, out=folder / "suite", **tuning)
     for name in ("said.csv", "said.jsonl"):
         words = ["predict", folder / "suite/classify/seed-0", data, "--out", folder / name]
-        assert app.run([*map(str, words)]) == 0
+        assert program.run([*map(str, words)]) == 0
     return folder
 
 

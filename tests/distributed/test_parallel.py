@@ -27,7 +27,7 @@ from support import (
 from torch.distributed.run import get_args_parser
 
 import shoestring
-from shoestring.cli.app import app
+from shoestring.cli.program import app
 from shoestring.settings.registry import OPTIMIZERS
 
 STRATEGIES = ("ddp", "fsdp")

@@ -123,6 +123,41 @@ def test_a_row_that_is_broken_or_has_two_texts_is_refused():
     np.testing.assert_array_equal(second, ours(model, ["it was"]))
 
 
+def test_local_attention_reads_past_the_length_of_pretraining(caplog):
+    settings = tiny_settings(**{"model.design": "modernbert", "model.window": 4})
+    save_model(Path("model"), randomise(init_model(settings.architecture(512))), TOKENIZER)
+    texts = [ALICE[2000:2600] + end for end in ("Alice", "the Queen")]
+    vectors = ours("model", texts)
+    assert "Cut short" not in caplog.text
+    assert not np.allclose(*vectors, atol=1e-4)
+    np.testing.assert_allclose(vectors, theirs("model", texts), atol=1e-4)
+    np.testing.assert_array_equal(ours("model", texts, **{"data.length": 8192}), vectors)
+
+
+def test_text_that_the_tokenizer_cannot_spell_is_refused_or_counted(cli):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "it", "was", "late"]
+    hf.BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained("english")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = hf.BertConfig(vocab_size=len(words), intermediate_size=8, **sizes)
+    hf.BertForSequenceClassification(config).save_pretrained("english")
+    for command in (shoestring.embed, shoestring.predict):
+        with pytest.raises(shoestring.InputError, match="cannot spell half or more of 2 rows"):
+            command("english", shoestring.Texts(["อาหารอร่อยมาก", "👎"]))
+    Path("a.txt").write_text("it was late\nit was 👍\nit was 👎\n", "utf-8")
+    result = cli("embed", "english", "a.txt", "--out", "v.npy", "--json")
+    assert result.json["unspelt"] == 2
+    assert "2 rows, the first at a.txt, line 2" in result.err
+
+
+@pytest.mark.parametrize("from_end", [False, True])
+def test_a_long_text_is_tokenized_only_as_far_as_it_is_kept(from_end):
+    [whole] = TOKENIZER.encode_all([ALICE])
+    [enough] = TOKENIZER.encode_enough([ALICE], 100, from_end)
+    assert 100 < len(enough) < len(whole) / 10
+    kept = slice(-100, None) if from_end else slice(100)
+    assert enough[kept] == whole[kept]
+
+
 @pytest.mark.slow
 def test_minilm_agrees_with_its_own_library():
     name = "sentence-transformers/all-MiniLM-L6-v2"

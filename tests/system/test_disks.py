@@ -12,7 +12,7 @@ from support import TINY, flags
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 SHELL = """
 import contextlib, io, json, subprocess, sys
-from shoestring.cli.app import run
+from shoestring.cli.program import run
 
 results = []
 for step in json.loads(sys.argv[1]):

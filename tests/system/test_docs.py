@@ -8,7 +8,7 @@ import typer
 from support import ROOT
 
 import shoestring
-from shoestring.cli.app import app
+from shoestring.cli.program import app
 from shoestring.planning.sizing import Resources, size_run
 from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request

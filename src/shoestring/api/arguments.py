@@ -1,11 +1,14 @@
 """From what a caller passes to what a run takes."""
 
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shoestring.data.reading.spooling import Corpus, Texts, names_or_texts, spooled
+from shoestring.data.cache import make_folder
+from shoestring.data.reading.spooling import Corpus, Texts, is_read_once, names_or_texts, spooled
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
 from shoestring.settings.keys import Flat, flatten
@@ -28,6 +31,37 @@ def to_request(
         "corpus": names_or_texts(corpus),
         "valid": names_or_texts(() if valid is None else valid),
     }
+    return _build_request(texts, config, overrides, flags)
+
+
+@contextmanager
+def request_for_one_use(
+    corpus: Corpus, overrides: Overrides | None, **flags: Any
+) -> Iterator[Request]:
+    """Yield the request of a command that is never resumed, and so keeps no copy of its input.
+
+    Text from Python or from a pipe gets a cache of its own, which is deleted afterwards.
+    """
+    given = names_or_texts(corpus)
+    if not is_read_once(given):
+        yield _build_request({"corpus": given}, None, overrides, flags)
+        return
+    place = None
+    if cache := Request.gather(flags, None, overrides).settings.data.cache:
+        place = make_folder(to_path(cache))
+    with tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True) as scratch:
+        overrides = flatten(overrides or {}) | {"data.cache": scratch}
+        request = _build_request({"corpus": given}, None, overrides, flags)
+        del request.given["data.cache"]  # or it would be reported as a choice without effect
+        yield request
+
+
+def _build_request(
+    texts: Mapping[str, tuple[str, ...] | Texts],
+    config: PathLike | None,
+    overrides: Overrides | None,
+    flags: dict[str, Any],
+) -> Request:
     names = {key: value for key, value in texts.items() if not isinstance(value, Texts)}
     asked = Request.gather(flags | names, config, overrides).settings
     if world_size() > 1 and "-" in (*asked.corpus, *asked.valid):

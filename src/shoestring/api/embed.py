@@ -3,10 +3,10 @@
 import os
 from typing import TYPE_CHECKING
 
-from shoestring.api.arguments import Overrides, to_path, to_request
+from shoestring.api.arguments import Overrides, request_for_one_use, to_path
 from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
-from shoestring.utils.files import PathLike
+from shoestring.utils.files import PathLike, require_new_file
 from shoestring.utils.global_state import float32_by_default
 
 if TYPE_CHECKING:
@@ -36,14 +36,12 @@ def embed_and_count(
     path = None if out is None else to_path(out)
     if path and path.suffix != ".npy":
         raise InputError(f"--out {path} should end in .npy.")
-    if path and (path.exists() or not path.parent.is_dir()):
-        raise InputError(
-            f"--out {path} must be a new file in a folder that exists. Choose another."
-        )
-    request = to_request(file, None, None, settings)
-    if not request.settings.corpus:
-        raise InputError("There is nothing to embed. Name a file.")
-    from shoestring.inference.embed import embed_file
+    if path:
+        require_new_file(path)
+    with request_for_one_use(file, settings) as request:
+        if not request.settings.corpus:
+            raise InputError("There is nothing to embed. Name a file.")
+        from shoestring.inference.embed import embed_file
 
-    with request.warning_of_unread("embed"):
-        return embed_file(os.fspath(model), request, path)
+        with request.warning_of_unread("embed"):
+            return embed_file(os.fspath(model), request, path)

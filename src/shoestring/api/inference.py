@@ -3,16 +3,18 @@
 import logging
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shoestring.api.arguments import Overrides, to_path, to_request
+from shoestring.api.arguments import Overrides, request_for_one_use, to_path, to_request
 from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
 from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request
 from shoestring.settings.validators import LARGEST, LARGEST_COUNT, SMALLEST, Limits, one_of
+from shoestring.utils.console import repair_typed
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.global_state import float32_by_default
 from shoestring.utils.plugins import require
@@ -55,23 +57,26 @@ def evaluate(
     task = None if task is None else task_name(task)
     is_zero_shot = task in ZERO_SHOT_TASKS
     flags = {} if is_zero_shot else {"task.name": task}
-    request = to_request(corpus, None, None, settings, **flags)
-    if not request.settings.corpus:
-        raise InputError("There is no text to score. Name files or folders.")
-    if is_zero_shot and per_token:
-        raise InputError(f"--per-token is for plain text. Leave it out, or --task {task}.")
-    if is_zero_shot:
-        return _evaluate_zero_shot(os.fspath(model), str(task), request)
+    with request_for_one_use(corpus, settings, **flags) as request:
+        if not request.settings.corpus:
+            raise InputError("There is no text to score. Name files or folders.")
+        if is_zero_shot and per_token:
+            raise InputError(f"--per-token is for plain text. Leave it out, or --task {task}.")
+        if is_zero_shot:
+            return _evaluate_zero_shot(os.fspath(model), str(task), request)
+        return _evaluate_text_or_task(os.fspath(model), request, per_token)
+
+
+def _evaluate_text_or_task(name: str, request: Request, per_token: bool) -> ScoresJSON:
     from shoestring.checkpoint.load_model import open_model, require_token_head
     from shoestring.inference.evaluate import corpus_losses, score_text
-    from shoestring.inference.predict import score_task
+    from shoestring.inference.score_task import score_task
 
     with request.warning_of_unread("evaluate"):
-        name = os.fspath(model)
         network, tokenizer = open_model(name, asked=request.settings)
         is_task = request.settings.task.name or network.config.labels or network.config.task
         if is_task and not per_token:
-            return score_task(network, tokenizer, name, request).as_json()
+            return score_task(network, tokenizer, name, request)
         if per_token or not network.config.is_embedder:
             require_token_head(network.config, name)
         tokens = (
@@ -96,16 +101,19 @@ def _evaluate_zero_shot(name: str, task: str, request: Request) -> ScoresJSON:
 def predict(
     model: PathLike, data: Corpus, *, settings: Overrides | None = None
 ) -> list[dict[str, Any]]:
-    """Each row of `data` with a `prediction` added, and a classifier's `confidence`."""
-    request = to_request(data, None, None, settings)
-    if not request.settings.corpus:
-        raise InputError("There is nothing to label. Name a file.")
-    from shoestring.checkpoint.load_model import open_model
-    from shoestring.inference.predict import predict_rows
+    """Each row of `data`, in order, with a `prediction` added and a classifier's `confidence`.
 
-    with request.warning_of_unread("predict"):
-        name = os.fspath(model)
-        return predict_rows(*open_model(name, asked=request.settings), name, request)
+    If any text is too long for the model, each row with text has `cut`: whether it was.
+    """
+    with request_for_one_use(data, settings) as request:
+        if not request.settings.corpus:
+            raise InputError("There is nothing to label. Name a file.")
+        from shoestring.checkpoint.load_model import open_model
+        from shoestring.inference.predict import predict_rows
+
+        with request.warning_of_unread("predict"):
+            name = os.fspath(model)
+            return predict_rows(*open_model(name, asked=request.settings), name, request)
 
 
 @float32_by_default()
@@ -115,32 +123,35 @@ def generate(
     *,
     max_tokens: int = 100,
     temperature: float | None = None,
-    top_k: int = 50,
-    top_p: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
     seed: int = 0,
     settings: Overrides | None = None,
 ) -> str:
     """The prompt continued by a decoder or filled in by an encoder, or an encoder-decoder's answer.
 
-    `temperature` 0 is greedy, and `top_k` 0 sets no limit. What is left at its default follows the
-    model's generation settings or, failing those, is 0.8 for a decoder and otherwise 0.
+    `temperature` 0 is greedy, and `top_k` 0 sets no limit. What is not given follows the model's
+    generation settings. Failing those, `top_k` is 50, `top_p` is 1, and `temperature` is 0.8 for a
+    decoder and otherwise 0.
     """
     request = to_request((), None, None, settings)
     _require_sampling(max_tokens, temperature, top_k, top_p, seed)
     from shoestring.inference.generate import (
+        USUAL_TOP_K,
         generate_text,
         open_for_writing,
         sampling_for,
         without_gaps,
     )
+    from shoestring.models.generation import SamplingConfig
     from shoestring.tokenizer.characters import warn_of_unseen
 
     network, tokenizer = open_for_writing(os.fspath(model), request, "generate")
     if network.config.decoder_layers and max_tokens > _LONGEST_ANSWER:
         raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
-    usual = network.config.family_spec.temperature
-    given = None if top_k == 50 else top_k, None if top_p == 1 else top_p
-    sampling = sampling_for(network.config, usual, temperature, *given, seed)
+    usual = SamplingConfig(network.config.family_spec.temperature, USUAL_TOP_K, 1.0, seed)
+    sampling = sampling_for(network.config, usual, temperature, top_k, top_p)
+    prompt = repair_typed(prompt)
     warn_of_unseen(network.config, [without_gaps(prompt, network.config)], "the prompt")
     return generate_text(network, tokenizer, prompt, max_tokens, sampling)
 
@@ -162,16 +173,18 @@ def chat(
     """Answer each of the user's turns. Returns the conversation, as `role` and `content`.
 
     A turn is taken only once the one before is answered. `on_text` gets each answer piece by piece,
-    and then a newline. Sampling follows the model's generation settings, or else is greedy.
+    and then a newline. Sampling follows the model's generation settings. Failing those,
+    `temperature` is 0.7, `top_k` is 50 and `top_p` is 0.9.
     """
     request = to_request((), None, None, settings)
     _require_sampling(max_tokens, temperature, top_k, top_p, seed)
     require("chat", "transformers", "jinja2")
-    from shoestring.inference.chat import Conversation
+    from shoestring.inference.chat import USUAL_SAMPLING, Conversation
     from shoestring.inference.generate import open_for_writing, sampling_for
 
     network, tokenizer = open_for_writing(name := os.fspath(model), request, "chat")
-    sampling = sampling_for(network.config, 0.0, temperature, top_k, top_p, seed)
+    usual = replace(USUAL_SAMPLING, seed=seed)
+    sampling = sampling_for(network.config, usual, temperature, top_k, top_p)
     conversation = Conversation(network, tokenizer, name, system, max_tokens, sampling)
     for turn in [turns] if isinstance(turns, str) else turns:
         conversation.answer(turn, on_text or (lambda _: None))

@@ -12,11 +12,3 @@ def main() -> None:
     from shoestring.cli.program import run_as_process
 
     raise SystemExit(run_as_process(early_signals))
-
-
-def __getattr__(name: str) -> object:
-    if name not in ("app", "run"):
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    from shoestring.cli import program
-
-    return getattr(program, name)

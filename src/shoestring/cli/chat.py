@@ -17,11 +17,14 @@ def chat(
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     max_tokens: Annotated[int, Option(help="Most tokens in an answer.")] = 512,
     temperature: Annotated[
-        float | None, Option(help="0 takes the likeliest token. The model's own, or else 0.")
+        float | None, Option(help="0 takes the likeliest token. The model's own, or 0.7.")
     ] = None,
-    top_k: Annotated[int | None, Option(help="Draw from this many tokens; 0 for all.")] = None,
+    top_k: Annotated[
+        int | None, Option(help="Draw from this many tokens; 0 for all. The model's own, or 50.")
+    ] = None,
     top_p: Annotated[
-        float | None, Option(help="Draw from tokens with this much probability.")
+        float | None,
+        Option(help="Draw from tokens with this much probability. The model's own, or 0.9."),
     ] = None,
     seed: Annotated[int, Option(help="The same seed gives the same answers.")] = 0,
     assignments: options.Set = None,

@@ -20,7 +20,10 @@ def embed(
     """Write a vector of unit length for each row of a file, in order."""
     from shoestring.api.embed import embed_and_count
 
-    vectors, cut, empty = embed_and_count(model, file, out, options.overrides(assignments))
-    rows, dimensions = vectors.shape
-    result = {"out": str(out), "rows": rows, "dimensions": dimensions, "cut": cut, "empty": empty}
+    found = embed_and_count(model, file, out, options.overrides(assignments))
+    rows, dimensions = found.vectors.shape
+    result: dict[str, object] = {"out": str(out), "rows": rows, "dimensions": dimensions}
+    result |= {"cut": found.cut, "empty": found.empty}
+    if found.unspelt:
+        result["unspelt"] = found.unspelt
     show(result, f"Wrote {counted(rows, 'vector')} of {dimensions:,} numbers to {out}", as_json)

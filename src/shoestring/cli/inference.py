@@ -1,15 +1,17 @@
 """The commands that use a model."""
 
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import shoestring
 from shoestring.cli import options
-from shoestring.cli.output import describe_scores, show
+from shoestring.cli.output import beside_baselines, describe_scores, show
 from shoestring.errors import InputError
-from shoestring.utils.files import to_csv, to_json, write_text
+from shoestring.utils.console import say
+from shoestring.utils.files import column_names, new_file, require_new_file, to_csv, to_json
 from shoestring.utils.units import counted
 
 if TYPE_CHECKING:
@@ -26,15 +28,13 @@ def evaluate(
             help="Score without training: blimp, lambada, piqa, choice, or a task such as sni.",
         ),
     ] = None,
-    data: Annotated[
-        str | None, Option(metavar="PATH", help="The task's data, as a CORPUS.")
-    ] = None,
     per_token: Annotated[bool, Option("--per-token", help="Also show each token's loss.")] = False,
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a model on text, on a zero-shot task or, if it is fine-tuned, on labelled data."""
-    names, settings = [*(corpus or ()), *filter(None, [data])], options.overrides(assignments)
+    names = corpus or []
+    settings = options.overrides(assignments)
     scores = shoestring.evaluate(model, names, task=task, per_token=per_token, settings=settings)
     lines = [
         f"{each['loss']:6.2f}  {'#' * min(20, round(each['loss'])):20}  {each['token']!r}"
@@ -45,8 +45,13 @@ def evaluate(
         if scores.keys() & {"f1", "pearson", "rouge_l", "score", "standard_error"}
         else "window"
     )
-    text = _describe_zero_shot(scores) if "chance" in scores else describe_scores(scores, noun)
-    show(scores, "\n".join([*lines, text]), as_json)
+    if "chance" in scores:
+        lines.append(_describe_zero_shot(scores))
+    else:
+        lines.append(describe_scores(scores, noun, scores.get("metric")))
+    if "baselines" in scores:
+        lines += beside_baselines(scores, scores, scores["metric"])
+    show(scores, "\n".join(lines), as_json)
 
 
 def _describe_zero_shot(scores: "ScoresJSON") -> str:
@@ -77,8 +82,13 @@ def generate(
         float | None,
         Option(help="0 takes the likeliest token. The model's own, or 0.8 for decoders."),
     ] = None,
-    top_k: Annotated[int, Option(help="Draw from this many tokens; 0 for all.")] = 50,
-    top_p: Annotated[float, Option(help="Draw from tokens with this much probability.")] = 1.0,
+    top_k: Annotated[
+        int | None, Option(help="Draw from this many tokens; 0 for all. The model's own, or 50.")
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        Option(help="Draw from tokens with this much probability. The model's own, or 1."),
+    ] = None,
     seed: Annotated[int, Option(help="The same seed gives the same text.")] = 0,
     assignments: options.Set = None,
     as_json: options.Json = False,
@@ -105,18 +115,28 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Label each row of a file with a fine-tuned model, as CSV."""
-    if out and (out.exists() or not out.parent.is_dir()):
-        raise InputError(f"--out {out} must be a new file in a folder that exists. Choose another.")
+    if out:
+        require_new_file(out)
     if out and out.suffix.lower() not in (".csv", ".jsonl"):
         raise InputError(f"--out {out} should end in .csv or .jsonl.")
     rows = shoestring.predict(model, file, settings=options.overrides(assignments))
-    table = to_csv([*dict.fromkeys(name for row in rows for name in row)], rows)
-    if out and out.suffix.lower() == ".jsonl":
-        write_text(out, "".join(to_json(row) + "\n" for row in rows))
-    elif out:
-        write_text(out, "\ufeff" + table)  # by the mark, spreadsheets know it for UTF-8
-    text = f"Wrote {counted(len(rows), 'row')} to {out}" if out else table.removesuffix("\n")
-    show({"predictions": rows}, text, as_json)
+    if out:
+        _write_rows(out, rows)
+        show({"predictions": rows}, f"Wrote {counted(len(rows), 'row')} to {out}", as_json)
+        return
+    table = to_csv(column_names(rows), rows).removesuffix("\n")
+    if as_json or sys.stdout.isatty():
+        show({"predictions": rows}, table, as_json)
+    else:  # only a terminal needs control characters taken out of the user's cells
+        say(table, sys.stdout)
+
+
+def _write_rows(out: Path, rows: list[dict[str, Any]]) -> None:
+    with new_file(out) as file:
+        if out.suffix.lower() == ".jsonl":
+            file.writelines(f"{to_json(row)}\n".encode() for row in rows)
+        else:  # by its mark, spreadsheets know it for UTF-8
+            file.write(to_csv(column_names(rows), rows).encode("utf-8-sig"))
 
 
 def export(

@@ -5,7 +5,7 @@ import shlex
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import shoestring
 from shoestring.distributed.env import is_worker
@@ -87,9 +87,9 @@ def _title(metric: str) -> str:
     return "ROUGE-L" if metric == "rouge_l" else metric.replace("_", " ")
 
 
-def _beside_baselines(
-    valid: "ScoresJSON", baselines: Mapping[str, "ScoresJSON"], metric: str
-) -> list[str]:
+def beside_baselines(valid: "ScoresJSON", found: Mapping[str, Any], metric: str) -> list[str]:
+    """Return a line for the model and for each of the `baselines` in `found`, and the verdict."""
+    baselines, missing = found.get("baselines", {}), found.get("baselines_missing", ())
     rows = {"this model": valid, **baselines}
     width = 2 + max(map(len, rows))
     lines = [f"{name:{width}}{_title(metric)} {figure(rows[name], metric)}" for name in rows]
@@ -99,7 +99,9 @@ def _beside_baselines(
             for x in rows.values()
         )
         lines = [line + loss for line, loss in zip(lines, losses, strict=True)]
-    return [*lines, *filter(None, [verdict(valid, baselines, metric)])] if baselines else []
+    return (
+        [*lines, *filter(None, [verdict(valid, baselines, metric, missing)])] if baselines else []
+    )
 
 
 def _score_rows(run: "shoestring.Run") -> dict[str, list[str]]:
@@ -111,14 +113,17 @@ def _score_rows(run: "shoestring.Run") -> dict[str, list[str]]:
         metric = task_spec(name).metric
         rows[name] = describe_scores(each["valid"], "example", metric).splitlines()
         if name != task:
-            rows[name] += _beside_baselines(each["valid"], each.get("baselines", {}), metric)
+            rows[name] += beside_baselines(each["valid"], each, metric)
     if valid and not task:
         rows["Held out"] = describe_scores(valid).splitlines()
     elif valid:
         metric = "average" if tasks and task not in tasks else task_spec(task).metric
-        if task not in tasks:
+        if "cross_validation" in summary:
+            title = f"{summary['cross_validation']['folds']} folds"
+            rows[title] = describe_scores(valid, "example", metric).splitlines()
+        elif task not in tasks:
             rows["Held out"] = describe_scores(valid, "example", metric).splitlines()
-        rows["Baselines"] = _beside_baselines(valid, summary.get("baselines", {}), metric)
+        rows["Baselines"] = beside_baselines(valid, summary, metric)
     return rows
 
 

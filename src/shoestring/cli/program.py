@@ -1,7 +1,6 @@
 """The program: its commands, and the way that every failure ends."""
 
 import gc
-import io
 import logging
 import signal
 import sys
@@ -14,7 +13,7 @@ from shoestring.cli import chat, embed, inference, study, train
 from shoestring.cli.output import Notices
 from shoestring.distributed.env import is_worker
 from shoestring.errors import ShoestringError, is_out_of_memory
-from shoestring.utils.console import printable, say
+from shoestring.utils.console import configure_streams, printable, say
 from shoestring.utils.files import to_json
 from shoestring.utils.signals import Control, ExitOnSignal, Signalled, stop_signals
 
@@ -77,9 +76,7 @@ def run(words: list[str], control: Control | None = None) -> int:
 
 def run_as_process(early_signals: list[int]) -> int:
     """`run` on this process's arguments, with its signals. Some may have come already."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # not every console can show every character
+    configure_streams()
     gc.set_threshold(100_000)  # by default, collecting takes a third of the time to import torch
     words, control, numbers = sys.argv[1:], Control(), stop_signals()
     leaving = ExitOnSignal(control)

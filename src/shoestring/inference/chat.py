@@ -5,14 +5,18 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shoestring.errors import InputError
-from shoestring.inference.generate import write
+from shoestring.inference.generate import USUAL_TOP_K, write
 from shoestring.models.base import Model
 from shoestring.models.generation import SamplingConfig
-from shoestring.tokenizer.chat import ChatFormat, Message, RejectedError, with_template
+from shoestring.tokenizer.chat import ChatFormat, Message, RejectedError, trim_answer, with_template
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.console import repair_typed
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
+
+# A small model that always takes the likeliest token repeats itself without end.
+USUAL_SAMPLING = SamplingConfig(temperature=0.7, top_k=USUAL_TOP_K, top_p=0.9, seed=0)
 
 
 class Conversation:
@@ -34,11 +38,11 @@ class Conversation:
         self._model, self._tokenizer = model, tokenizer
         self._format = ChatFormat(tokenizer, model.config)
         self._max_tokens, self._sampling = max_tokens, sampling
-        self.messages = [Message("system", _valid(system))] if system else []
+        self.messages = [Message("system", repair_typed(system))] if system else []
         self._first_turn, self._forgotten = len(self.messages), 0
 
     def answer(self, turn: str, on_text: Callable[[str], object]) -> None:
-        self.messages.append(Message("user", _valid(turn)))
+        self.messages.append(Message("user", repair_typed(turn)))
         prompt, drawn, shown = self._prompt(), list[int](), ""
 
         def show(text: str) -> None:
@@ -49,12 +53,12 @@ class Conversation:
 
         def on_token(token: int) -> None:
             drawn.append(token)  # the next one may finish a character
-            show(self._tokenizer.decode(drawn).strip().rstrip("\N{REPLACEMENT CHARACTER}"))
+            show(trim_answer(self._tokenizer.decode(drawn)).rstrip("\N{REPLACEMENT CHARACTER}"))
 
         seed = (self._sampling.seed + len(self.messages)) % 2**63
         sampling = replace(self._sampling, seed=seed)
         ids = write(self._model, self._tokenizer, prompt, self._max_tokens, sampling, on_token)
-        show(text := self._tokenizer.decode(ids).strip())
+        show(text := trim_answer(self._tokenizer.decode(ids)))
         on_text("\n")
         self.messages.append(Message("assistant", text))
         if len(ids) == self._max_tokens:
@@ -86,8 +90,3 @@ class Conversation:
             first = counted(self._forgotten, "exchange")
             log.info(f"The context is full, so the model no longer sees the first {first}.")
         return ids
-
-
-def _valid(text: str) -> str:
-    """A terminal can pass bytes that are no character."""
-    return text.encode(errors="replace").decode()

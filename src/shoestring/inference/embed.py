@@ -3,12 +3,11 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -29,15 +28,18 @@ from shoestring.tasks.columns import Columns, find_fields, header_names, text_of
 from shoestring.tasks.examples import Row
 from shoestring.tasks.rows import stream_rows
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text
+from shoestring.tokenizer.unknown import Spelling
 from shoestring.utils.console import Meter
-from shoestring.utils.files import PARTIAL, sync, writing
-from shoestring.utils.units import counted
+from shoestring.utils.files import new_file, writing
+from shoestring.utils.tally import Tally
 
 log = logging.getLogger(__name__)
+Item = TypeVar("Item")
 
 _SAMPLE_ROWS = 1000  # that decide which column holds the text
 _WINDOW_ROWS, _WINDOW_BYTES = 8192, 2_000_000  # the most that is sorted by length together
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 32_768  # in a batch; on a CPU, for each two threads
+_LONGEST = 2**16  # tokens in a row
 _DTYPE = np.dtype("<f4")
 
 
@@ -45,18 +47,7 @@ class Embedded(NamedTuple):
     vectors: np.ndarray
     cut: int
     empty: int
-
-
-@dataclass
-class _Tally:
-    count: int = 0
-    first: str = ""
-
-    def add(self, place: str) -> None:
-        self.count, self.first = self.count + 1, self.first or place
-
-    def __str__(self) -> str:
-        return f"{counted(self.count, 'row')}, the first at {self.first}"
+    unspelt: int
 
 
 class Embedder:
@@ -71,27 +62,43 @@ class Embedder:
         self._layers = nn.Sequential(*pipeline.layers).eval().to(self._hardware.device)
         self._vocab = Vocabulary.of(self._tokenizer)
         self._before, self._after = pipeline.framing or around_text(self._vocab, config)
-        self.length = min(pipeline.length or usual_length(config), config.length)
+        # Relative positions and local attention work at any length.
+        is_unbounded = config.positions == "relative" or config.window
+        longest = _LONGEST if is_unbounded else config.length
+        self.length = pipeline.length or usual_length(config)
+        if not config.window:
+            self.length = min(self.length, config.length)
+        framing = len(self._before + self._after)
         if "data.length" in request.given:
-            self.length, shortest = settings.data.length, len(self._before + self._after) + 1
-            longest = 2**16 if config.positions == "relative" else config.length
-            if not shortest <= self.length <= longest:
-                raise InputError(f"Setting data.length: {name} takes {shortest} to {longest}.")
+            self.length = settings.data.length
+            if not framing < self.length <= longest:
+                raise InputError(f"Setting data.length: {name} takes {framing + 1} to {longest}.")
+        self._room = self.length - framing
+        self.cut = Tally()
+        self.spelling = Spelling(self._tokenizer)
+        self._prompt_size = len(self._tokenize([""])[0])
         self._rows = settings.eval.batch if "eval.batch" in request.given else None
         self._unpooled = 0
         if pipeline.prompt and not pipeline.pools_prompt:
-            self._unpooled = len(self._before) + len(self._tokenize([""])[0])
+            self._unpooled = len(self._before) + self._prompt_size
         if pipeline.prompt:
             log.info(f"Each text follows the model's prompt {pipeline.prompt!r}.")
         elif pipeline.prompts:
             listed = "; ".join(f"{use}: {text!r}" for use, text in pipeline.prompts.items())
             log.warning(f"{name} has no default prompt. Start your texts with one of: {listed}.")
 
+    def encode(self, texts: Sequence[tuple[str, str]]) -> Iterator[list[int]]:
+        """Turn each place and text into the model's input, and count what is lost on the way."""
+        spelt = self._tokenize([text for _, text in texts])
+        for (place, _), ids in zip(texts, spelt, strict=True):
+            if len(ids) > self._room:
+                self.cut.add(place)
+            self.spelling.add(place, ids[self._prompt_size : self._room])
+            yield self._before + ids[: self._room] + self._after or [self._vocab.end]
+
     @torch.inference_mode()
-    def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, list[int]]:
-        """The vectors in the order of the texts, and the places of those that were cut."""
-        room, whole = self.length - len(self._before + self._after), self._tokenize(texts)
-        rows = [self._before + ids[:room] + self._after or [self._vocab.end] for ids in whole]
+    def __call__(self, rows: Sequence[list[int]]) -> np.ndarray:
+        """Compute the vector of each encoded row, in their order."""
         order = sorted(range(len(rows)), key=lambda place: -len(rows[place]))
         parts = [*map(self._vectors, self._batches([rows[place] for place in order]))]
         vectors = torch.cat(parts).cpu()[torch.tensor(order).argsort()]
@@ -100,12 +107,13 @@ class Embedder:
                 f"{self._name} gives vectors that are not numbers. Use precision=fp32, or another "
                 "model."
             )
-        return vectors.numpy(), [place for place, ids in enumerate(whole) if len(ids) > room]
+        return vectors.numpy()
 
     def _tokenize(self, texts: Sequence[str]) -> list[list[int]]:
         prompted = [self._pipeline.prompt + text for text in texts]
-        lower = self._pipeline.lower_case
-        return self._tokenizer.encode_all([text.lower() if lower else text for text in prompted])
+        if self._pipeline.lower_case:
+            prompted = [text.lower() for text in prompted]
+        return self._tokenizer.encode_enough(prompted, self._room)
 
     def _batches(self, longest_first: list[list[int]]) -> Iterator[list[list[int]]]:
         start, on_cpu = 0, _CPU_TOKENS * max(1, torch.get_num_threads() // 2)
@@ -140,80 +148,88 @@ def _pool(hidden: Tensor, mask: Tensor, mode: str, start: int) -> Tensor:
 
 
 def embed_file(name: str, request: Request, out: Path | None) -> Embedded:
-    """All rows are read first, into a scratch file, so that a bad one costs no model time."""
-    files, cut = [*find_files(request.settings.corpus)], _Tally()
+    """All rows are encoded first, into a scratch file, so that a bad one costs no model time."""
+    files = [*find_files(request.settings.corpus)]
     embedder = Embedder(name, request)
     with (
         writing(out or Path(tempfile.gettempdir())),
         tempfile.TemporaryFile(dir=out.parent if out else None) as scratch,
     ):
-        count, empty = _spool(files, request.settings, scratch)
+        count, empty = _spool(_read_texts(files, request.settings), embedder, scratch)
+        embedder.spelling.settle(name)
+        if empty.count:
+            log.warning(f"Embedded as an empty text: {empty}.")
+        if embedder.cut.count:
+            log.warning(f"Cut short to data.length={embedder.length}: {embedder.cut}.")
         meter = Meter("Embedding", scratch.tell())
         scratch.seek(0)
 
         def blocks() -> Iterator[np.ndarray]:
-            for window in _windows(scratch):
-                places, texts = zip(*map(json.loads, window), strict=True)
-                vectors, too_long = embedder(texts)
-                for place in too_long:
-                    cut.add(places[place])
+            for window in _windows(scratch, len):
+                yield embedder([*map(json.loads, window)])
                 meter.advance(sum(map(len, window)))
-                yield vectors
 
-        vectors = _saved(out, blocks(), count) if out else np.concatenate([*blocks()])
-    if empty.count:
-        log.warning(f"Embedded as an empty text: {empty}.")
-    if cut.count:
-        log.warning(f"Cut short to data.length={embedder.length}: {cut}.")
-    return Embedded(vectors, cut.count, empty.count)
+        vectors = _save(out, blocks(), count) if out else np.concatenate([*blocks()])
+    return Embedded(vectors, embedder.cut.count, empty.count, embedder.spelling.unspelt.count)
 
 
-def _windows(lines: Iterable[bytes]) -> Iterator[list[bytes]]:
-    window: list[bytes] = []
+def _windows(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    window: list[Item] = []
     size = 0
-    for line in lines:
+    for item in items:
         if len(window) == _WINDOW_ROWS or size > _WINDOW_BYTES:
             yield window
             window, size = [], 0
-        window.append(line)
-        size += len(line)
+        window.append(item)
+        size += size_of(item)
     yield window
 
 
-def _saved(out: Path, blocks: Iterator[np.ndarray], count: int) -> np.ndarray:
-    """The file gets its name once it is whole."""
-    first, partial = next(blocks), out.with_name(f".{out.name}{PARTIAL}")
+def _save(out: Path, blocks: Iterator[np.ndarray], count: int) -> np.ndarray:
+    first = next(blocks)
     header = {"descr": _DTYPE.str, "fortran_order": False, "shape": (count, first.shape[1])}
-    try:
-        with partial.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, header)
-            file.writelines(block.astype(_DTYPE).tobytes() for block in chain([first], blocks))
-        sync(partial)
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
+    with new_file(out) as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(block.astype(_DTYPE).tobytes() for block in chain([first], blocks))
     return np.load(out, mmap_mode="r")
 
 
-def _spool(files: Sequence[Path], settings: Settings, scratch: IO[bytes]) -> tuple[int, _Tally]:
-    """Write each row's place and text. Returns their number, and the empty ones."""
-    count, empty = 0, _Tally()
-    for file in files:
-        reading = Reading(settings.data, wants_rows=True, columns=header_names(settings))
-        rows = stream_rows([file], reading, must_match=True)
-        column = _text_column(sample := [*islice(rows, _SAMPLE_ROWS)], settings)
-        for place, cells in chain(sample, rows):
-            if not (text := text_of(cells.get(column))):
+def _spool(
+    texts: Iterable[tuple[str, str]], embedder: Embedder, scratch: IO[bytes]
+) -> tuple[int, Tally]:
+    """Write a line of ids for each text. Returns their number, and the empty ones."""
+    count = 0
+    empty = Tally()
+    for window in _windows(texts, lambda each: len(each[1])):
+        count += len(window)
+        for place, text in window:
+            if not text:
                 empty.add(place)
-            scratch.write(json.dumps([place, text]).encode() + b"\n")
-            count += 1
+        for ids in embedder.encode(window):
+            scratch.write(json.dumps(ids, separators=(",", ":")).encode() + b"\n")
     return count, empty
+
+
+def _read_texts(files: Sequence[Path], settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yield the place and the text of each row. Files with the same columns are read alike."""
+    names = header_names(settings)
+    reading = Reading(settings.data, wants_rows=True, columns=names, must_match=True)
+    chosen: dict[frozenset[str], str] = {}
+    for _, rows in groupby(stream_rows(files, reading), lambda row: row[0].rpartition(", ")[0]):
+        sample = [*islice(rows, _SAMPLE_ROWS)]
+        columns = frozenset(name for _, cells in sample for name in cells)
+        if columns not in chosen:
+            chosen[columns] = _text_column(sample, settings)
+        for place, cells in chain(sample, rows):  # the rest, after the sample
+            yield place, text_of(cells.get(chosen[columns]))
 
 
 def _text_column(sample: Sequence[Row], settings: Settings) -> str:
     columns = Columns(sample)
     if named := settings.data.text_field:
         return columns.named(named, "data.text_field")
+    if len(columns.values) == 1:  # even if its first rows are empty
+        return next(iter(columns.values))
     text, pair, _ = find_fields(sample, settings, None)
     if pair:
         raise columns.unclear("two columns hold text", [text, pair], "data.text_field")

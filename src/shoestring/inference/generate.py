@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -17,10 +18,12 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.request import Request
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start, end_ids
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.console import repair_typed
 
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 80
+USUAL_TOP_K = 50  # as in transformers
 _ONLY_IN_TRANSFORMERS = (
     *("repetition_penalty", "no_repeat_ngram_size", "min_length", "min_new_tokens", "num_beams"),
     *("min_p", "typical_p", "bad_words_ids"),
@@ -32,7 +35,7 @@ def generate_text(
     model: Model, tokenizer: Tokenizer, prompt: str, max_tokens: int, sampling: SamplingConfig
 ) -> str:
     """A decoder continues the prompt, an encoder fills its masks, an encoder-decoder answers."""
-    prompt = prompt.encode(errors="replace").decode()
+    prompt = repair_typed(prompt)
     if not model.config.family_spec.generates:
         return _filled(model, tokenizer, prompt, sampling)
     vocab, config = Vocabulary.of(tokenizer), model.config
@@ -84,26 +87,28 @@ def open_for_writing(name: str, request: Request, command: str) -> tuple[Model, 
 
 def sampling_for(
     config: Architecture,
-    usual_temperature: float,
+    usual: SamplingConfig,
     temperature: float | None,
     top_k: int | None,
     top_p: float | None,
-    seed: int,
 ) -> SamplingConfig:
-    """What the user left open follows the model's own generation settings."""
+    """What the user left open follows the model's own generation settings, and then `usual`."""
     own = {key: value for key, value in config.generation.items() if value is not None}
-    if "do_sample" in own:
-        usual_temperature = own.get("temperature", 1.0) if own["do_sample"] else 0.0
+    if own.get("do_sample"):  # what it leaves out is as in transformers
+        usual = replace(usual, temperature=own.get("temperature", 1.0), top_p=1.0)
+    elif "do_sample" in own:
+        usual = replace(usual, temperature=0.0)
     ignored = ("num_beams",) if config.stock else _ONLY_IN_TRANSFORMERS
     if keys := ", ".join(key for key in ignored if own.get(key, 1) not in (0, 1)):
         remedy = "" if config.stock else " --set model.implementation=transformers applies most."
         log.warning(f"These generation settings of the model are not applied: {keys}.{remedy}")
-    return SamplingConfig(
-        usual_temperature if temperature is None else temperature,
-        own.get("top_k", 50) if top_k is None else top_k,
-        own.get("top_p", 1.0) if top_p is None else top_p,
-        seed,
-    )
+    from_model = {key: own[key] for key in ("top_k", "top_p") if key in own}
+    asked = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    from_user = {key: value for key, value in asked.items() if value is not None}
+    sampling = replace(usual, **from_model | from_user)
+    if not sampling.temperature and from_user.keys() & {"top_k", "top_p"}:
+        log.warning("--top-k and --top-p have no effect at temperature 0. Give a --temperature.")
+    return sampling
 
 
 def sample_text(model: Model, tokenizer: Tokenizer, prompt: str | None) -> str:
@@ -112,10 +117,9 @@ def sample_text(model: Model, tokenizer: Tokenizer, prompt: str | None) -> str:
     prompt = prompt or ("" if family.causal else family.prompt)
     if not family.generates and not _MASK.search(prompt):
         prompt += " [MASK]"
+    sampling = SamplingConfig(family.temperature, USUAL_TOP_K, 1.0, 0)
     try:
-        return generate_text(
-            model, tokenizer, prompt, SAMPLE_TOKENS, SamplingConfig(family.temperature, 50, 1.0, 0)
-        )
+        return generate_text(model, tokenizer, prompt, SAMPLE_TOKENS, sampling)
     except InputError as error:
         return f"Setting log.prompt: {error}"
 

@@ -20,9 +20,10 @@ from shoestring.settings.registry import TASKS, load_spec
 from shoestring.settings.schema import Settings
 from shoestring.tasks.examples import Cells, Encoded, Example, Inputs, TaskData, frame
 from shoestring.tasks.metrics import with_standard_error
+from shoestring.tasks.verdict import noise_of
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
-from shoestring.utils.files import to_csv, write_text
+from shoestring.utils.files import column_names, to_csv, write_text
 
 _MOST_EVAL_ROWS = 256
 LONGEST_ROW, _FRAMING = 4096, 4  # tokens that a default allows, and special ones in a row
@@ -92,6 +93,12 @@ class FinetuneTask(TrainModule):
             task_spec(self.settings.task.name).metric, -scores.metrics["loss"]
         )
 
+    def noise(self, scores: Scores) -> float:
+        if self.badness(scores) == scores.metrics["loss"]:
+            return super().noise(scores)
+        metric = task_spec(self.settings.task.name).metric
+        return noise_of(metric, scores.examples, scores.metrics.get("standard_error", 0.0))
+
     def masked(self, ids: Tensor) -> Tensor:
         """In training, with a random share of the text hidden."""
         if not (self.training and self._mask_rate):
@@ -138,9 +145,9 @@ def whole_length(
 
 
 def most_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> int:
-    """In any of them, which is one of the longest in bytes."""
+    """Count the tokens of the longest text, or stop somewhere past `LONGEST_ROW`."""
     longest = heapq.nlargest(256, texts, key=lambda text: len(text.encode(errors="replace")))
-    return max(map(len, tokenizer.encode_all(longest)), default=0)
+    return max(map(len, tokenizer.encode_enough(longest, LONGEST_ROW)), default=0)
 
 
 def fitting_eval_batch(config: Architecture, settings: Settings, hardware: Hardware) -> int:
@@ -157,7 +164,7 @@ def fitting_eval_batch(config: Architecture, settings: Settings, hardware: Hardw
 
 
 def write_csv(stem: Path, rows: list[Cells]) -> None:
-    write_text(stem.with_name(f"{stem.name}.csv"), to_csv([*rows[0]], rows))
+    write_text(stem.with_name(f"{stem.name}.csv"), to_csv(column_names(rows), rows))
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,26 @@
 """Labelled examples: as read, as ids, and in the order of training."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoestring.data.sampler import scramble, shuffled
 from shoestring.settings.architecture import Architecture
-from shoestring.tokenizer.special_tokens import Vocabulary, special_ids, template
+from shoestring.tokenizer.special_tokens import (
+    Vocabulary,
+    find_second_segment,
+    special_ids,
+    template,
+)
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import fingerprint
 
 Cells = dict[str, Any]  # by column
 Row = tuple[str, Cells]  # where it stands, and its cells
 
+GROUP = "$group"  # the cell in which a row is given its group
 _POOL = 50  # batches whose examples are sorted together
 
 
@@ -22,6 +28,7 @@ class Example(NamedTuple):
     text: str
     pair: str | None = None
     target: Any = None  # a label, a number, a list of right answers, or None in a test set
+    group: str | None = None  # of rows that a split keeps together; None if files set the split
 
 
 class Fields(NamedTuple):
@@ -47,7 +54,14 @@ class TaskData:
 
     @property
     def identity(self) -> str:
-        return fingerprint(self.train, self.valid)
+        valid = {name: [example[:3] for example in part] for name, part in self.valid.items()}
+        return fingerprint([example[:3] for example in self.train], valid)
+
+    def as_learnt(self, folds: int) -> "TaskData":
+        """Return the data of the exported model, which learns every row after cross-validation."""
+        if folds == 1:
+            return self
+        return replace(self, train=self.labelled, valid={})
 
 
 class Encoded(NamedTuple):
@@ -56,6 +70,19 @@ class Encoded(NamedTuple):
     is_cut: bool
     target: Any  # a label's number, a number, or the right answers
     answers: Sequence[list[int]] = ()  # their ids
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """Rename a column of the user's whose name one of ours needs."""
+    while name in taken:
+        name = f"old_{name}"
+    return name
+
+
+def keep_found(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Example]:
+    """Return the examples that are not None, each with the group of its row."""
+    pairs = zip(rows, examples, strict=True)
+    return [found._replace(group=cells.get(GROUP)) for (_, cells), found in pairs if found]
 
 
 def frame(
@@ -69,8 +96,8 @@ def frame(
     with `keep_end`, its beginning.
     """
     specials = special_ids(Vocabulary.of(tokenizer), config)
-    firsts = tokenizer.encode_all([example.text for example in examples])
-    seconds = tokenizer.encode_all([example.pair or "" for example in examples])
+    firsts = tokenizer.encode_enough([example.text for example in examples], length, keep_end)
+    seconds = tokenizer.encode_enough([example.pair or "" for example in examples], length)
     encoded = []
     for example, first, second in zip(examples, firsts, seconds, strict=True):
         words = template(config, example.pair is not None)
@@ -79,7 +106,9 @@ def frame(
         first, second = (first[-room:], []) if keep_end else _cut_longest(first, second, room)
         parts = [{"$A": first, "$B": second}.get(word, [specials.get(word, 0)]) for word in words]
         ids = [token for part in parts for token in part] or [specials["eos"]]
-        boundary = len(ids) if example.pair is None else len(ids) - len(second) - 1
+        boundary = len(ids)
+        if example.pair is not None:
+            boundary = sum(map(len, parts[: find_second_segment(config)]))
         encoded.append(Encoded(ids, boundary, is_cut, example.target))
     return encoded
 

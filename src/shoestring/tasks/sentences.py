@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from shoestring.data.reading.conll import WORD_LINES, is_named_conll
 from shoestring.data.reading.fields import plain
+from shoestring.data.reading.selection import listed
 from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.settings.architecture import Architecture, TaskCard
 from shoestring.settings.schema import Settings
 from shoestring.tasks.columns import Columns, label_of, list_of, text_of, usable
-from shoestring.tasks.examples import Example, Fields, Row, TaskData
-from shoestring.tasks.rows import Read, held_apart, read_held_out, read_splits, reader
+from shoestring.tasks.examples import Example, Fields, Row, TaskData, free_name
+from shoestring.tasks.rows import Read, read_held_out, read_splits, reader
+from shoestring.tasks.splitting import held_apart
 from shoestring.tasks.tabular import in_order, require_known, warn_of_untaught
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
@@ -68,13 +70,17 @@ def read_untagged(
     settings: Settings, config: Architecture
 ) -> tuple[list[Row], Fields, list[Example | None]]:
     """Rows of running text gain the `tokens` that it was split into."""
-    rows = _reader(settings, "any")(find_files(settings.corpus))
+    rows = _reader(settings, "any")(find_files(settings.corpus), must_match=True)
     fields = _fields(rows, settings, config.task or {}, needs_tags=False)
     examples = _untagged(rows, fields)
+    own_tokens = free_name("tokens", {name for _, row in rows for name in row})
     for (_, row), example in zip(rows, examples, strict=True):
         row.pop(WORD_LINES, None)
-        if not isinstance(row.get(fields.text), list):
-            row["tokens"] = example.target.words if example else []
+        if isinstance(row.get(fields.text), list):
+            continue
+        if "tokens" in row and fields.text != "tokens":
+            row[own_tokens] = row.pop("tokens")
+        row["tokens"] = example.target.words if example else []
     return rows, fields, examples
 
 
@@ -98,9 +104,12 @@ def _reader(settings: Settings, words: str = "tagged") -> Read:
     named = filter(None, (settings.data.text_field, settings.task.label_field))
     read = reader(settings, (*_WORDS, *_TAGS, *map(plain, named)), words=words)
 
-    def without_raw_text(files: Iterable[Path]) -> list[Row]:
-        """Which a treebank has beside its sentences."""
-        return read([file for file in files if is_named_conll(file.name)] or files)
+    def without_raw_text(files: Iterable[Path], **options: Any) -> list[Row]:
+        """Read the files, less the raw text that a treebank has beside its sentences."""
+        chosen = [file for file in files if is_named_conll(file.name)] or [*files]
+        if others := [file.name for file in files if file not in chosen]:
+            log.info(f"Reading the CoNLL files only, and not {listed(others)}.")
+        return read(chosen, **options)
 
     return without_raw_text
 

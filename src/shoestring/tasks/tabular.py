@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,21 @@ from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, TaskSpec, task_of, task_spec
 from shoestring.tasks.columns import (
     ANSWER,
+    ANSWER_BY_FIRST_RULES,
+    CLASS,
+    CLASS_BY_FIRST_RULES,
     Columns,
     Target,
     find_fields,
     header_names,
+    label_numbers,
     to_examples,
     usable,
 )
 from shoestring.tasks.conversations import as_questions
-from shoestring.tasks.examples import Example, Fields, Row, TaskData
-from shoestring.tasks.rows import by_class_folder, held_apart, read_held_out, read_splits, reader
+from shoestring.tasks.examples import Example, Fields, Inputs, Row, TaskData
+from shoestring.tasks.rows import by_class_folder, read_held_out, read_splits, reader
+from shoestring.tasks.splitting import held_apart
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -36,7 +41,9 @@ _NO_CLASS = ("-1", "?", "-", "none", "unlabeled", "unlabelled", "unsup", "unknow
 
 def tabular_task(module: type[FinetuneTask], target: Target, metric: str, **more: Any) -> TaskSpec:
     def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
-        rows, fields = read_as_trained(settings, config, target)
+        rows = rows_as_trained(settings, config, target, to_score=True)
+        rows = _shaped(rows, target, settings)
+        fields = fields_as_trained(rows, settings, config, target)
         if target.is_class and config.labels:
             require_known(_label_places(rows, fields, target), config.labels)
         return TaskData(fields, [], {"dev": labelled(rows, fields, target)})
@@ -46,6 +53,8 @@ def tabular_task(module: type[FinetuneTask], target: Target, metric: str, **more
 
 
 def load_table(settings: Settings, target: Target) -> TaskData:
+    if settings.data.rules == 1:
+        target = {CLASS: CLASS_BY_FIRST_RULES, ANSWER: ANSWER_BY_FIRST_RULES}.get(target, target)
     splits = read_splits(settings, reader(settings, header_names(settings, target)))
     train, valid, test = (_shaped(rows, target, settings) for rows in splits)
     fields = find_fields(train, settings, target)
@@ -63,8 +72,9 @@ def load_table(settings: Settings, target: Target) -> TaskData:
 
 def _shaped(rows: list[Row], target: Target | None, settings: Settings) -> list[Row]:
     """Where they are not a table as they stand."""
-    if target is ANSWER and not settings.data.text_field and settings.data.discovery == "full":
-        return as_questions(rows)
+    is_answer = target and target.is_prose
+    if is_answer and not settings.data.text_field and settings.data.discovery == "full":
+        return as_questions(rows, settings)
     return by_class_folder(rows) if target and target.is_class else rows
 
 
@@ -75,13 +85,6 @@ def _label_places(rows: list[Row], fields: Fields, target: Target) -> dict[str, 
         if example:
             places.setdefault(example.target, place)
     return places
-
-
-def label_numbers(labels: Sequence[str]) -> Callable[[str], int | None]:
-    """Failing its exact spelling, a label goes in any letter case, or as its number."""
-    exact = {label: n for n, label in enumerate(labels)}
-    loose = {str(n): n for n in range(len(labels))} | {x.casefold(): n for x, n in exact.items()}
-    return lambda label: exact.get(label, loose.get(label.casefold()))
 
 
 def require_known(places: Mapping[str, str], labels: Sequence[str]) -> None:
@@ -107,12 +110,12 @@ def in_order(labels: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(labels, key=lambda x: (len(x) if x.isdigit() else 99, x.casefold(), x)))
 
 
-def read_as_trained(
-    settings: Settings, config: Architecture, target: Target | None
-) -> tuple[list[Row], Fields]:
-    rows = rows_as_trained(settings, config, target, to_score=target is not None)
-    rows = _shaped(rows, ANSWER if task_of(config) == "seq2seq" else target, settings)
-    return rows, fields_as_trained(rows, settings, config, target)
+def read_table_inputs(settings: Settings, config: Architecture) -> Inputs:
+    """Read the rows to predict for, each with its own cells, and find the text of each."""
+    rows = rows_as_trained(settings, config, None, to_score=False)
+    shaped = _shaped(rows, ANSWER if task_of(config) == "seq2seq" else None, settings)
+    fields = fields_as_trained(shaped, settings, config, None)
+    return rows, fields, to_examples(shaped, fields, None)
 
 
 def _trained_fields(config: Architecture) -> Fields:
@@ -129,6 +132,7 @@ def rows_as_trained(
         (*header_names(settings, target), "#1 string", *usual),
         bare_quotes=task_spec(task_of(config)).bare_quotes,
         class_names=not all(re.fullmatch(r"(LABEL_)?-?\d+", label) for label in config.labels),
+        must_match=not to_score,
     )
     return read_held_out(settings, read) if to_score else read(find_files(settings.corpus))
 

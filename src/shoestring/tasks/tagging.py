@@ -20,9 +20,9 @@ from shoestring.protocols import MicroBatches, Term
 from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
+from shoestring.tasks.columns import label_numbers
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
 from shoestring.tasks.sentences import load_held_out, load_sentences, read_untagged
-from shoestring.tasks.tabular import label_numbers
 from shoestring.tasks.tag_baselines import TAGGERS
 from shoestring.tasks.tag_scores import tag_counts, tag_metrics
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -11,9 +11,12 @@ import tokenizers
 from tokenizers import decoders, models
 
 from shoestring.errors import InputError
+from shoestring.utils.text import pieces
 
 END_OF_TEXT, PAD = "<|endoftext|>", "<pad>"
 _UNKNOWN = ("<unk>", "[UNK]")
+# A long text is read in pieces, so large that the first nearly always has tokens to spare.
+_CHARACTERS_PER_TOKEN, _SPARE_TOKENS = 16, 256
 # Qwen2's rule for splitting words, which llama.cpp and vLLM know.
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
@@ -65,6 +68,11 @@ class Tokenizer:
         return frozenset(self.special_ids) - {*map(self.backend.token_to_id, _UNKNOWN)}
 
     @cached_property
+    def unknown_ids(self) -> frozenset[int]:
+        """The ids that stand for text which it cannot spell."""
+        return frozenset(self.special_ids) - self.control_ids
+
+    @cached_property
     def is_exact(self) -> bool:
         """Whether its tokens spell the text byte for byte."""
         return isinstance(self.backend.decoder, decoders.ByteLevel) and not self.backend.normalizer
@@ -106,6 +114,27 @@ class Tokenizer:
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         return [each.ids for each in self._encodings(self._encoder.encode_batch_fast, texts)]
+
+    def encode_enough(
+        self, texts: Iterable[str], room: int, from_end: bool = False
+    ) -> list[list[int]]:
+        """Encode texts that will be cut to `room` ids: each whole, or until it has more than that.
+
+        Tokenizing takes some 200 bytes for each character, so the rest of a long text is left
+        alone. With `from_end`, these are the last ids of each text instead of the first.
+        """
+        size = _CHARACTERS_PER_TOKEN * (room + _SPARE_TOKENS)
+        parts = [pieces(text, size) for text in texts]
+        if from_end:
+            parts = [reversed([*each]) for each in parts]
+        rows = self.encode_all([next(each) for each in parts])
+        for ids, rest in zip(rows, parts, strict=True):
+            while len(ids) <= room and (piece := next(rest, None)):
+                if from_end:
+                    ids[:0] = self.encode(piece)
+                else:
+                    ids.extend(self.encode(piece))
+        return rows
 
     def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[list[int], list[int]]]:
         """The ids of each text, and the character at which each token ends."""

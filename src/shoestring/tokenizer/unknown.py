@@ -6,15 +6,49 @@ from collections.abc import Sequence
 
 from shoestring.errors import InputError
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.tally import Tally
 
 log = logging.getLogger(__name__)
 
 _TEXTS, _CHARACTERS = 2000, 2000  # that are looked at, and of each
 
 
+class Spelling:
+    """Counts the rows with the unknown token, which is the same whatever it stands for."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._unknown = tokenizer.unknown_ids
+        self._rows = 0
+        self.unspelt = Tally()
+        self._lost = Tally()  # rows of which half or more is unknown
+
+    def add(self, place: str, ids: Sequence[int]) -> None:
+        if not ids or not self._unknown:
+            return
+        self._rows += 1
+        unknown = sum(1 for token in ids if token in self._unknown)
+        if unknown:
+            self.unspelt.add(place)
+        if 2 * unknown >= len(ids):
+            self._lost.add(place)
+
+    def settle(self, name: str) -> None:
+        """Refuse text that the model `name` mostly cannot read, and report any lesser loss."""
+        problem = f"The tokenizer of {name} cannot spell"
+        if self._lost.count and 2 * self._lost.count >= self._rows:
+            raise InputError(
+                f"{problem} half or more of {self._lost}, so different texts would get the same "
+                "result. Choose a model for this language."
+            )
+        if self.unspelt.count:
+            log.warning(f"{problem} some of {self.unspelt}. All that it lacks reads alike.")
+        if self._lost.count:
+            log.warning(f"Half or more is unknown in {self._lost}. Do not rely on their results.")
+
+
 def report_unknown(tokenizer: Tokenizer, texts: Sequence[str], what: str, must_learn: bool) -> None:
     """Where little would be left, and a model `must_learn` from it, that is an error."""
-    unknown = {*tokenizer.special_ids} - tokenizer.control_ids
+    unknown = tokenizer.unknown_ids
     if not unknown or tokenizer.is_exact:
         return
     sample = (text[:_CHARACTERS] for text in texts[:: len(texts) // _TEXTS + 1])

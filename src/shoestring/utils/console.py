@@ -1,9 +1,11 @@
 """Printing that survives a closed terminal or pipe, and a progress meter for work on bytes."""
 
 import errno
+import io
 import logging
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +17,22 @@ from shoestring.utils.units import format_count, format_duration
 log = logging.getLogger(__name__)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_NO_BYTE = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes
 
 _QUIET_SECONDS = 1.0
+
+
+@contextmanager
+def muting_log() -> Iterator[None]:
+    """Drop the package's notices inside, for work whose notices have been given before."""
+    logger = logging.getLogger("shoestring")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def say(line: str, stream: TextIO, end: str = "\n") -> None:
@@ -33,6 +49,31 @@ def muting_if_gone(stream: TextIO) -> Iterator[None]:
             raise
         with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def configure_streams() -> None:
+    """Make pipes and files UTF-8, whatever the locale. A terminal keeps its own encoding."""
+    handlers = (
+        (sys.stdin, "surrogateescape"),
+        (sys.stdout, "backslashreplace"),  # so that no character is lost where it cannot be shown
+        (sys.stderr, "backslashreplace"),
+    )
+    for stream, errors in handlers:
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        encoding = stream.encoding if stream.isatty() else "utf-8"
+        stream.reconfigure(encoding=encoding, errors=errors)
+
+
+def repair_typed(text: str) -> str:
+    """Read as UTF-8 whatever bytes of an argument or a turn the locale could not decode."""
+    if not _SURROGATE.search(text):
+        return text
+    escaped = _NO_BYTE.sub("\N{REPLACEMENT CHARACTER}", text)
+    repaired = escaped.encode(errors="surrogateescape").decode(errors="replace")
+    if "\N{REPLACEMENT CHARACTER}" in repaired:
+        log.warning(f"Replaced what is not UTF-8 in {repaired[:40]!r}.")
+    return repaired
 
 
 def printable(text: str) -> str:

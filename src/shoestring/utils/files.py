@@ -8,11 +8,12 @@ import json
 import math
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
 from shoestring.errors import InputError, ShoestringError
 
@@ -94,6 +95,34 @@ def write_text(path: Path, text: str) -> None:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+def require_new_file(path: Path) -> None:
+    if os.path.lexists(path) or not path.parent.is_dir():
+        raise InputError(
+            f"--out {path} must be a new file in a folder that exists. Choose another."
+        )
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a file that gets the name `path` once it is whole, unless that is taken by then."""
+    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL}")  # no other command shares it
+    try:
+        with writing(path):
+            with partial.open("xb") as file:
+                yield file
+            sync(partial)
+            try:
+                path.touch(exist_ok=False)  # of several commands, only one succeeds in this
+            except FileExistsError:
+                raise InputError(
+                    f"{path} appeared while this command ran, and is left as it is. Choose "
+                    "another --out."
+                ) from None
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -199,12 +228,22 @@ def sync(path: Path) -> None:
 
 
 def to_csv(names: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool = True) -> str:
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
+    lines = [_csv_line(row.get(name) for name in names) for row in rows]
     if header:
-        writer.writerow(map(_inert, names))
-    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
-    return file.getvalue()
+        lines.insert(0, _csv_line(names))
+    return "".join(lines)
+
+
+def column_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    """List the names that any of the rows has, in the order in which they first appear."""
+    return [*dict.fromkeys(name for row in rows for name in row)]
+
+
+def _csv_line(cells: Iterable[Any]) -> str:
+    file = io.StringIO()
+    # The writer quotes a cell for the characters of its own line end only, so it is given both.
+    csv.writer(file, lineterminator="\r\n").writerow(map(_inert, cells))
+    return file.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _inert(cell: Any) -> Any:

@@ -47,6 +47,12 @@ class Reading:
     bare_quotes: bool = False  # where in doubt, quotation marks are text
     class_names: bool = False  # in place of the numbers that `datasets` stores
     words: Literal["tagged", "any"] | None = None  # sentences are wanted, so CoNLL is read
+    must_match: bool = False  # each row gets a result, in order, so none may be passed over
+    only: tuple[str, ...] = ()  # the members of an archive to read, if not all of them
+
+    def wants_member(self, name: str) -> bool:
+        """Whether to open this member of an archive, which may be an archive itself."""
+        return not self.only or any(f"{each}/".startswith(f"{name}/") for each in self.only)
 
     @contextmanager
     def skipping(self, kinds: type[InputError] | tuple[type[InputError], ...]) -> Iterator[None]:
@@ -54,6 +60,8 @@ class Reading:
         try:
             yield
         except kinds as error:
+            if self.must_match:
+                raise
             self.dropped["unreadable"] += 1
             self.note("Skipped what could not be read", str(error).rstrip("."))
 
@@ -90,6 +98,11 @@ class Damage:
         return self.sound + self._broken
 
     def add(self, place: str, cause: str, rows: int = 1) -> None:
+        if self._reading.must_match:
+            raise UnclearError(
+                f"{self.name}, {place}: {cause}. Repair it, or results and rows would not match in "
+                "order."
+            )
         self._first = self._first or f"{self.name}, {place}: {cause}"
         self._broken += rows
         if self._broken > _HOPELESS_ROWS:

@@ -60,6 +60,17 @@ def spooled(corpus: tuple[str, ...] | Texts, cache: str | None) -> tuple[str, ..
     return tuple(_local(name, cache_root(cache)) for name in corpus)
 
 
+def is_read_once(corpus: tuple[str, ...] | Texts) -> bool:
+    """Whether `spooled` would copy any of it."""
+    if isinstance(corpus, Texts):
+        return True
+    return any(name == STANDARD_INPUT or _is_pipe(name) for name in corpus)
+
+
+def _is_pipe(name: str) -> bool:
+    return len(name) < 256 and Path(name).is_fifo()
+
+
 def _spool_texts(texts: Any, cache: Path) -> str:
     def write_rows(rows: Any, file: IO[bytes]) -> None:
         for number, row in enumerate(_rows(rows), 1):
@@ -112,7 +123,7 @@ def _local(name: str, cache: Path) -> str:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("`-` reads standard input, and nothing is piped into it.")
         return _spool(lambda file: shutil.copyfileobj(sys.stdin.buffer, file), cache, "stdin")
-    if len(name) < 256 and Path(name).is_fifo():
+    if _is_pipe(name):
         with Path(name).open("rb") as pipe:
             return _spool(lambda file: shutil.copyfileobj(pipe, file), cache, "pipe")
     return name

@@ -8,12 +8,14 @@ from typing import IO, Any
 
 from shoestring.data.reading import context
 from shoestring.data.reading.context import Damage, Reading, UnreadableError, too_long
-from shoestring.data.reading.headers import Cells, names_a_column
+from shoestring.data.reading.headers import Cells, is_blank, names_a_column
 from shoestring.data.reading.text import lines
 from shoestring.utils.global_state import raise_csv_field_limit
 from shoestring.utils.plugins import require
 
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas belong to the text
+# A cell that only a writer which quotes would leave: an empty one, or one of several lines.
+_QUOTED_CELL = re.compile(r'^"(?:(?:[^"\n]|"")*+\n(?:[^"]|"")*+)?"$', re.MULTILINE)
 
 
 def read_csv(text: IO[str], start: str, damage: Damage, reading: Reading) -> Iterator[Cells]:
@@ -30,24 +32,26 @@ def read_csv(text: IO[str], start: str, damage: Damage, reading: Reading) -> Ite
         for separator in (declared[1] if declared else ",\t;|") + _NO_SEPARATOR
         for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 1 + (separator in "\t\x1f")]
     ]
+    if reading.settings.rules > 1 and not reading.bare_quotes and _QUOTED_CELL.search(start):
+        dialects.pop()  # a single column of bare lines, which would make several rows of one cell
     dialect = max(dialects, key=lambda dialect: _merit(sample, dialect, reading))
     for first, last, row in _parse(lines(text, damage.name), dialect):
         if "field limit" in str(row if isinstance(row, csv.Error) else ""):
             raise too_long(f"{damage.name}, line {first}")
         if isinstance(row, csv.Error):
             damage.add(f"line {first}", "a quotation mark is out of place", last - first + 1)
-        elif first > bool(declared):
+        elif first > bool(declared) and (reading.must_match or not is_blank(row)):
             yield f"line {first}", row
 
 
 def _parse(source: Iterable[str], dialect: dict[str, Any]) -> Iterator[tuple[int, int, Any]]:
-    """Each row that is not empty, or its error, after its first and last line numbers."""
+    """Each row, or its error, after its first and last line numbers."""
     reader = csv.reader(source, strict=True, **dialect)
     while True:
         first = reader.line_num + 1
         try:
-            if any(map(str.strip, row := next(reader))):
-                yield first, reader.line_num, row
+            row = next(reader)
+            yield first, reader.line_num, row
         except StopIteration:
             return
         except csv.Error as error:
@@ -60,7 +64,13 @@ def _is_padded(sample: list[str], separator: str) -> bool:
 
 
 def _merit(sample: list[str], dialect: dict[str, Any], reading: Reading) -> tuple[float, ...]:
-    parsed = [row if isinstance(row, list) else [] for _, _, row in _parse(sample, dialect)] or [[]]
+    parsed: list[list[str]] = []
+    for _, _, row in _parse(sample, dialect):
+        if isinstance(row, csv.Error):
+            parsed.append([])
+        elif not is_blank(row):
+            parsed.append(row)
+    parsed = parsed or [[]]
     widths, mark = (
         Counter(map(len, parsed[:-1] if parsed[1:] and not parsed[-1] else parsed)),
         dialect["delimiter"],
@@ -81,7 +91,8 @@ def read_sheet(file: IO[bytes], name: str, reading: Reading) -> Iterator[Cells]:
 
     try:
         book = CalamineWorkbook.from_filelike(file)
-        sheets = [sheet for sheet in map(book.get_sheet_by_name, book.sheet_names) if sheet.height]
+        every = [book.get_sheet_by_name(each, load_merged_cells=False) for each in book.sheet_names]
+        sheets = [sheet for sheet in every if sheet.height]
     except CalamineError as error:
         raise UnreadableError(f"Cannot read {name}: {error}. Repair it.") from error
     if sheets[1:]:
@@ -89,5 +100,5 @@ def read_sheet(file: IO[bytes], name: str, reading: Reading) -> Iterator[Cells]:
         reading.note("Read only one sheet of", f"{name} ({sheets[0].name})")
     for number, row in enumerate(sheets[0].iter_rows() if sheets else (), 1):
         cells = [f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in row]
-        if any(cells):
+        if reading.must_match or any(cells):
             yield f"row {number}", cells

@@ -10,6 +10,7 @@ from typing import IO
 from shoestring.data.reading import context
 from shoestring.data.reading.context import Reading, UnreadableError, first_undecoded, too_long
 from shoestring.data.reading.kinds import suffix_of
+from shoestring.data.reading.unpacking import BLOCK
 from shoestring.utils.global_state import register_surrogate_handler
 from shoestring.utils.plugins import require
 from shoestring.utils.text import last_boundary
@@ -30,8 +31,15 @@ def decode(file: io.BufferedReader, name: str, reading: Reading) -> tuple[IO[str
 
 def _is_utf8(head: bytes) -> bool:
     """For the most part. A stray byte is damage, which the readers report by line."""
-    foreign = "" if head.isascii() else re.sub("[\0-\x7f]+", "", head.decode(errors="replace"))
-    return 2 * foreign.count("\ufffd") <= len(foreign) and head[:4096].count(0) <= 2
+    if head[:4096].count(0) > 2:  # as in UTF-16
+        return False
+    if head.isascii():
+        return True
+    # A full block may end inside a character.
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    foreign = re.sub("[\0-\x7f]+", "", decoder.decode(head, final=len(head) < BLOCK))
+    undecoded = foreign.count("\ufffd") - head.count("\ufffd".encode())
+    return 2 * undecoded <= len(foreign)
 
 
 def _detected(head: bytes, name: str, reading: Reading) -> str:
@@ -42,8 +50,8 @@ def _detected(head: bytes, name: str, reading: Reading) -> str:
         found := detect(head, encoding_era=web, max_bytes=2**20, prefer_superset=True)["encoding"]
     ):
         raise UnreadableError(f"{name} is not text. Leave it out, or name its data.encoding.")
-    if not head.startswith(_MARKS):
-        assumed = codecs.lookup(found).name
+    assumed = codecs.lookup(found).name
+    if not head.startswith(_MARKS) and assumed not in ("utf-8", "ascii"):
         reading.note(f"Assumed the encoding {assumed} (set data.encoding to change it) for", name)
     return found
 
