@@ -205,3 +205,16 @@ def test_a_model_without_a_template_is_refused_until_it_is_given_one(base):
     Path("own.jinja").write_text("{{ raise_exception('Never') }}", "utf-8")
     with pytest.raises(InputError, match="template fails on a question and its answer: Never"):
         tune("theirs", ROWS, settings={"task.chat_template": "own.jinja"}, out="other")
+
+
+def test_predict_gives_the_whole_of_a_long_answer_and_marks_one_that_it_stops(corpus):
+    base = train_tiny(corpus, "1steps", "base", {"data.length": 256})
+    answer = "  " + " ".join(ALICE[2000:2400].split())
+    data = write_rows("a.jsonl", [as_row(("user", ask), ("assistant", answer)) for ask in "abcd"])
+    settings = SMALL | {"optimizer.lr": 0.01, "model.dropout": 0, "batch.size": 1}
+    run = shoestring.finetune(base, "chat", data, "150steps", settings=settings, quiet=True)
+    assert len(open_model(str(run.model))[1].encode(answer)) > 128
+    question = write_rows("b.jsonl", [{"prompt": "a"}])
+    assert shoestring.predict(run, question) == [{"prompt": "a", "prediction": answer}]
+    [row] = shoestring.predict(run, question, settings={"task.max_answer": 20})
+    assert row["unfinished"] and answer.startswith(row["prediction"])

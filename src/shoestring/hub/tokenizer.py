@@ -13,6 +13,7 @@ from shoestring.settings.architecture import Architecture, Conventions
 from shoestring.tokenizer.special_tokens import (
     Vocabulary,
     decoder_start,
+    find_second_segment,
     named_tokens,
     special_ids,
     template,
@@ -52,7 +53,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) ->
         [names.get(word, word) for word in template(config, two)] for two in (False, True)
     )
     if pair != ["$A", "$B"]:
-        second = pair.index("$B") if segment_ids else len(pair)
+        second = find_second_segment(config) if segment_ids else len(pair)
         framed.post_processor = TemplateProcessing(
             single=single,
             pair=[f"{word}:{0 if place < second else 1}" for place, word in enumerate(pair)],

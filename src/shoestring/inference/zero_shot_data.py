@@ -13,13 +13,13 @@ from typing import NamedTuple
 from shoestring.data.reading.context import Reading
 from shoestring.data.reading.fields import is_prose, plain
 from shoestring.data.reading.files import read_file
-from shoestring.data.reading.sources import find_files
+from shoestring.data.reading.sources import find_files, find_split
 from shoestring.errors import InputError
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tasks.columns import Columns, label_of, text_of
 from shoestring.tasks.examples import Cells, Row
-from shoestring.tasks.rows import DEV, reader, split_files
+from shoestring.tasks.rows import reader
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Question(NamedTuple):
 
 def read_questions(task: str, request: Request) -> list[Question]:
     settings, questions = request.settings, list[Question]()
-    most = settings.task.max_instances if "task.max_instances" in request.given else None
+    most = settings.task.max_instances
     total, headers = 0, (*_HEADERS, plain(settings.task.label_field or "label"))
     for file in _files(settings.corpus):
         rows = reader(settings, headers, class_names=False)([file])
@@ -71,7 +71,7 @@ def read_questions(task: str, request: Request) -> list[Question]:
 def hint_at_task(settings: Settings) -> None:
     """Say so if what is about to be scored as plain text looks like questions with choices."""
     path = Path(settings.corpus[0]).expanduser()
-    file = next(iter(split_files(path, DEV)), path) if path.is_dir() else path
+    file = next(iter(find_split(path, "valid")), path) if path.is_dir() else path
     if settings.data.text_field or not file.is_file():
         return
     with suppress(InputError):  # reading it as text will say what is wrong
@@ -102,7 +102,7 @@ def _files(names: Sequence[str]) -> list[Path]:
     files: list[Path] = []
     for name in names:
         folder = Path(name).expanduser()
-        if folder.is_dir() and (held_out := split_files(folder, DEV)):
+        if folder.is_dir() and (held_out := find_split(folder, "valid")):
             log.info(f"Of {name}, scoring {', '.join(file.name for file in held_out)}.")
             files += held_out
         else:
@@ -205,7 +205,9 @@ def _choice(file: Path, rows: list[Row], settings: Settings) -> list[Question]:
     items = [_item(place, row, options, answer) for place, row in rows]
     questions = []
     for (place, row), item, index in zip(rows, items, _answers(items, answer), strict=True):
-        parts = _cells(place, row, [n for n in context if text_of(row.get(n))] or context)
+        # A row may do without a passage, but not without its question, which comes last.
+        passages = [name for name in context[:-1] if text_of(row.get(name))]
+        parts = _cells(place, row, [*passages, *context[-1:]])
         questions.append(Question(file, "\n".join(parts), item.choices, index, place))
     return questions
 

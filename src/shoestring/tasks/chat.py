@@ -1,8 +1,10 @@
 """Learning to hold a conversation, with the loss on the assistant's turns alone."""
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,10 +22,13 @@ from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
 from shoestring.tasks.conversations import load_conversations, load_held_out, read_unanswered
 from shoestring.tasks.examples import Cells, Encoded, Example
+from shoestring.tasks.text_to_text import as_prediction
 from shoestring.tokenizer.chat import (
     ChatFormat,
-    Message,
     RejectedError,
+    Tools,
+    Turn,
+    add_start_token,
     chatml,
     with_chatml_tokens,
     with_template,
@@ -74,7 +79,10 @@ class Chat(FinetuneTask):
             log.info("The model gets the ChatML template.")
             tokenizer = tokenizer if config.is_published else with_chatml_tokens(tokenizer)
             template = chatml(tokenizer)
-        return with_template(config, tokenizer, template), tokenizer
+        config = with_template(config, tokenizer, template)
+        if asked:  # a model's own template is what it was trained with
+            config = add_start_token(config, tokenizer)
+        return config, tokenizer
 
     @classmethod
     def encode(
@@ -88,12 +96,13 @@ class Chat(FinetuneTask):
             raise InputError("The model has no chat template. Use `finetune --task chat` first.")
         format, length = ChatFormat(tokenizer, config), settings.data.length
         encoded, skipped = [], defaultdict[str, list[str]](list)
-        for text, _, messages in examples:
+        for example in examples:
+            text, messages, tools = example.text, example.target, _tools_of(example)
             if messages[-1].role == "user":
-                encoded.append(_prompt(format, text, messages, length))
+                encoded.append(_encode_prompt(format, text, messages, tools, length))
                 continue
             try:
-                ids, places = format.taught(messages)
+                ids, places = format.taught(messages, tools, length)
             except RejectedError as error:
                 skipped[f"that the chat template refuses ({error})"].append(text)
                 continue
@@ -106,6 +115,7 @@ class Chat(FinetuneTask):
             if not encoded:
                 raise InputError(f"There is nothing to learn from or score: {count}. Repair them.")
             log.warning(f"Skipped {count}.")
+        _report_lost(format, examples)
         return encoded
 
     def badness(self, scores: Scores) -> float:
@@ -145,13 +155,33 @@ class Chat(FinetuneTask):
             end_ids(self.vocab, self.model.config),
         )
         prompts = [row[:size] for row, size in zip(batch.ids.tolist(), sizes, strict=True)]
-        rows = answers(self.model, prompts, [0, *ends], self.settings.task.max_answer)
-        return [{"prediction": self.tokenizer.decode(row).strip()} for row in rows]
+        most = self.settings.task.max_answer
+        rows = answers(self.model, prompts, [0, *ends], most)
+        return [as_prediction(self.tokenizer.decode(row), len(row) >= most) for row in rows]
 
 
-def _prompt(format: ChatFormat, text: str, messages: Sequence[Message], length: int) -> Encoded:
+def _tools_of(example: Example) -> Tools:
+    return json.loads(example.pair or "null")
+
+
+def _report_lost(format: ChatFormat, examples: Sequence[Example]) -> None:
+    lost = defaultdict[str, list[str]](list)
+    for example in examples:
+        with suppress(RejectedError):  # such a conversation has been counted as skipped
+            for part in format.find_lost(example.target, _tools_of(example)):
+                lost[part].append(example.text)
+    for part, texts in lost.items():
+        log.warning(
+            f"The chat template leaves out or rewrites {part} in "
+            f"{counted(len(texts), 'conversation')}, such as {texts[0][:40]!r}."
+        )
+
+
+def _encode_prompt(
+    format: ChatFormat, text: str, messages: Sequence[Turn], tools: Tools, length: int
+) -> Encoded:
     try:
-        ids = format.prompt(messages)
+        ids = format.prompt(messages, tools, length)
     except RejectedError as error:
         raise InputError(f"The chat template refuses {text[:40]!r}: {error}. Repair it.") from error
     return Encoded(ids[-length:], 0, len(ids) > length, None)

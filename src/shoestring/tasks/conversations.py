@@ -1,67 +1,74 @@
-"""Reading conversations: `messages`, ShareGPT's `conversations`, or Alpaca's instructions."""
+"""Files of conversations: `messages`, ShareGPT's `conversations`, or Alpaca's instructions.
+
+An example's text is its questions, its pair any tools in JSON, and its target the messages.
+"""
 
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-from shoestring.data.reading.fields import joined
+from shoestring.data.reading.fields import joined, plain
 from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
-from shoestring.tasks.columns import Columns, list_of, text_of
+from shoestring.tasks import messages_by_first_rules
+from shoestring.tasks.columns import Columns, list_of
 from shoestring.tasks.examples import Cells, Example, Fields, Inputs, Row, TaskData
-from shoestring.tasks.rows import held_apart, read_held_out, read_splits, reader
-from shoestring.tokenizer.chat import Message
+from shoestring.tasks.messages import (
+    ROLES,
+    SYSTEMS,
+    TOOLS,
+    TURNS,
+    NoQuestionError,
+    UnusableError,
+    read_flag,
+    read_messages,
+    read_tools,
+)
+from shoestring.tasks.rows import read_held_out, read_splits, reader
+from shoestring.tasks.splitting import held_apart
+from shoestring.tokenizer.chat import Message, Turn
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-_TURNS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "input", "text")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
-_HEADERS = (*_TURNS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS)
-_SYSTEMS = ("system", "system_prompt")
-_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user"}
-_ROLES |= dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model"], "assistant")
-
-
-class _UnusableError(Exception):
-    """Its argument finishes the sentence 'Skipped 3 conversations ...'."""
+_HEADERS = (*TURNS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS)
 
 
 def load_conversations(settings: Settings, _: Tokenizer) -> TaskData:
     train, valid, test = read_splits(settings, reader(settings, _HEADERS))
-    fields = _fields(train, settings)
-    train, valid = (
-        _answered(rows, _fields(rows, settings)) if rows else [] for rows in (train, valid)
-    )
+    fields = _find_fields(train, settings)
+    train = _keep_answered(train, fields, settings)
+    if valid:
+        valid = _keep_answered(valid, _find_fields(valid, settings), settings)
     train, valid = held_apart(train, valid, Fields("$questions", None, None), settings)
-    data = TaskData(fields, _examples(train), {"dev": _examples(valid)})
+    data = TaskData(fields, _list_examples(train), {"dev": _list_examples(valid)})
     if test:
-        found = _unanswered(test, _fields(test, settings))
+        found = _read_prompts(test, _find_fields(test, settings), settings)
         data.tests["test"] = [each or Example("", None, (Message("user", ""),)) for each in found]
     return data
 
 
 def load_held_out(settings: Settings, _: Tokenizer, __: Architecture) -> TaskData:
     rows = read_held_out(settings, reader(settings, _HEADERS))
-    fields = _fields(rows, settings)
-    return TaskData(fields, [], {"dev": _examples(_answered(rows, fields))})
+    fields = _find_fields(rows, settings)
+    return TaskData(fields, [], {"dev": _list_examples(_keep_answered(rows, fields, settings))})
 
 
 def read_unanswered(settings: Settings, _: Architecture) -> Inputs:
-    rows = reader(settings, _HEADERS)(find_files(settings.corpus))
-    fields = _fields(rows, settings)
-    return rows, fields._replace(pair=None), _unanswered(rows, fields)
+    rows = reader(settings, _HEADERS, must_match=True)(find_files(settings.corpus))
+    fields = _find_fields(rows, settings)
+    return rows, fields._replace(pair=None), _read_prompts(rows, fields, settings)
 
 
-def as_questions(rows: list[Row]) -> list[Row]:
-    """For `seq2seq`: if they are conversations, then each one's last answer and all before it."""
-    column = rows and Columns(rows).first_of(_TURNS)
+def as_questions(rows: list[Row], settings: Settings = Settings()) -> list[Row]:  # noqa: B008
+    """For `seq2seq`, turn any conversations into their last answer and the text before it."""
+    column = rows and Columns(rows).first_of(TURNS)
     if not column or not isinstance(next(iter(list_of(rows[0][1].get(column)) or [None])), dict):
         return rows
     log.warning(
@@ -69,24 +76,41 @@ def as_questions(rows: list[Row]) -> list[Row]:
         "those before it for the text. --task chat would learn every answer, and who says what."
     )
 
-    def row(cells: Cells) -> Cells:
+    def split_by_first_rules(cells: Cells) -> Cells:
         turns = [turn for turn in list_of(cells.get(column)) or () if isinstance(turn, dict)]
         speaker = str(turns[-1].get("role") or turns[-1].get("from")).lower() if turns else ""
-        answer = [turns.pop()] if _ROLES.get(speaker) == "assistant" else []
+        answer = [turns.pop()] if ROLES.get(speaker) == "assistant" else []
         texts = ("" if not isinstance(x := joined(part), str) else x for part in (turns, answer))
         return dict(zip(("input", "output"), texts, strict=True))
 
-    return [(place, row(cells)) for place, cells in rows]
+    def split(cells: Cells) -> Cells:
+        """What is left empty here is skipped and counted later."""
+        try:
+            messages = read_messages(cells, Fields(column, None, None))
+        except UnusableError:
+            return {"input": "", "output": ""}
+        answer = ""
+        if messages[-1].role == "assistant":
+            last = messages.pop()
+            if last.is_taught and not _is_rejected(cells, Fields(column, None, None)):
+                answer = last.content
+        return {"input": "\n\n".join(message.content for message in messages), "output": answer}
+
+    if settings.data.rules == 1:
+        return [(place, split_by_first_rules(cells)) for place, cells in rows]
+    return [(place, split(cells)) for place, cells in rows]
 
 
-def _fields(rows: Sequence[Row], settings: Settings) -> Fields:
-    """A column of turns alone, or those of the question, its context and the answer."""
+def _find_fields(rows: Sequence[Row], settings: Settings) -> Fields:
+    """Find a column of turns alone, or those of the question, its context and the answer."""
     columns, task = Columns(rows), settings.task
+    if settings.data.rules > 1:  # `Columns` looks at a sample of the rows
+        columns.values |= {key: [] for _, row in rows for key in row if key not in columns.values}
 
     def find(given: str | None, setting: str, usual: Sequence[str]) -> str | None:
         return columns.named(given, setting) if given else columns.first_of(usual)
 
-    text = find(settings.data.text_field, "data.text_field", (*_TURNS, *_QUESTIONS))
+    text = find(settings.data.text_field, "data.text_field", (*TURNS, *_QUESTIONS))
     if text is None:
         problem = "no column holds turns, as `messages` does, or an `instruction`. It has"
         raise columns.unclear(problem, columns.values, "data.text_field")
@@ -95,61 +119,27 @@ def _fields(rows: Sequence[Row], settings: Settings) -> Fields:
     return Fields(text, pair, find(task.label_field, "task.label_field", _ANSWERS))
 
 
-def _messages(row: Cells, fields: Fields) -> list[Message]:
-    system = next(filter(None, (text_of(row.get(name)) for name in _SYSTEMS)), None)
-    question, answer = (_turns(row.get(name or "")) for name in (fields.text, fields.label))
-    if question is None:
-        asked = "\n\n".join(filter(None, (text_of(row.get(name or "")) for name in fields[:2])))
-        history = list_of(row.get("history")) or []
-        earlier = (text for turn in history if isinstance(turn, list) for text in turn)
-        question = [
-            Message(("user", "assistant")[n % 2], text_of(x)) for n, x in enumerate(earlier)
-        ]
-        question += [Message("user", asked)] if asked else []
-    if answer is None:
-        answer = [Message("assistant", text_of(row.get(fields.label or "")))]
-    has_system = question and question[0].role == "system"
-    messages = [Message("system", system)] if system and not has_system else []
-    messages += [*question, *(message for message in answer if message.content)]
-    if not any(role == "user" for role, _ in messages):
-        raise _UnusableError("with no user turn")
-    return messages
-
-
-def _turns(cell: Any) -> list[Message] | None:
-    turns = list_of(cell)
-    return [*map(_message, turns)] if turns and isinstance(turns[0], dict) else None
-
-
-def _message(turn: Any) -> Message:
-    turn = turn if isinstance(turn, dict) else {}
-    role, content = turn.get("role") or turn.get("from"), turn.get("content") or turn.get("value")
-    if (known := _ROLES.get(str(role).strip().lower())) is None:
-        raise _UnusableError(f"with the unknown role '{str(role)[:30]}'")
-    parts = content if isinstance(content, list) else [{"text": text_of(content)}]
-    if turn.get("tool_calls") or not all(isinstance(x, dict) and "text" in x for x in parts):
-        raise _UnusableError("with tool calls or content that is not text")
-    text = "".join(str(part["text"]) for part in parts).strip()
-    if not text and known == "assistant":
-        raise _UnusableError("with an empty assistant turn")
-    return Message(known, text)
-
-
-def _answered(rows: Sequence[Row], fields: Fields) -> list[Row]:
-    """With their messages up to the last answer, since nothing after it can be learnt from."""
+def _keep_answered(rows: Sequence[Row], fields: Fields, settings: Settings) -> list[Row]:
+    """Return the rows that teach an answer, each with its example, and count the others."""
+    follows_marks = settings.data.rules > 1
+    if follows_marks:
+        _require_clear_labels(rows, fields)
+        _require_whole_answers(rows, fields, settings)
+        _report_unused(rows, fields, settings)
     usable, skipped = [], defaultdict[str, list[str]](list)
     for place, row in rows:
         try:
-            messages = _messages(row, fields)
-            roles = [role for role, _ in messages]
-            if "assistant" not in roles[roles.index("user") :]:
-                raise _UnusableError("with no assistant turn")
-        except _UnusableError as reason:
+            if follows_marks and _is_rejected(row, fields):
+                raise UnusableError("marked as not to be learnt")
+            messages, tools = _read_conversation(row, fields, settings)
+            messages = _cut_after_last_answer(messages)
+        except UnusableError as reason:
             skipped[str(reason)].append(place)
             continue
-        messages = messages[: len(roles) - roles[::-1].index("assistant")]
-        questions = "\n".join(content for role, content in messages if role == "user")
-        usable.append((place, row | {"$messages": (*messages,), "$questions": questions}))
+        questions = "\n".join(message.content for message in messages if message.role == "user")
+        example = Example(questions, tools, tuple(messages))
+        usable.append((place, row | {"$example": example, "$questions": questions}))
+
     counts = [
         f"{counted(len(places), 'conversation')} {reason}, the first at {places[0]}"
         for reason, places in skipped.items()
@@ -161,25 +151,93 @@ def _answered(rows: Sequence[Row], fields: Fields) -> list[Row]:
         )
     for count in counts:
         log.warning(f"Skipped {count}.")
+    turns = (message for example in _list_examples(usable) for message in example.target)
+    if untaught := sum(each.role == "assistant" and not each.is_taught for each in turns):
+        log.info(f"Marked as not to be learnt, and so only context: {counted(untaught, 'answer')}.")
     return usable
 
 
-def _examples(rows: Sequence[Row]) -> list[Example]:
-    return [Example(row["$questions"], None, row["$messages"]) for _, row in rows]
+def _read_conversation(
+    row: Cells, fields: Fields, settings: Settings
+) -> tuple[list[Turn], str | None]:
+    if settings.data.rules == 1:
+        return messages_by_first_rules.read_messages(row, fields), None
+    return read_messages(row, fields), read_tools(row)
 
 
-def _unanswered(rows: Sequence[Row], fields: Fields) -> list[Example | None]:
-    """Each conversation up to the user's last turn."""
+def _cut_after_last_answer(messages: list[Turn]) -> list[Turn]:
+    """Nothing after the last taught answer can be learnt from."""
+    roles = [message.role for message in messages]
+    answers = [n for n in range(roles.index("user"), len(roles)) if roles[n] == "assistant"]
+    if not answers:
+        raise UnusableError("with no assistant turn")
+    if not (taught := [number for number in answers if messages[number].is_taught]):
+        raise UnusableError("marked as not to be learnt")
+    return messages[: taught[-1] + 1]
 
-    def example(place: str, row: Cells) -> Example | None:
+
+def _is_rejected(row: Cells, fields: Fields) -> bool:
+    """Tell whether a row is marked as a bad example, as in the data of preference training."""
+    marks = {plain(name): cell for name, cell in row.items() if name not in fields}
+    return plain(marks.get("label")) == "false" or read_flag(marks.get("weight")) is False
+
+
+def _require_clear_labels(rows: Sequence[Row], fields: Fields) -> None:
+    column = Columns(rows).first_of(["label"])
+    if column is None or column in fields:
+        return
+    labels = {plain(row[column]) for _, row in rows if row.get(column) not in (None, "")}
+    if labels in ({"0", "1"}, {"0.0", "1.0"}):
+        raise InputError(
+            f"In {Columns(rows).file} the column '{column}' holds 0 and 1, which may be classes or "
+            "may mark bad answers. Write false for the rows to leave out, or rename the column."
+        )
+
+
+def _require_whole_answers(rows: Sequence[Row], fields: Fields, settings: Settings) -> None:
+    """An object in a row is read as a column for each of its keys, and so is no answer."""
+    if settings.task.label_field or plain(fields.text) in TURNS:
+        return
+    for place, row in rows:
+        if row.get(fields.label or "") is not None:
+            continue
+        for name in row:
+            outer, dot, _ = name.partition(".")
+            if dot and plain(outer) in _ANSWERS:
+                raise InputError(
+                    f"{place}: '{outer}' holds an object. Write it as a string of JSON, or name "
+                    f"one part of it: --set task.label_field={name}."
+                )
+
+
+def _report_unused(rows: Sequence[Row], fields: Fields, settings: Settings) -> None:
+    used = [fields.text, fields.label, settings.task.group_field, *SYSTEMS, *TOOLS]
+    if plain(fields.text) not in TURNS:
+        used += [fields.pair, "history"]
+    if any(_is_rejected(row, fields) for _, row in rows):
+        used += ["label", "weight"]
+    known = {plain(name) for name in used if name}
+    names = dict.fromkeys(name for _, row in rows for name in row)
+    if unused := ", ".join(name for name in names if plain(name) not in known):
+        log.info(f"Taking the conversations from '{fields.text}'. Not used: {unused[:300]}.")
+
+
+def _list_examples(rows: Sequence[Row]) -> list[Example]:
+    return [row["$example"] for _, row in rows]
+
+
+def _read_prompts(rows: Sequence[Row], fields: Fields, settings: Settings) -> list[Example | None]:
+    """Return each conversation up to the user's last turn, or None if it has no question."""
+
+    def read(place: str, row: Cells) -> Example | None:
         try:
-            messages = _messages(row, fields)
-        except _UnusableError as reason:
-            if "no user turn" in str(reason):
-                return None
+            messages, tools = _read_conversation(row, fields, settings)
+        except NoQuestionError:
+            return None
+        except UnusableError as reason:
             raise InputError(f"{place} is a conversation {reason}. Repair it.") from None
         while messages[-1].role != "user":
             messages.pop()
-        return Example(messages[-1].content, None, (*messages,))
+        return Example(messages[-1].content, tools, tuple(messages))
 
-    return [example(*row) for row in rows]
+    return [read(*row) for row in rows]

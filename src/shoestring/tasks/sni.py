@@ -109,4 +109,5 @@ SNI = replace(
     length=1024,
     may_outgrow_context=True,
     lr_factor=0.5,
+    defaults={"task.max_instances": 100},  # as the benchmark takes
 )

@@ -24,6 +24,7 @@ from shoestring.tasks.columns import ANSWER
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
 from shoestring.tasks.rouge import rouge_l
 from shoestring.tasks.tabular import tabular_task
+from shoestring.tokenizer.chat import trim_answer
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import report_unknown
@@ -83,7 +84,7 @@ class TextToText(FinetuneTask):
             most = int(min(settings.task.max_answer, room))
             whole = [
                 [*before, *ids, tokenizer.end_id]
-                for ids in tokenizer.encode_all(example.target or ())
+                for ids in tokenizer.encode_enough(example.target or (), most)
             ]
             is_cut = example.is_cut or any(len(ids) > most for ids in whole)
             return example._replace(answers=[ids[:most] for ids in whole], is_cut=is_cut)
@@ -132,7 +133,8 @@ class TextToText(FinetuneTask):
         terms = token_terms(self, outputs, batch.targets)
         if self.training:
             return terms
-        rows = _row_scores(self._answers(batch), batch.references, self.is_english)
+        written = [cells["prediction"] for cells in self.predictions(batch)]
+        rows = _row_scores(written, batch.references, self.is_english)
         scores = torch.from_numpy(rows)
         return terms | {
             name: Term(values.sum(), len(values), values)
@@ -140,14 +142,20 @@ class TextToText(FinetuneTask):
         }
 
     def predictions(self, batch: AnswerBatch) -> list[Cells]:
-        return [{"prediction": answer} for answer in self._answers(batch)]
-
-    def _answers(self, batch: AnswerBatch) -> list[str]:
         sizes = batch.attention_mask.sum(dim=1).tolist()
         bounds = decoder_start(self.vocab, self.model.config), self.vocab.end
         prompts = [row[:size] for row, size in zip(batch.prompts.tolist(), sizes, strict=True)]
-        rows = answers(self.model, prompts, bounds, self.settings.task.max_answer)
-        return [self.tokenizer.decode(row).strip() for row in rows]
+        most = self.settings.task.max_answer
+        rows = answers(self.model, prompts, bounds, most)
+        return [as_prediction(self.tokenizer.decode(row), len(row) >= most) for row in rows]
+
+
+def as_prediction(answer: str, is_unfinished: bool) -> Cells:
+    """Return the cells of a written answer, marked if it was stopped before its end."""
+    cells: Cells = {"prediction": trim_answer(answer)}
+    if is_unfinished:
+        cells["unfinished"] = True
+    return cells
 
 
 def prompt_room(settings: Settings) -> int:
@@ -164,7 +172,8 @@ def _row_scores(
     written: Sequence[str], references: Sequence[list[str] | None], is_english: bool
 ) -> np.ndarray:
     """A row for each answer, and a column for each of `_FIGURES`."""
-    pairs = zip(written, (right or [] for right in references), strict=True)
+    trimmed = ([trim_answer(each) for each in right or []] for right in references)
+    pairs = zip(map(trim_answer, written), trimmed, strict=True)
     return np.array(
         [(rouge_l(answer, right, is_english), answer in right) for answer, right in pairs], float
     )

@@ -25,11 +25,7 @@ def open_tokenizer(name: str) -> Tokenizer:
         remedy = f"Write {kinds}, or name a tokenizer.json, its folder or a Hub model."
         path = download(name, FILES, f"Setting data.tokenizer: there is no {name}", remedy)
     folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
-    backend = (
-        read_backend(file)
-        if file.suffix != ".model" and file.name != "vocab.txt" and file.exists()
-        else _converted(folder)
-    )
+    backend = read_published_backend(file)
     named = _named_tokens(folder) if file.name == "tokenizer.json" else {}
     ends = (named.get("end_token"), named.get("eos_token"), named.get("sep_token"), *_USUAL_ENDS)
     end = next(
@@ -48,6 +44,13 @@ def open_tokenizer(name: str) -> Tokenizer:
     if isinstance(backend.model, tokenizers.models.BPE):
         backend.model.dropout = None
     return Tokenizer(backend, end)
+
+
+def read_published_backend(file: Path) -> tokenizers.Tokenizer:
+    """Read a tokenizer as its makers left it, with the special tokens that it puts around text."""
+    if file.suffix != ".model" and file.name != "vocab.txt" and file.exists():
+        return read_backend(file)
+    return _converted(file.parent)
 
 
 def _named_tokens(folder: Path) -> dict[str, str | None]:

@@ -155,6 +155,15 @@ def end_ids(vocab: Vocabulary, config: Architecture) -> list[int]:
     return [*dict.fromkeys([vocab.end, *is_special])]
 
 
+def find_second_segment(config: Architecture) -> int:
+    """Return the place in a pair's `template` from which tokens have the segment id 1.
+
+    Unless a published tokenizer differs, these are the second text and one special token.
+    """
+    usual = len(template(config, is_pair=True)) - 2
+    return (config.conventions or {}).get("second_segment", usual)
+
+
 def template(config: Architecture, is_pair: bool) -> list[str]:
     """Special tokens by their roles or as numbers, and $A and $B for the texts."""
     if framing := (config.conventions or {}).get("framing"):
