@@ -139,10 +139,11 @@ def _features(rank: int, token: str) -> tuple[str, ...]:
 def parameter_count(module: nn.Module) -> int:
     """As an export has them."""
     folded = {id(table.weight) for table in _tables(module)}
+    of_peft = re.compile(r"\.(lora_\w+|original_module|trainable_tokens_delta)\.")
     return sum(
         weight.numel()
         for name, weight in module.named_parameters()
-        if id(weight) not in folded and not re.search(r"\.(lora_\w+|original_module)\.", name)
+        if id(weight) not in folded and not of_peft.search(name)
     )
 
 

@@ -43,6 +43,10 @@ class StockModel(LogitsModel):
         return self.network.get_input_embeddings().weight
 
     @property
+    def device(self) -> torch.device:
+        return self.network.device  # peft builds a table with learning rows anew at each look
+
+    @property
     def classifier_bias(self) -> Tensor | None:
         return classifier_of(self.network).bias if self.fresh else None
 

@@ -66,7 +66,7 @@ def read_unanswered(settings: Settings, _: Architecture) -> Inputs:
     return rows, fields._replace(pair=None), _read_prompts(rows, fields, settings)
 
 
-def as_questions(rows: list[Row], settings: Settings = Settings()) -> list[Row]:  # noqa: B008
+def as_questions(rows: list[Row], settings: Settings) -> list[Row]:
     """For `seq2seq`, turn any conversations into their last answer and the text before it."""
     column = rows and Columns(rows).first_of(TURNS)
     if not column or not isinstance(next(iter(list_of(rows[0][1].get(column)) or [None])), dict):
