@@ -28,7 +28,10 @@ STUDIES = {
         "RHO-loss": {"selection.policy": "rho"},
     },
     # Under AdamW, an encoder would not yet have left the unigram loss.
-    "gpt": {name: {"optimizer.name": name.lower()} for name in ("AdamW", "Lion", "Sophia", "Muon")},
+    "gpt": {
+        **{name: {"optimizer.name": name.lower()} for name in ("AdamW", "Lion", "Sophia")},
+        "Muon": {"optimizer.name": "muon", "optimizer.tables": "rows", "schedule.warmup": 0},
+    },
 }
 
 

@@ -120,6 +120,7 @@ def test_another_optimizer_changes_only_its_own_settings_and_the_verdict_names_t
         as_flat(RunFolder(path).read_settings()) for path in sorted(Path("c").glob("runs/*/*/*"))
     )
     changed = [key for key in base if base[key] != lion[key]]
+    assert not base["checkpoint.export_best"]
     assert all(key.startswith("optimizer.") for key in changed)
     assert lion["optimizer.tables"] == base["optimizer.tables"] == "rows"
     for scale in ("optimizer.embedding_scale", "optimizer.head_scale"):
@@ -157,6 +158,8 @@ def test_variants_get_the_baselines_size_and_can_be_judged_by_a_task(corpus):
         ("eval.rate=0.3", "mask rate"),
         ("data.holdout=0.2", "validation text"),
         ("recipe=gpt", "family"),
+        ("checkpoint.export_best=true", "scored on the same text"),
+        ("schedule.plateau=2", "scored on the same text"),
         ("budget=9steps", "all must share"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Reading a LoRA adapter in peft's format, by merging it into a copy of the model that it adapts."""
+"""Reading a LoRA adapter in the format of peft, by merging it into a copy of its base."""
 
 import shutil
 from dataclasses import replace

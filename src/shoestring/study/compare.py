@@ -24,7 +24,7 @@ from shoestring.runs.suite import finetune_run
 from shoestring.runs.train import Command, train_run
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
-from shoestring.study.design import design
+from shoestring.study.design import LAST_WEIGHTS, design
 from shoestring.study.records import ComparisonRecord, ScoresRecord
 from shoestring.utils.files import (
     LOCK,
@@ -43,6 +43,7 @@ VERSION = 1  # of the summary, and of a model's zero-shot scores
 RECORD_VERSION = 2
 RECORD = "comparison.json"
 _SEARCH = "search-"  # begins the name of a run that only scores a rate
+_OLD_RULES = {"data.rules": 1}  # of a comparison that was begun before there was that setting
 _MOST_FURTHER = 5  # rates that a search may add
 
 
@@ -226,6 +227,10 @@ class Comparison:
             if job.folder.model.exists():
                 path = job.folder.path
                 start = {"from_model": str(path.absolute()), "seed": job.settings["seed"]}
+                if job.settings["data.rules"] == 1:  # as the runs that have ended were tuned
+                    start |= _OLD_RULES
+                else:
+                    start |= LAST_WEIGHTS
                 folder = RunFolder(path.with_name(f"{path.name}-tuned"))
                 yield Job(f"{job.label}, fine-tuning", folder, self.question.tuning | start, 0)
 
@@ -240,7 +245,7 @@ class Comparison:
     def _job(self, budget: str, name: str, leaf: str, factor: float, changes: Flat) -> Job:
         cell, folder = self.cells[budget][name], self.run_folder(budget, name, leaf)
         rate = {"optimizer.lr": cell["settings"]["optimizer.lr"] * factor}
-        settings = cell["settings"] | changes | rate
+        settings = _OLD_RULES | cell["settings"] | changes | rate
         return Job(f"{name} at {budget}, {leaf}", folder, settings, cell["seconds"])
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from operator import attrgetter
 
 from shoestring.checkpoint.load_model import hub_name, model_identity
 from shoestring.distributed.device import Hardware
@@ -15,6 +16,7 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import Flat, as_flat
 from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request
+from shoestring.settings.schema import Settings
 from shoestring.study.records import Cell, Cells
 from shoestring.tasks.base import task_spec
 from shoestring.utils.plugins import require
@@ -25,6 +27,8 @@ _SAME = (*_TEXT, "model.width", "model.layers", "batch.size")
 _WITH_WIDTH = ("model.heads", "model.feed_forward")
 # A recipe ties these to its optimizer, but each would have an effect of its own on the score.
 _BESIDE_OPTIMIZER = ("optimizer.tables", "schedule.warmup", "schedule.cooldown")
+# A run that chose its weights by half of the held-out text would be scored on the other half alone.
+LAST_WEIGHTS = {"checkpoint.export_best": False}
 _OVERHEAD = 5.0  # seconds for each run's set-up, scoring and export
 _FASTEST_VARIANT = 2.5  # times the baseline's tokens. All share one text, which none should repeat
 
@@ -48,12 +52,14 @@ def design(
             given = request.given | own | {"budget": budget}
             try:
                 held = _hold_beside_optimizer(baseline, given)
-                asked = inherited | held | given
+                asked = LAST_WEIGHTS | inherited | held | given
                 one = Request.gather({}, overrides=asked)
                 hardware = Hardware.choose(one.settings)
                 planned = plan_pretraining(one, hardware, text_for=_FASTEST_VARIANT)
                 if task:
                     _require_suited(planned.config, task)
+                else:
+                    _require_unsteered(planned.settings)
             except InputError as error:
                 raise InputError(f"Variant {name}: {error}") from error
             assert isinstance(planned.data_module, PretrainDataModule)
@@ -79,6 +85,15 @@ def _require_suited(config: Architecture, task: str) -> None:
         task_spec(task).module.require_model(config, "its model", task)
     else:
         require_scorable(config, "its model", task)
+
+
+def _require_unsteered(settings: Settings) -> None:
+    for key in ("checkpoint.export_best", "schedule.plateau"):
+        if attrgetter(key)(settings):
+            raise InputError(
+                f"Setting {key} lets held-out text steer a run, so the runs would not all be "
+                "scored on the same text. Leave it out, or judge by a --task."
+            )
 
 
 def _inherited(baseline: Flat, own: Flat) -> Flat:
