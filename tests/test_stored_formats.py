@@ -73,7 +73,8 @@ def unpack(tmp_path_factory, monkeypatch):
 
     def copy(folder):
         shutil.copytree(folder, ".", dirs_exist_ok=True)
-        for path in [*Path().rglob("config.yaml"), *Path().rglob("run.json")]:
+        names = ("config.yaml", "run.json", "comparison.json")
+        for path in (path for name in names for path in Path().rglob(name)):
             path.write_bytes(path.read_bytes().replace(b"$FIXTURES", bytes(Path.cwd())))
         return json.loads(Path("expected.json").read_bytes())
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from shoestring.events import Event, UpdatePlan
 
@@ -106,10 +106,17 @@ class Selector(Protocol):
     def __call__(self, draw: Callable[[int], Scored], count: int) -> "np.ndarray": ...
 
 
-class Validation(Protocol):
-    """Held-out batches with their sizes: at most `limit` examples, the same ones each time."""
+Part = Literal["all", "even", "odd"]
+PARTS: dict[Part, slice] = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
 
-    def __call__(self, limit: int | None) -> Iterable[tuple[Any, int]]: ...
+
+class Validation(Protocol):
+    """Held-out batches with their sizes: at most `limit` examples, the same ones each time.
+
+    They come from the `part` that is named, so that one half can score what the other chose.
+    """
+
+    def __call__(self, limit: int | None, part: Part = "all") -> Iterable[tuple[Any, int]]: ...
 
 
 class Observer(Protocol):

@@ -27,6 +27,15 @@ class TaskSummary(TypedDict):
     baselines: NotRequired[dict[str, ScoresJSON]]
 
 
+class FoldsSummary(TypedDict):
+    """What cross-validation cost, as a part of the run's totals."""
+
+    folds: int
+    steps: int
+    tokens: int
+    seconds: float
+
+
 class Summary(MethodSummary):
     """summary.json. That of a suite has `tasks`, and lacks what cannot be added up."""
 
@@ -45,10 +54,13 @@ class Summary(MethodSummary):
     evaluation_seconds: NotRequired[float]
     resumed_from_step: int | None
     weights_sha256: str | None
+    weights_step: NotRequired[int]  # the update that the exported weights are from
     sample: str | None
     data: NotRequired[dict[str, int]]
     valid: ScoresJSON | None
     baselines: NotRequired[dict[str, ScoresJSON]]  # of fine-tuning
+    baselines_missing: NotRequired[list[str]]
+    cross_validation: NotRequired[FoldsSummary]
     baseline_seconds: NotRequired[float]
     tasks: NotRequired[dict[str, TaskSummary]]
     dry_run: NotRequired[bool]

@@ -18,10 +18,12 @@ from shoestring.distributed.out_of_memory import reporting_shortage, sharing_sho
 from shoestring.errors import ShoestringError
 from shoestring.events import Saved, Usage
 from shoestring.settings.schema import Settings
+from shoestring.utils.files import remove
 
 log = logging.getLogger(__name__)
 
 _WORK_PER_SAVE, _MIN_SECONDS = 100, 5.0  # so saving takes a hundredth of the time at most
+_KEPT_WHILE_RUNNING = 3
 BEFORE_DECAY, BEST = "before_decay", "best"
 _WORK_PER_WRITE = 4  # so that the disk is mostly idle, and a save on request seldom waits
 
@@ -47,8 +49,11 @@ class CheckpointManager:
         self._write: _Write | None = None
         self._clock, self._enabled = clock, settings.checkpoint.enabled
         self._every = settings.checkpoint.every if self._enabled else None
-        keep = settings.checkpoint.keep
+        keep = settings.checkpoint.keep or _KEPT_WHILE_RUNNING
         self._keep = None if keep == "all" else keep
+        self._is_keeping_asked_for = bool(
+            settings.checkpoint.keep or settings.checkpoint.keep_best or self._every
+        )
         self._keeps_best = settings.eval.enabled and (
             settings.checkpoint.keep_best or (self._enabled and settings.checkpoint.export_best)
         )
@@ -118,6 +123,20 @@ class CheckpointManager:
         self._stall_seconds = growth * write.stall
         self.save_seconds = growth * (write.stall + background)
         return Saved(write.progress, write.usage, self.checkpoints.path(step), write.stall + waited)
+
+    def keep_one(self, best_step: int | None) -> None:
+        """Delete all of a finished run's checkpoints but one, unless the settings ask for more.
+
+        It is the latest from which the run can be extended, and its model be trained again.
+        """
+        steps = self.checkpoints.steps()
+        if self._is_keeping_asked_for or not steps:
+            return
+        useful = [step for step in (self.kept.get(BEFORE_DECAY), best_step) if step in steps]
+        spared = min(useful, default=steps[-1])
+        for step in steps:
+            if step != spared:
+                remove(self.checkpoints.path(step))
 
     def close(self) -> None:
         """After an error, a write must not outlast the folder's lock. Ctrl-C does not wait."""

@@ -21,7 +21,7 @@ from shoestring.utils.files import LOCK, read_json, remove, write_json, write_te
 
 VERSION = 1
 # For a run from before these settings, which must find the same text and split it the same way.
-AS_RELEASED = {"data.discovery": "basic", "task.stratify": False}
+AS_RELEASED = {"data.discovery": "basic", "data.rules": 1, "task.stratify": False}
 
 
 class RunFolder:
@@ -37,7 +37,15 @@ class RunFolder:
         self.model = path / "model"
         self.prices = path / "prices.json"
         self.proxy = path / "proxy"
+        self.folds = path / "folds"
         self.predictions = path / "predictions"
+
+    def for_fold(self, number: int) -> "RunFolder":
+        """Return a view with the run's record, and a fold's own checkpoints and summary."""
+        view, own = RunFolder(self.path), RunFolder(self.folds / str(number))
+        view.checkpoints, view.summary = own.checkpoints, own.summary
+        view.metrics, view.replayed = own.metrics, own.replayed
+        return view
 
     def is_run(self) -> bool:
         return self.record.is_file() and "starts" in read_json(self.record)
@@ -47,7 +55,8 @@ class RunFolder:
 
     def has_trained(self) -> bool:
         has_log = self.metrics.is_file() and self.metrics.stat().st_size > 0
-        return has_log or self.model.exists() or any(Checkpoints(self.checkpoints).steps())
+        has_results = self.model.exists() or self.folds.exists()
+        return has_log or has_results or any(Checkpoints(self.checkpoints).steps())
 
     def is_midway(self) -> bool:
         return bool(Checkpoints(self.checkpoints).steps()) and not self.has_ended()

@@ -88,7 +88,7 @@ def _title(metric: str) -> str:
 
 
 def beside_baselines(valid: "ScoresJSON", found: Mapping[str, Any], metric: str) -> list[str]:
-    """Return a line for the model and for each of the `baselines` in `found`, and the verdict."""
+    """Return a line for the model and each of the `baselines` in `found`, and the verdict."""
     baselines, missing = found.get("baselines", {}), found.get("baselines_missing", ())
     rows = {"this model": valid, **baselines}
     width = 2 + max(map(len, rows))

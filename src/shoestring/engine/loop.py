@@ -22,7 +22,7 @@ from shoestring.events import (
     Updated,
     Usage,
 )
-from shoestring.protocols import Examples, Validation
+from shoestring.protocols import Examples, Part, Validation
 from shoestring.settings.schema import Settings
 from shoestring.utils.signals import Control
 
@@ -52,9 +52,11 @@ class Loop:
         self._eval_every = settings.eval.every if self.validation else None
         self._final_limit = settings.eval.max_examples if self.validation else None
         self._exports_best = bool(self._eval_every) and settings.checkpoint.export_best
+        self.best_step: int | None = None  # once its weights have replaced the last ones
         interim = settings.eval.interim_examples if self._eval_every else 0
         # Read now, so that they count as used.
         _ = self._eval_every and settings.schedule.plateau and settings.schedule.plateau_factor
+        _ = self._exports_best and settings.data.rules
         _ = settings.schedule.warmup_amount and warming(0, settings.schedule)
         self._interim_limit = min(interim, self._final_limit or interim)
 
@@ -69,13 +71,13 @@ class Loop:
     def replace_validation(self, validation: Validation) -> None:
         self.validation = validation
 
-    def score(self, job: str, limit: int | None) -> Scores | None:
+    def score(self, job: str, limit: int | None, part: Part = "all") -> Scores | None:
         """On the held-out data. None, with a warning that names the `job`, if memory runs out."""
 
         def work() -> Scores:
             assert self.validation is not None
             with self.core.eval_module() as module:
-                return evaluate(module, self.validation(limit), self.core.hardware)
+                return evaluate(module, self.validation(limit, part), self.core.hardware)
 
         self.core.optimizers.zero_grad()
         return within_memory(job, work, self.core.hardware, self.core.module)
@@ -154,20 +156,25 @@ class Loop:
             yield from self.recovery.save()
 
     def _is_evaluation_due(self, before: Usage) -> bool:
-        is_first = self._exports_best and not before.steps  # a linear probe may stay the best
-        return is_first or self.clock.crossed(self._eval_every, before)
+        if self._exports_best and self.settings.from_model and not before.steps:
+            return True  # the model that the run starts from may stay the best
+        return self.clock.crossed(self._eval_every, before)
 
     def _evaluate(self, final: bool) -> Iterator[Event]:
         if self.validation is None:
             return
         start = self._now()
-        job = "the final evaluation" if final else "an evaluation"
-        scores = self.score(job, self._final_limit if final else self._interim_limit)
+        if final:
+            scores = self.score("the final evaluation", self._final_limit, self._reported_part())
+        else:
+            scores = self.score("an evaluation", self._interim_limit, self._watched_part())
         if scores is None:
             return
         if not final:
-            self.recovery.note_score(loss := self.core.module.badness(scores))
-            self.clock.plateau.note(loss, self.settings.schedule)
+            badness = self.core.module.badness(scores)
+            self.clock.plateau.note(badness, self.settings.schedule)
+            if self.settings.depth.policy != "stack" or self._has_grown():
+                self.recovery.note_score(badness)
         yield Evaluated(self.clock.progress, self.clock.usage, scores, self._now() - start, final)
 
     def _finish(self) -> Iterator[Event]:
@@ -179,11 +186,47 @@ class Loop:
         elif status == "interrupted" or self.settings.checkpoint.enabled:
             yield from self.recovery.save()
         yield from self.recovery.finish_save()
-        compares = status == "finished" and self._exports_best
-        if compares and (last := self.score("the choice of the best step", self._interim_limit)):
-            self.recovery.restore_better_than(self.core.module.badness(last))
+        if status == "finished" and self._exports_best:
+            self._undo_overfitting()
         if status != "interrupted" and self.core.optimizers.is_finite():
             yield from self._evaluate(final=True)
+
+    def _undo_overfitting(self) -> None:
+        """Go back to the best weights along the way, if the last ones are clearly worse."""
+        if not self.recovery.has_best:
+            return
+        part, module = self._watched_part(), self.core.module
+        if part == "all" and self.settings.data.rules > 1:
+            return  # nothing would be left to score them on
+        last = self.score("the choice of the best step", self._interim_limit, part)
+        if last is None:
+            return
+        threshold = module.badness(last)
+        if self.settings.data.rules > 1:
+            threshold -= module.noise(last)
+        self.best_step = self.recovery.restore_better_than(threshold)
+
+    def _watched_part(self) -> Part:
+        """Return the held-out examples that may steer the run: half, if they can be halved."""
+        can_steer = self._exports_best or self.settings.schedule.plateau
+        if not can_steer or self.validation is None or self.settings.data.rules == 1:
+            return "all"
+        if any(self.validation(1, "odd")):
+            return "even"
+        return "all"
+
+    def _reported_part(self) -> Part:
+        """Return the held-out examples of the final score: none that changed the weights."""
+        was_steered = self.best_step is not None or self.clock.plateau.factor != 1
+        if was_steered and self._watched_part() == "even":
+            return "odd"
+        return "all"
+
+    def _has_grown(self) -> bool:
+        """Tell whether stacking has reached the depth that is exported."""
+        model = self.core.module.model
+        layers = model.config.layers
+        return len(model.depth.active(layers, training=False)) == layers
 
     def _now(self) -> float:
         self.core.hardware.synchronize()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from shoestring.budget.clock import Clock
-from shoestring.checkpoint.manager import CheckpointManager
+from shoestring.checkpoint.manager import BEST, CheckpointManager
 from shoestring.checkpoint.rng import rng_states, set_rng_states
 from shoestring.checkpoint.state import Checkpoint
 from shoestring.distributed.device import Hardware
@@ -67,11 +67,22 @@ class Recovery:
         if self._manager:
             self._manager.note_score(loss)
 
-    def restore_better_than(self, loss: float) -> None:
-        """Once the last weights are saved, so that they are not lost."""
-        if self._manager and (found := self._manager.load_better_than(loss)):
-            log.info(f"Keeping the weights of step {found[0]:,}, which scored best.")
-            self._core.optimizers.load_eval_state(found[1]["updater"])
+    @property
+    def has_best(self) -> bool:
+        return self._manager is not None and BEST in self._manager.kept
+
+    def restore_better_than(self, loss: float) -> int | None:
+        """Load the best weights if they scored under `loss`, and return their step."""
+        if self._manager is None or not (found := self._manager.load_better_than(loss)):
+            return None
+        step, checkpoint = found
+        log.info(f"The last weights score worse than those of step {step:,}, which are kept.")
+        self._core.optimizers.load_eval_state(checkpoint["updater"])
+        return step
+
+    def keep_one_checkpoint(self, best_step: int | None) -> None:
+        if self._manager:
+            self._manager.keep_one(best_step)
 
     def save(self) -> Iterator[Event]:
         """Only finite weights are ever saved. `finish_save` reports one in the background."""

@@ -10,6 +10,8 @@ from shoestring.events import Scores, UpdatePlan
 from shoestring.models.base import Model
 from shoestring.protocols import MicroBatches, Term
 
+_LOSS_NOISE = 0.01  # as a share of the loss
+
 
 class TrainModule(nn.Module):
     """The loss is inside `forward`, so that DDP, FSDP and loss scaling see all of it."""
@@ -48,6 +50,10 @@ class TrainModule(nn.Module):
     def badness(self, scores: Scores) -> float:
         """What the best checkpoint has least of."""
         return scores.metrics["loss"]
+
+    def noise(self, scores: Scores) -> float:
+        """Return the difference in `badness` that is too small to act on."""
+        return _LOSS_NOISE * abs(self.badness(scores))
 
     def blocks(self) -> Sequence[nn.Module]:
         """The units of sharding, compiling and activation checkpointing."""

@@ -24,7 +24,7 @@ from shoestring.objectives.base import (
 from shoestring.objectives.loss import Candidates, token_terms
 from shoestring.objectives.randomness import folded, lowest, uniforms, uniforms_at
 from shoestring.objectives.validation import Window, Windows
-from shoestring.protocols import MicroBatches, Term, Validation
+from shoestring.protocols import MicroBatches, Part, Term, Validation
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -162,10 +162,11 @@ class MaskedLM(Objective):
         windows = Windows(stream, length - 2, settings.eval, masked)
         pairs = Windows(stream, text_tokens(settings), settings.eval, paired)
 
-        def batches(limit: int | None) -> Iterator[tuple[MaskedBatch, int]]:
-            yield from windows(limit)
+        def batches(limit: int | None, part: Part = "all") -> Iterator[tuple[MaskedBatch, int]]:
+            yield from windows(limit, part)
             if settings.objective.sentence_order:
-                yield from ((b, 0) for b, _ in pairs(limit) if (b.swapped != NO_TARGET).any())
+                ordered = (batch for batch, _ in pairs(limit, part))
+                yield from ((each, 0) for each in ordered if (each.swapped != NO_TARGET).any())
 
         return batches
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoestring.data.token_store import Stream
-from shoestring.protocols import FromSource, Validation
+from shoestring.protocols import PARTS, FromSource, Part, Validation
 from shoestring.settings.schema import EvalSettings
 
 
@@ -33,23 +33,31 @@ class Windows:
         per_document = -(-(np.diff(offsets) - 1) // length)
         document = np.repeat(np.arange(len(per_document)), per_document)
         place = np.arange(len(document)) - (per_document.cumsum() - per_document)[document]
-        some = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}[
-            settings.part
-        ]
+        some = PARTS[settings.part]
         document, place = document[some], place[some]
         self._starts = offsets[document] + place * length
         self._sizes = np.minimum(length, offsets[document + 1] - 1 - self._starts)
 
-    def __call__(self, limit: int | None) -> Iterator[tuple[Any, int]]:
-        total = len(self._starts)
+    def __call__(self, limit: int | None, part: Part = "all") -> Iterator[tuple[Any, int]]:
+        all_starts, all_sizes = self._select(part)
+        total = len(all_starts)
         chosen = np.linspace(0, total, min(total, limit or total), endpoint=False, dtype=np.int64)
-        chosen = chosen[np.argsort(-self._sizes[chosen], kind="stable")]  # so that few are padded
+        chosen = chosen[np.argsort(-all_sizes[chosen], kind="stable")]  # so that few are padded
         for first in range(0, len(chosen), self._batch_size):
             windows = chosen[first : first + self._batch_size]
-            starts, sizes = self._starts[windows, None], self._sizes[windows, None]
+            starts, sizes = all_starts[windows, None], all_sizes[windows, None]
             places = starts + np.minimum(np.arange(sizes.max() + 1), sizes)
             tokens = self._tokens[places].astype(np.int64)
             yield self._to_batch(Window(tokens, sizes, places)), len(windows)
+
+    def _select(self, part: Part) -> tuple[np.ndarray, np.ndarray]:
+        """Return the starts and sizes of a part's windows. A single window is cut in two."""
+        starts, sizes = self._starts, self._sizes
+        if part != "all" and len(starts) == 1 and sizes[0] > 1:
+            half = sizes[0] // 2
+            starts = np.array([starts[0], starts[0] + half])
+            sizes = np.array([half, sizes[0] - half])
+        return starts[PARTS[part]], sizes[PARTS[part]]
 
 
 def by_source(stream: Stream, validation_of: Callable[[Stream], Validation]) -> Validation | None:
@@ -60,10 +68,10 @@ def by_source(stream: Stream, validation_of: Callable[[Stream], Validation]) -> 
         name: validation_of(part) for name, part in stream.sources.items() if part.text_tokens()
     }
 
-    def batches(limit: int | None) -> Iterator[tuple[Any, int]]:
-        for name, part in parts.items():
+    def batches(limit: int | None, part: Part = "all") -> Iterator[tuple[Any, int]]:
+        for name, validation in parts.items():
             share = stream.sources[name].text_tokens() / stream.text_tokens()
-            for batch, size in part(limit and math.ceil(limit * share)):
+            for batch, size in validation(limit and math.ceil(limit * share), part):
                 yield FromSource(name, batch), size
 
     return batches

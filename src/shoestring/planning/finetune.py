@@ -9,12 +9,14 @@ import torch
 
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
+from shoestring.hub.lora import with_token_rows
 from shoestring.hub.stock import class_for
 from shoestring.hub.tokenizer import with_classifier_ids
 from shoestring.models.base import Model
 from shoestring.optim.base import ADAMW_LR
 from shoestring.optim.build import optimizer_spec
 from shoestring.optim.muon import MUON
+from shoestring.planning.folds import choose_folds
 from shoestring.planning.memory import micro_batch_for, peak_memory, require_memory, run_memory
 from shoestring.planning.plan import Planned
 from shoestring.planning.pretrain import decided_by
@@ -35,6 +37,7 @@ from shoestring.tasks.classification import SequenceTask
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.tasks.examples import TaskData
 from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.console import muting_log
 from shoestring.utils.plugins import require
 from shoestring.utils.units import clamp, counted, power_of_two, rounded
 
@@ -68,17 +71,29 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     if hardware.is_accelerator and "eval.batch" not in request.given:
         settings = updated(settings, {"eval.batch": fitting_eval_batch(config, settings, hardware)})
     data_module = FinetuneDataModule(data, tokenizer, config, settings)
+    folds = choose_folds(request, settings, data, config, data_module.lengths, hardware)
+    if folds != settings.task.folds:
+        settings = updated(settings, {"task.folds": folds})
+        with muting_log():
+            data_module = FinetuneDataModule(data, tokenizer, config, settings)
     passes, memory = _passes(settings, config, data_module.longest, request, hardware)
     settings = updated(settings, passes)
-    held_out, labels = sum(map(len, data.valid.values())), ", ".join(data.labels[:12])
+    labels = ", ".join(data.labels[:12])
     description = (
         f"Budget    {settings.budget} on {hardware}\n"
-        f"Task      {settings.task.name}: {counted(len(data.train), 'example')}, {held_out:,} held "
-        f"out{labels and '; labels '}{labels}\n{describe_start(settings, memory)}\n"
+        f"Task      {settings.task.name}: {_describe_split(data, folds)}"
+        f"{labels and '; labels '}{labels}\n{describe_start(settings, memory)}\n"
         f"Updates   {counted(settings.batch.size, 'row')} each, {settings.optimizer.name} at "
         f"{settings.optimizer.lr:g}, dropout {settings.model.dropout:g}"
     )
     return Planned(settings, config, data_module, data.identity, description)
+
+
+def _describe_split(data: TaskData, folds: int) -> str:
+    rows = len(data.labelled)
+    if folds > 1:
+        return f"{counted(rows, 'example')}, cross-validated in {folds} folds and then all learnt"
+    return f"{counted(len(data.train), 'example')}, {rows - len(data.train):,} held out"
 
 
 def _architecture(
@@ -101,7 +116,7 @@ def _architecture(
             log.info(f"A new head replaces the model's own, for {', '.join(start.labels[:12])}.")
     if config.stock:
         class_for(config, str(settings.from_model))
-    return with_classifier_ids(config, tokenizer)
+    return with_token_rows(with_classifier_ids(config, tokenizer), tokenizer)
 
 
 def _passes(
@@ -141,8 +156,13 @@ def fitted_to_task(request: Request, config: Architecture, name: str) -> Request
         "data.length": (config.task or {}).get("length", usual),
         "batch.size": spec.batch_size,
     }
-    if most := (config.task or {}).get("max_answer"):
-        defaults["task.max_answer"] = most
+    card = config.task or {}
+    if task == "chat":  # no answer that it learns is longer than a row
+        length = request.given.get("data.length", defaults["data.length"])
+        defaults["task.max_answer"] = max(length, request.settings.task.max_answer)
+    elif "max_answer" in card and card["name"] != "chat":
+        defaults["task.max_answer"] = card["max_answer"]
+    defaults |= {key: value for key, value in spec.defaults.items() if key.startswith("task.")}
     chosen = {key: value for key, value in defaults.items() if key not in request.given}
     return request.fixing(chosen | decided_by(config, request))
 
@@ -154,7 +174,8 @@ def _for_a_published_model(
     chosen: Flat = {}
     if config.is_published:
         some = data.train[:: len(data.train) // 256 + 1]
-        rows = tokenizer.encode_all([f"{example.text} {example.pair or ''}" for example in some])
+        texts = [f"{example.text} {example.pair or ''}" for example in some]
+        rows = tokenizer.encode_enough(texts, request.settings.data.length)
         size, chosen["optimizer.clip"] = request.settings.batch.size, 1.0
         writes = task_spec(request.settings.task.name).module.head == "text"
         is_small = size * fmean(map(len, rows)) < _LEAST_TOKENS and not writes

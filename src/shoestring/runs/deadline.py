@@ -5,11 +5,12 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from shoestring.engine.loop import Loop
 from shoestring.events import Event, Started, Updated, Usage
+from shoestring.protocols import Part
 from shoestring.settings.request import Request
 from shoestring.utils.signals import Control
 from shoestring.utils.units import Amount, format_count, format_duration, parse_budget
@@ -49,6 +50,8 @@ class Deadline:
     def for_sizing(self, request: Request) -> Request:
         """The request with the time that there really is, to choose a model that suits it."""
         budget, left = request.settings.required_budget(), max(1.0, self.seconds_left())
+        if request.settings.task.name and "task.folds" not in request.given:
+            request = request.fixing({"task.folds": 1})  # only the last fit could be cut short
         if request.settings.compile == "auto" and not self.allows_compiling():
             request = request.fixing({"compile": False})
         if budget.unit == "seconds" and not request.settings.prices and budget.size > 0.75 * left:
@@ -81,9 +84,9 @@ class Deadline:
                 )
             self._scoring_seconds = each * min(most, whole)
 
-        def in_time(limit: int | None) -> Iterator[tuple[Any, int]]:
-            batches = iter(validation(min(filter(None, (most, limit)), default=None)))
-            yield next(batches)
+        def in_time(limit: int | None, part: Part = "all") -> Iterator[tuple[Any, int]]:
+            batches = iter(validation(min(filter(None, (most, limit)), default=None), part))
+            yield from islice(batches, 1)
             yield from takewhile(lambda _: self.seconds_left() > self._writing_seconds(), batches)
 
         loop.replace_validation(in_time)

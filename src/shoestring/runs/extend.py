@@ -3,11 +3,15 @@
 import logging
 import shutil
 
+from shoestring.budget.clock import Clock
+from shoestring.budget.schedules import decay_start
 from shoestring.checkpoint.manager import BEFORE_DECAY
 from shoestring.checkpoint.run_folder import RunFolder
+from shoestring.checkpoint.state import Checkpoint
 from shoestring.checkpoint.store import Checkpoints
 from shoestring.errors import InputError
 from shoestring.settings.keys import updated
+from shoestring.settings.schema import Settings
 from shoestring.utils.files import atomic_directory, remove
 from shoestring.utils.units import Amount, parse_budget
 
@@ -27,6 +31,11 @@ def extend(folder: RunFolder, more: Amount) -> None:
         raise InputError(
             f"The run in {folder.path} was stopped, capped or replayed, so it cannot be extended. "
             "Start a new run with the whole budget."
+        )
+    if settings.task.folds > 1:
+        raise InputError(
+            f"The run in {folder.path} was cross-validated, and its score would not hold for a "
+            "longer one. Start a new run with the whole budget."
         )
     if more.unit != budget.unit:
         raise InputError(f"The run's budget is {budget}. Give --extend in {budget.unit} too.")
@@ -69,10 +78,20 @@ def complete_extension(folder: RunFolder) -> None:
 def _step_before_decay(folder: RunFolder) -> int:
     checkpoints = Checkpoints(folder.checkpoints)
     latest = checkpoints.load_first(checkpoints.steps()[::-1], set_aside=False)
-    step = latest[1]["saver"]["kept"].get(BEFORE_DECAY) if latest else None
+    step = None
+    if latest and BEFORE_DECAY in latest[1]["saver"]["kept"]:
+        step = latest[1]["saver"]["kept"][BEFORE_DECAY]
+    elif latest and _is_before_decay(latest[1], folder.read_settings()):
+        step = latest[0]
     if step not in checkpoints.steps() or not checkpoints.load_first([step], set_aside=False):
         raise InputError(
             f"{folder.checkpoints} has no intact checkpoint from before the rate began to decay, "
             "so the run cannot be extended. Start a new run with the whole budget."
         )
     return step
+
+
+def _is_before_decay(checkpoint: Checkpoint, settings: Settings) -> bool:
+    clock = Clock(settings.required_budget())
+    clock.load_state_dict(checkpoint["clock"])
+    return 0 < clock.progress <= decay_start(settings.schedule)

@@ -12,6 +12,7 @@ from shoestring.budget.prices import Prices, ReferenceClock
 from shoestring.checkpoint.load_model import (
     new_model,
     open_model,
+    pin_base,
     require_same_base,
     starting_model,
 )
@@ -117,7 +118,7 @@ def _first_model(context: RunContext) -> Model:
         return new_model(config, "normal" if settings.from_model else init)
     with context.hardware.group.barrier():
         require_same_base(folder, str(settings.from_model))
-        return starting_model(config, settings)
+        return starting_model(config, settings, folder)
 
 
 def resume_or_load(context: RunContext, loop: Loop) -> int | None:
@@ -130,9 +131,10 @@ def resume_or_load(context: RunContext, loop: Loop) -> int | None:
         with loop.group.barrier():
             require_same_inputs(context.folder, settings, ["from_model"])
             if model.config.stock:
-                weights = starting_model(model.config, settings).state_dict()
+                weights = starting_model(model.config, settings, context.folder).state_dict()
             else:
-                weights = inherited(model.config, open_model(settings.from_model, quiet=True)[0])
+                base = open_model(pin_base(context.folder, settings.from_model), quiet=True)[0]
+                weights = inherited(model.config, base)
             named = {f"model.{key}": weight for key, weight in weights.items()}
             loop.core.optimizers.load_weights(named, strict=False)
     return step

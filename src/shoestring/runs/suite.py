@@ -46,8 +46,7 @@ def _run_suite(request: Request, command: Command, seeds: int) -> Run:
         log.info(f"Task {name}, seed {seed}")
         own = {"task.name": name, "seed": seed, "budget": str(settings.budget)}
         one = Request.gather({}, overrides=request.given | own)
-        out, known = folder.path / name / f"seed-{seed}", _baselines(runs.get(name, []))
-        run = train_run(one, replace(command, out=out, baselines=known))
+        run = train_run(one, replace(command, out=folder.path / name / f"seed-{seed}"))
         runs.setdefault(name, []).append(run)
         if run.summary["status"] == "interrupted":
             break
@@ -73,7 +72,7 @@ def _summary(runs: dict[str, list[Run]], folder: RunFolder, averaged: bool) -> S
             "valid": _medians([*scores.values()]),
             "seeds": {str(run.settings.seed): run.summary["valid"] for run in each},
             "median_run": median_run.path.relative_to(folder.path).as_posix(),
-            "baselines": _baselines(each),
+            "baselines": median_run.read_summary().get("baselines", {}),
         }
     valid = next((task["valid"] for task in tasks.values()), None)
     baselines = next((task["baselines"] for task in tasks.values()), {})
@@ -103,14 +102,10 @@ def _summary(runs: dict[str, list[Run]], folder: RunFolder, averaged: bool) -> S
         "sample": None,
         "valid": valid,
         "baselines": baselines,
+        "baselines_missing": sorted({x for run in every for x in run.get("baselines_missing", ())}),
         "baseline_seconds": sum(summary.get("baseline_seconds", 0.0) for summary in every),
         "tasks": tasks,
     }
-
-
-def _baselines(runs: list[Run]) -> dict[str, ScoresJSON]:
-    """Of one task. No seed changes them."""
-    return next(filter(None, (run.summary.get("baselines") for run in runs)), {})
 
 
 def _average(tasks: dict[str, ScoresJSON]) -> ScoresJSON:

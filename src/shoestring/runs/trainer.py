@@ -33,7 +33,7 @@ from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.signals import Control
 
 # An unknown model may not work in half precision, and its loss may jump for good reasons.
-_SAFE_DEFAULTS = {"precision": "fp32", "recovery.spike": None}
+_SAFE_DEFAULTS = {"precision": "fp32", "recovery.spike": None, "checkpoint.export_best": False}
 _BUILT_IN = (
     "model.",
     "objective.",

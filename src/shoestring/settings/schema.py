@@ -176,14 +176,16 @@ class TaskSettings(Section):
     """Share of the rows held out when there is no `dev` file and no `valid`."""
     stratify: bool = True
     """Hold out that share of each class."""
+    folds: Annotated[int, within(1, 20)] = 1
+    """Folds to [cross-validate](baselines.md#few-labels) in instead; 1 for none."""
     probe: bool = False
     """Start a new head as a linear probe, fitted on the clock to the frozen model's features."""
     mask_rate: Below1 = 0.0
     """Share of an encoder's input tokens that are masked in training, as regularization."""
     overlap: NonNegative = 0.0
     """For pairs, the weight of a loss that teaches each token whether the other text has it too."""
-    max_instances: Count = 100
-    """Most taken from each task of `sni`. Of a zero-shot task's files, all unless it is given."""
+    max_instances: Count | None = None
+    """Most rows of each file of `sni` or of a zero-shot task; `null` for all. `sni` sets 100."""
     max_answer: Annotated[int, within(1, 2**20)] = 128
     """Most tokens in a target text, or a generated one. Unless given, it follows the data."""
     chat_template: str | None = None
@@ -204,11 +206,13 @@ class DataSettings(Section):
     header: bool | None = None
     """Whether a table's first row names its columns; `null` to tell from its cells."""
     separator: str | None = None
-    """A string that ends a document in plain text, such as `<|endoftext|>`; `\\n` is a newline."""
+    """What ends a document in plain text, such as `<|endoftext|>` or `\\n`; `detect` to find it."""
     example: Literal["line", "file"] = "line"
     """What makes one example of plain text, in `predict` and `embed`: a `line` or a `file`."""
     discovery: Literal["full", "basic"] = "full"
     """`basic` finds files [as release 0.1.0 did](text.md#runs-of-release-010), for its runs."""
+    rules: Literal[1, 2] = 2
+    """`1` reads, splits and scores data [as release 0.1.0 did](formats.md#older-runs)."""
     weights: Annotated[tuple[Positive, ...], BeforeValidator(from_commas)] = ()
     """Each corpus's share of the training tokens, such as `3,1`; empty to join them as they are."""
     order: Literal["random", "sentences", "separators", "length", "rare", "common"] = "random"
@@ -412,12 +416,12 @@ class CheckpointSettings(Section):
     """`false` saves only on request or interruption, which rules out roll-backs and `--extend`."""
     every: Interval | None = None
     """Interval, as a budget or a percentage; `null` for as often as 1% of the time allows."""
-    keep: Annotated[int, within(2, LARGEST_COUNT)] | Literal["all"] = 3
-    """How many of the latest to keep, or `all`."""
+    keep: Annotated[int, within(2, LARGEST_COUNT)] | Literal["all"] | None = None
+    """How many of the latest to keep, or `all`; `null` for 3, and for one once the run is over."""
     keep_best: bool = False
     """Also keep the one with the best score in the evaluations along the way."""
-    export_best: bool = False
-    """Export that one, if the last weights score worse on the same examples."""
+    export_best: bool = True
+    """Export that one, if the last weights [score clearly worse](recovery.md#overfitting)."""
 
 
 class RecoverySettings(Section):

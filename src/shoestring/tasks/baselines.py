@@ -67,6 +67,16 @@ def scored(
     return scores(everything) | {"sources": sources}
 
 
+def keep_error_of(metric: str, scores: ScoresJSON) -> ScoresJSON:
+    """Replace the `standard_errors` of each figure by the `standard_error` of a task's metric."""
+    kept = {key: value for key, value in scores.items() if key != "standard_errors"}
+    if metric in scores.get("standard_errors", {}):
+        kept["standard_error"] = scores["standard_errors"][metric]
+    if sources := scores.get("sources"):
+        kept["sources"] = {name: keep_error_of(metric, each) for name, each in sources.items()}
+    return kept
+
+
 def _array(values: Column) -> np.ndarray:
     """Lists stay lists, whatever their lengths."""
     return values if isinstance(values, np.ndarray) else np.fromiter(values, dtype=object)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from shoestring.data.reading.fields import LIKELY, is_prose, joined, plain, with_examples
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
-from shoestring.tasks.examples import Cells, Example, Fields, Row
+from shoestring.tasks.examples import Cells, Example, Fields, Row, keep_found
 from shoestring.tasks.verbatim import as_written
 from shoestring.utils.units import counted
 
@@ -263,7 +263,7 @@ def usable(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Exam
             f"Skipped {counted(len(places), 'row')} without text or label, "
             f"the first at {places[0]}."
         )
-    return [*filter(None, examples)]
+    return keep_found(rows, examples)
 
 
 def _single(cell: Any, place: str, target: Target | None) -> Any:

@@ -1,6 +1,7 @@
 """A user's own module, loss function and batches, in the shape that the loop expects."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
 from shoestring.models.train_module import TrainModule
-from shoestring.protocols import MicroBatches, Term
+from shoestring.protocols import PARTS, MicroBatches, Part, Term
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Any]]
 
@@ -91,10 +92,12 @@ class RepeatedBatches:
         )
 
 
-def sized_batches(batches: Iterable[Any], limit: int | None) -> Iterator[tuple[Any, int]]:
+def sized_batches(
+    batches: Iterable[Any], limit: int | None, part: Part = "all"
+) -> Iterator[tuple[Any, int]]:
     """Whole batches with their sizes, until `limit` examples are reached."""
     seen = 0
-    for batch in batches:
+    for batch in islice(batches, PARTS[part].start, None, PARTS[part].step):
         yield batch, _rows(batch)
         seen += _rows(batch)
         if limit and seen >= limit:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from shoestring.distributed.device import Hardware
@@ -14,27 +15,44 @@ from shoestring.errors import ShoestringError
 from shoestring.events import UpdatePlan
 from shoestring.models.base import Model
 from shoestring.models.train_module import eval_mode
-from shoestring.protocols import FromSource, Validation
+from shoestring.protocols import PARTS, FromSource, Part, Validation
 from shoestring.settings.architecture import Architecture
+from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, task_spec
 from shoestring.tasks.examples import Cells, Encoded, Example, LengthGroupedSampler, TaskData
+from shoestring.tasks.splitting import split_into_folds
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import report_unknown
+from shoestring.utils.console import muting_log
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
 
 class FinetuneDataModule:
+    """The examples as ids. Under cross-validation it trains on them all, and has `folds`."""
+
     def __init__(
         self, data: TaskData, tokenizer: Tokenizer, config: Architecture, settings: Settings
     ) -> None:
-        self.tokenizer, self._data, self._config, self._settings = tokenizer, data, config, settings
+        self.tokenizer, self._config, self._settings = tokenizer, config, settings
         self._spec = task_spec(settings.task.name)
+        self._data = data = data.as_learnt(settings.task.folds if data.train else 1)
         self._train = self._encode(data.train, "training")
         self._valid = {name: self._encode(part, "validation") for name, part in data.valid.items()}
         self._limit: int | None = None  # of the latest evaluation
+        self._part: Part = "all"
+
+    def folds(self) -> list["FinetuneDataModule"]:
+        """Return a module for each fold, which holds that fold out."""
+        settings, modules = updated(self._settings, {"task.folds": 1}), []
+        for data in split_into_folds(self._data, self._settings.task.folds):
+            with muting_log():  # it has all been said of the same rows
+                module = FinetuneDataModule(data, self.tokenizer, self._config, settings)
+            module._limit = settings.eval.max_examples
+            modules.append(module)
+        return modules
 
     def _encode(self, examples: Sequence[Example], split: str) -> list[Encoded]:
         texts = [text for example in examples for text in example[:2] if text]
@@ -48,6 +66,11 @@ class FinetuneDataModule:
                 limits += f" and task.max_answer={self._settings.task.max_answer}"
             log.warning(f"Cut short to {limits}: {counted(cut, f'{split} example')}.")
         return encoded
+
+    @property
+    def lengths(self) -> list[int]:
+        """The tokens in each training row."""
+        return [len(example.ids) for example in self._train]
 
     @property
     def longest(self) -> int:
@@ -67,19 +90,25 @@ class FinetuneDataModule:
     def examples(self, settings: Settings) -> LengthGroupedSampler:
         return LengthGroupedSampler(self._train, settings.batch.size, settings.seed)
 
-    def validation(self, module: FinetuneTask) -> Validation:
-        def batches(limit: int | None) -> Iterator[tuple[Any, int]]:
-            self._limit = limit
+    def validation(self, module: FinetuneTask) -> Validation | None:
+        def batches(limit: int | None, part: Part = "all") -> Iterator[tuple[Any, int]]:
+            self._limit, self._part = limit, part
             return self._batches(module)
 
-        return batches
+        return batches if self._valid else None
 
     def _chosen(self) -> Iterator[tuple[str, list[int]]]:
         """The places in each source that the latest evaluation drew on, evenly spread."""
-        total = sum(map(len, self._valid.values()))
-        for name, part in self._valid.items():
-            count = math.ceil(len(part) * min(1, (self._limit or total) / total))
-            yield name, [number * len(part) // count for number in range(count)]
+        sources = {name: self._places_in_part(name) for name in self._valid}
+        total = max(1, sum(map(len, sources.values())))
+        for name, places in sources.items():
+            count = math.ceil(len(places) * min(1, (self._limit or total) / total))
+            yield name, [places[number * len(places) // count] for number in range(count)]
+
+    def _places_in_part(self, source: str) -> list[int]:
+        """A half is drawn at random, since a file's labels may alternate."""
+        order = np.random.default_rng(0).permutation(len(self._valid[source]))
+        return sorted(order[PARTS[self._part]].tolist())
 
     def _batches(self, module: FinetuneTask) -> Iterator[tuple[Any, int]]:
         for name, chosen in self._chosen():
@@ -139,8 +168,13 @@ class FinetuneDataModule:
     def predict(
         self, module: FinetuneTask, examples: Sequence[Example], hardware: Hardware
     ) -> list[Cells]:
+        encoded = self._encode(examples, "unlabelled")
         found: dict[int, Cells] = {}
         with eval_mode(module):
-            for batch, places in module.by_length(self._encode(examples, "unlabelled")):
+            for batch, places in module.by_length(encoded):
                 found.update(zip(places, module.predictions(hardware.move(batch)), strict=True))
-        return [found[place] for place in range(len(examples))]
+        rows = [found[place] for place in range(len(examples))]
+        if any(example.is_cut for example in encoded):
+            for row, example in zip(rows, encoded, strict=True):
+                row["cut"] = row.get("cut") or example.is_cut
+        return rows

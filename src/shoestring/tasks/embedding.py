@@ -24,9 +24,19 @@ from shoestring.settings.schema import Settings
 from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
 from shoestring.tasks.baselines import held_out, scored
 from shoestring.tasks.columns import NUMBER, Columns, find_fields, header_names, to_examples
-from shoestring.tasks.examples import Cells, Encoded, Example, Fields, Row, TaskData, frame
+from shoestring.tasks.examples import (
+    Cells,
+    Encoded,
+    Example,
+    Fields,
+    Row,
+    TaskData,
+    frame,
+    keep_found,
+)
 from shoestring.tasks.metrics import number_metrics
-from shoestring.tasks.rows import held_apart, read_held_out, read_splits, reader
+from shoestring.tasks.rows import read_held_out, read_splits, reader
+from shoestring.tasks.splitting import held_apart
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
 
@@ -236,7 +246,7 @@ def _load(settings: Settings, _: Tokenizer) -> TaskData:
         )
     train, valid, test = read_splits(settings, reader(settings, _headers(settings, ())))
     fields = _fields(train, settings, TaskCard())
-    train, valid = held_apart(train, valid, fields, settings)
+    train, valid = held_apart(train, valid, fields, settings, by_either_text=not fields.label)
     data = TaskData(fields, _pairs(train, fields), {"dev": _pairs(valid, fields)})
     if fields.label and len({example.target for example in data.train}) < 2:
         raise InputError(
@@ -300,7 +310,7 @@ def _pairs(rows: Sequence[Row], fields: Fields) -> list[Example]:
     if lacking:
         rows_skipped = counted(len(lacking), "row")
         log.warning(f"Skipped {rows_skipped} without {needed}, the first at {lacking[0]}.")
-    return [each for each in found if each and each.pair]
+    return [each for each in keep_found(rows, found) if each.pair]
 
 
 EMBED = TaskSpec(

@@ -21,7 +21,8 @@ from shoestring.tasks.columns import (
     usable,
 )
 from shoestring.tasks.examples import Example, Fields, Row, TaskData
-from shoestring.tasks.rows import held_apart, read_splits, reader
+from shoestring.tasks.rows import read_splits, reader
+from shoestring.tasks.splitting import held_apart
 from shoestring.tasks.tabular import (
     fields_as_trained,
     in_order,

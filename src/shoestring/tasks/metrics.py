@@ -1,13 +1,13 @@
 """The figures that tasks and their baselines share, and their standard errors."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from shoestring.events import Scores
+from shoestring.events import Scores, ScoresJSON
 
 _RESAMPLES = 200  # which leaves a standard error uncertain by 5% of itself
 
@@ -87,3 +87,24 @@ def with_standard_error(summarise: Callable[[Scores], Scores], metric: str, raw:
     else:
         return scores
     return replace(scores, metrics=scores.metrics | {"standard_error": error})
+
+
+def average_folds(folds: Sequence[ScoresJSON]) -> ScoresJSON:
+    """Return the mean scores of folds, weighted by their rows, with the mean's standard error."""
+    if len(folds) == 1:
+        return folds[0]
+    rows = np.array([fold["examples"] for fold in folds])
+    weights = rows / rows.sum()
+    mean: ScoresJSON = {"examples": int(rows.sum())}
+    for name in folds[0]:
+        values = [fold.get(name) for fold in folds]
+        if name == "examples" or None in values:
+            continue
+        if name == "confusion":
+            counts = np.sum([fold[name]["counts"] for fold in folds], axis=0)
+            mean[name] = folds[0][name] | {"counts": counts.tolist()}
+        elif name == "standard_error":
+            mean[name] = math.hypot(*(weights * np.array(values)))
+        else:
+            mean[name] = float(weights @ np.array(values))
+    return mean

@@ -1,9 +1,8 @@
 """The rows of labelled data, and the split that each belongs to."""
 
-import hashlib
 import logging
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -14,16 +13,15 @@ from shoestring.data.reading.selection import Split, by_split, is_worth_opening,
 from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
-from shoestring.tasks.columns import CLASS, Columns, label_of
-from shoestring.tasks.examples import Fields, Row
+from shoestring.tasks.columns import label_of
+from shoestring.tasks.examples import Row
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-TRAIN, DEV, TEST = "train(?:ing)?", "(?:dev|val|valid|validation)", "test"
-_LEAST_TO_SHARE = 4  # rows of a class, from which one is always held out
+_BASIC_SPLITS = ("train(?:ing)?", "(?:dev|val|valid|validation)", "test")
 
-Read = Callable[[Iterable[Path]], list[Row]]
+Read = Callable[..., list[Row]]  # takes files, and any further options of a `Reading`
 
 
 class Splits(NamedTuple):
@@ -36,16 +34,16 @@ def reader(settings: Settings, columns: tuple[str, ...], **options: Any) -> Read
     """`columns` are names that mark a header, and `options` those of a `Reading`."""
     options.setdefault("class_names", settings.data.discovery == "full")
 
-    def read(files: Iterable[Path]) -> list[Row]:
-        reading = Reading(settings.data, wants_rows=True, columns=columns, **options)
+    def read(files: Iterable[Path], **more: Any) -> list[Row]:
+        reading = Reading(settings.data, wants_rows=True, columns=columns, **options | more)
         return [*stream_rows([*files], reading)]
 
     return read
 
 
-def stream_rows(files: Sequence[Path], reading: Reading, must_match: bool = False) -> Iterator[Row]:
-    """Each line of plain text is a row. If results `must_match` them in order, none is skipped."""
-    count, is_one_of_many = 0, len(files) > 2 and not must_match
+def stream_rows(files: Sequence[Path], reading: Reading) -> Iterator[Row]:
+    """Yield the rows of the files, in order. Each line of plain text is a row."""
+    count, is_one_of_many = 0, len(files) > 2 and not reading.must_match
     for file in files:
         before = count
         with reading.skipping(UnreadableError if is_one_of_many else ()):
@@ -54,9 +52,6 @@ def stream_rows(files: Sequence[Path], reading: Reading, must_match: bool = Fals
                 yield row
             if count == before:
                 raise UnreadableError(f"{file} has no rows. Fill it, or leave it out.")
-        if must_match and reading.dropped["broken"]:
-            _, [place, *_] = next(note for key, note in reading.notes.items() if "broken" in key)
-            raise InputError(f"{place}. Repair it, or results and rows would not match in order.")
     if files and not count:
         raise InputError(f"There are no rows. {' '.join(reading.notices())}")
     if files:
@@ -79,30 +74,61 @@ def read_splits(settings: Settings, read: Read, read_test: Read | None = None) -
     }
     if not files:
         raise InputError("--valid takes in all of --data. Name other files.")
-    groups = by_split(files)
+    groups = by_split(files, settings.data.rules)
     if not (groups["train"] or groups[None]) and Path(settings.corpus[0]).is_file():
         log.warning(f"Training on {listed(files)}, although it is named as held-out data.")
         groups = by_split(dict.fromkeys(files, ""))
     train = _training(groups, settings.corpus[0])
-    inside = _in_archives(read(train), train)
+    inside = _in_archives(read(train), train, settings.data.rules)
     if given and (unused := groups["valid"] or _sources(inside.valid)):
         log.info(f"--valid takes the place of {listed(unused)}.")
     valid = read(given) if given else read(groups["valid"]) + inside.valid
-    if test := (read_test or read)(groups["test"]) + inside.test:
+    read_test = read_test or read
+    if settings.data.rules == 1:
+        test = read_test(groups["test"]) + inside.test
+    else:  # its predictions are numbered, so no row may be passed over
+        members = tuple(_sources(inside.test))
+        archives = [file for file in train if any(m.startswith(f"{file}/") for m in members)]
+        test = read_test(groups["test"], must_match=True)
+        test += read_test(archives, must_match=True, only=members)
+    if test:
         log.info(f"Kept out of training, as the test split: {listed(_sources(test))}.")
     return Splits(inside.train, valid, test)
 
 
 def read_held_out(settings: Settings, read: Read) -> list[Row]:
-    """To score: of a folder or an archive with splits, the validation or else the test split."""
-    groups = by_split(files := find_files(settings.corpus))
-    has_splits = len(settings.corpus) == 1 and groups["train"]
-    rows = read(chosen := (has_splits and (groups["valid"] or groups["test"])) or [*files])
-    inside = _in_archives(rows, chosen, to_train=False)
-    found = inside.valid or inside.test or rows
-    if len(found) < len(rows) or len(chosen) < len(files):
+    """Read the rows to score. Where there are splits, that is the test split if it has labels."""
+    files = find_files(settings.corpus)
+    groups = by_split(files)
+    if len(settings.corpus) == 1 and groups["train"] and (groups["valid"] or groups["test"]):
+        found = _prefer_test(read(groups["valid"]), read(groups["test"]))
+        log.info(f"Scoring {listed(_sources(found))}.")
+        return found
+    rows = read(files)
+    inside = _in_archives(rows, [*files], settings.data.rules, to_train=False)
+    found = _prefer_test(inside.valid, inside.test) or rows
+    if len(found) < len(rows):
         log.info(f"Scoring {listed(_sources(found))}.")
     return found
+
+
+def _prefer_test(valid: list[Row], test: list[Row]) -> list[Row]:
+    """Return the test split, unless its labels are absent, empty or all alike."""
+    if not valid or not test:
+        return valid or test
+    if _varying_columns(valid) <= _varying_columns(test):
+        return test
+    log.info("The test split lacks some of the validation split's columns, such as its labels.")
+    return valid
+
+
+def _varying_columns(rows: list[Row]) -> set[str]:
+    names = {name for _, cells in rows for name in cells}
+    return {
+        name.casefold()
+        for name in names
+        if len({label_of(cells.get(name)) for _, cells in rows}) > 1
+    }
 
 
 def _training(groups: dict[Split | None, list[Any]], name: object) -> list[Any]:
@@ -113,7 +139,9 @@ def _training(groups: dict[Split | None, list[Any]], name: object) -> list[Any]:
     return chosen
 
 
-def _in_archives(rows: list[Row], files: Sequence[Path], to_train: bool = True) -> Splits:
+def _in_archives(
+    rows: list[Row], files: Sequence[Path], rules: int, to_train: bool = True
+) -> Splits:
     paths, splits = {*map(str, files)}, Splits([], [], [])
     members = {
         source: source.removeprefix(f"{file}/")
@@ -122,7 +150,7 @@ def _in_archives(rows: list[Row], files: Sequence[Path], to_train: bool = True) 
         for file in files
         if source.startswith(f"{file}/")
     }
-    groups = by_split(members)
+    groups = by_split(members, rules)
     train = _training(groups, files[0]) if members and to_train else []
     sides = enumerate(([*paths, *train], groups["valid"], groups["test"]))
     side_of = {source: side for side, sources in sides for source in sources}
@@ -134,12 +162,12 @@ def _in_archives(rows: list[Row], files: Sequence[Path], to_train: bool = True) 
 
 def _as_released(settings: Settings, spared: set[Path]) -> list[list[Path]]:
     folder = Path(settings.corpus[0]).expanduser()
-    if len(settings.corpus) == 1 and folder.is_dir() and split_files(folder, TRAIN):
-        return [split_files(folder, split) for split in (TRAIN, DEV, TEST)]
+    if len(settings.corpus) == 1 and folder.is_dir() and _split_files(folder, _BASIC_SPLITS[0]):
+        return [_split_files(folder, split) for split in _BASIC_SPLITS]
     return [[f for f in find_files(settings.corpus, "basic") if f.resolve() not in spared], [], []]
 
 
-def split_files(folder: Path, split: str) -> list[Path]:
+def _split_files(folder: Path, split: str) -> list[Path]:
     """Those named after a split, such as dev.csv, DEV-00.parquet or dev/part.jsonl."""
     found = []
     for path in sorted(folder.iterdir()):
@@ -176,68 +204,3 @@ def by_class_folder(rows: list[Row]) -> list[Row]:
         for source, folder in folders.items()
         if folder not in outer
     ]
-
-
-def held_apart(
-    train: list[Row], valid: list[Row], fields: Fields, settings: Settings, by_class: bool = False
-) -> tuple[list[Row], list[Row]]:
-    """Training and held-out rows. Without `valid`, they are drawn from `train`."""
-    if not valid:
-        return _split(train, fields, settings, by_class and settings.task.stratify)
-    column = settings.task.group_field
-    if column and (shared := set(_groups(train, column)) & set(_groups(valid, column))):
-        log.warning(
-            f"{len(shared):,} values of '{column}' are on both sides, which flatters scores."
-        )
-    return train, valid
-
-
-def _split(
-    rows: list[Row], fields: Fields, settings: Settings, by_class: bool
-) -> tuple[list[Row], list[Row]]:
-    """By group, or else by text so that copies stay together. No seed or row order changes it."""
-    group, share = settings.task.group_field, settings.task.holdout
-    columns = [group] if group else filter(None, fields[:2])
-    groups = [*map("\n".join, zip(*(_groups(rows, column) for column in columns), strict=True))]
-    sizes = Counter(groups)
-    if len(sizes) < 2:
-        raise InputError(
-            f"{_source(rows[0])} has one {'group' if group else 'text'} only, so none can be held "
-            "out. Add rows, or name --valid."
-        )
-    order = sorted(sizes, key=lambda name: hashlib.sha256(name.encode()).digest())
-    held: set[str] = set()
-    for names in _strata(order, groups, _groups(rows, str(fields.label))) if by_class else ():
-        count = sum(map(sizes.__getitem__, names))
-        held |= _first(names, sizes, max(round(share * count), count >= _LEAST_TO_SHARE))
-    held = held or _first(order, sizes, share * len(rows))
-    if (size := sum(map(sizes.__getitem__, held))) > max(3, 3 * share * len(rows)):
-        log.warning(f"Holding out {size / len(rows):.0%} of the rows, to keep large groups whole.")
-    sides = [name in held for name in groups]
-    train, valid = ([r for r, s in zip(rows, sides, strict=True) if s == side] for side in (0, 1))
-    return train, valid
-
-
-def _strata(order: list[str], groups: list[str], labels: list[str]) -> Iterable[list[str]]:
-    """The groups of each class. A mixed one counts for its rarest."""
-    counts, strata = Counter(labels), defaultdict[str, list[str]](list)
-    pairs = sorted(zip(groups, labels, strict=True), key=lambda x: (counts[x[1]], x[1]))
-    label_for = dict(pairs[::-1])
-    for name in order:
-        strata[label_for[name]].append(name)
-    return [names for label, names in strata.items() if label not in CLASS.missing]
-
-
-def _first(names: list[str], sizes: Counter[str], rows: float) -> set[str]:
-    """As many groups as hold that many rows, but never all."""
-    chosen = set()
-    for name in names[:-1]:
-        if rows > 0:
-            chosen.add(name)
-            rows -= sizes[name]
-    return chosen
-
-
-def _groups(rows: list[Row], column: str) -> list[str]:
-    column = Columns(rows).named(column, "task.group_field")
-    return [label_of(row.get(column)).casefold() for _, row in rows]

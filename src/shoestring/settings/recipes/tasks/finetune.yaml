@@ -4,6 +4,5 @@ compile: false
 optimizer: {name: adamw, beta2: 0.98, epsilon: 1e-6, clip: null}
 schedule: {name: cosine, warmup: 0.1}
 eval: {batch: 16, interim_examples: 512}
-checkpoint: {export_best: true}
 recovery: {spike: null}
 model: {dropout: 0.1}

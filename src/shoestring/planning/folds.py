@@ -1,0 +1,101 @@
+"""Whether a budget pays for cross-validation, and how it is shared among the fits."""
+
+import logging
+import math
+from dataclasses import replace
+
+from shoestring.budget.flops import row_flops
+from shoestring.distributed.device import Hardware
+from shoestring.errors import InputError
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.request import Request
+from shoestring.settings.schema import Settings
+from shoestring.tasks.base import task_spec
+from shoestring.tasks.examples import TaskData
+from shoestring.tasks.splitting import count_groups
+from shoestring.utils.units import Amount, counted
+
+log = logging.getLogger(__name__)
+
+_FEW_LABELS = 1000  # from here, a tenth of the rows is a fair sample and a small loss
+_FOLDS = (5, 3)  # the first that the budget pays for
+_LEAST_GROUPS = 4  # in a fold
+_LEAST_EPOCHS, _LEAST_UPDATES = 5, 60  # of a fit whose head starts at random
+_PROBE_EPOCHS = 2  # of a fit that starts as a linear probe
+_MOST_FLOPS_IN_EPOCHS = 5e12  # of all fits, under a budget in epochs: a minute on a laptop
+_SHARE_OF_PEAK, _SECONDS_PER_UPDATE = 0.2, 0.01  # a rough speed of fine-tuning
+
+
+def choose_folds(
+    request: Request,
+    settings: Settings,
+    data: TaskData,
+    config: Architecture,
+    lengths: list[int],
+    hardware: Hardware,
+) -> int:
+    """Return the folds to cross-validate in, or 1. `lengths` are those of the training rows."""
+    groups, rows = count_groups(data), len(data.labelled)
+    if "task.folds" in request.given or "task.folds" in request.fixed:
+        _require_groups(settings.task.folds, groups)
+        return settings.task.folds
+    writes_text = task_spec(settings.task.name).module.head == "text"
+    is_ruled_out = settings.max_steps or "task.holdout" in request.given or writes_text
+    if is_ruled_out or not settings.eval.enabled or rows > _FEW_LABELS:
+        return 1
+    choices = [folds for folds in _FOLDS if groups >= folds * _LEAST_GROUPS]
+    for folds in choices:
+        if _is_affordable(folds, settings, config, lengths, hardware):
+            return folds
+    if choices:
+        held_out = counted(rows - len(data.train), "held-out row")
+        log.info(f"The budget is too small to cross-validate, so the score rests on {held_out}.")
+    return 1
+
+
+def _require_groups(folds: int, groups: int) -> None:
+    if folds > 1 and not groups:
+        raise InputError(
+            "Setting task.folds is for a table of labels without a validation split. Leave it out."
+        )
+    if folds > max(1, groups):
+        raise InputError(f"Setting task.folds: the rows make only {groups} groups. Lower it.")
+
+
+def _is_affordable(
+    folds: int, settings: Settings, config: Architecture, lengths: list[int], hardware: Hardware
+) -> bool:
+    """Tell whether each fit would be long enough to learn. All cost `folds` full ones."""
+    budget = settings.required_budget()
+    updates = len(lengths) / settings.batch.size
+    flops = sum(row_flops(config, length, length) for length in lengths)
+    if budget.unit == "epochs":
+        return folds * budget.size * flops <= _MOST_FLOPS_IN_EPOCHS
+    epoch_cost = {"steps": updates, "tokens": sum(lengths), "flops": flops}
+    if budget.unit == "seconds":
+        speed = _SHARE_OF_PEAK * hardware.peak_flops()
+        epoch_cost["seconds"] = flops / speed + _SECONDS_PER_UPDATE * updates
+    epochs = max(_LEAST_EPOCHS, _LEAST_UPDATES / updates)
+    if settings.task.probe:
+        epochs = _PROBE_EPOCHS
+    return folds * epochs * epoch_cost[budget.unit] <= budget.size
+
+
+def fold_budget(budget: Amount, folds: int) -> Amount:
+    """Return one fold's share, by the rows that it learns. Epochs are those of every fit."""
+    if budget.unit == "epochs":
+        return budget
+    return _resize(budget, budget.size * (folds - 1) / folds**2)
+
+
+def final_budget(budget: Amount, folds: int, spent: float) -> Amount:
+    """Return what the folds have left for the fit on all rows, but half its share at least."""
+    if budget.unit == "epochs":
+        return budget
+    return _resize(budget, max(budget.size - spent, budget.size / folds / 2))
+
+
+def _resize(budget: Amount, size: float) -> Amount:
+    if budget.unit == "steps":
+        size = max(1, math.floor(size))
+    return replace(budget, size=size, text=f"{size:.10g}{budget.unit}")

@@ -1,0 +1,100 @@
+"""Cross-validating a fine-tuning run: on the clock, and before it learns from every row."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+
+from shoestring.checkpoint.run_folder import VERSION, RunFolder
+from shoestring.events import Evaluated, Finished, ScoresJSON, Started, Updated, Usage
+from shoestring.planning.folds import fold_budget
+from shoestring.protocols import Observer
+from shoestring.runs.setup import RunContext, resume_or_load, set_up_run
+from shoestring.settings.keys import updated
+from shoestring.tasks.data_module import FinetuneDataModule
+from shoestring.tasks.metrics import average_folds
+from shoestring.utils.files import read_json, remove, write_json
+from shoestring.utils.signals import Control
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """The folds that have been scored, and what they cost together."""
+
+    scores: tuple[ScoresJSON | None, ...] = ()
+    usage: Usage = field(default_factory=Usage)
+    elapsed: float = 0.0  # seconds of this command, on the clock and off it
+
+    def mean(self) -> ScoresJSON | None:
+        """Return the score over all folds, or None if one of them has none."""
+        scored = [scores for scores in self.scores if scores]
+        if len(scored) < len(self.scores):
+            log.warning("A fold diverged or could not be scored, so the run has no score.")
+            return None
+        return average_folds(scored)
+
+
+def _fold_contexts(context: RunContext) -> list[RunContext]:
+    """Return what each fold is built from. None of its held-out rows may steer it."""
+    folder, settings, data_module, hardware = context
+    assert isinstance(data_module, FinetuneDataModule)
+    budget = fold_budget(settings.required_budget(), settings.task.folds)
+    settings = updated(settings, {"eval.every": None}).model_copy(update={"budget": budget})
+    return [
+        RunContext(folder.for_fold(number), settings, fold, hardware)
+        for number, fold in enumerate(data_module.folds(), 1)
+    ]
+
+
+def cross_validate(
+    context: RunContext, control: Control, observers: Sequence[Observer]
+) -> CrossValidation:
+    """Train and score the folds that are left, until a stop is requested."""
+    done, group = CrossValidation(), context.hardware.group
+    start = time.perf_counter()
+    for fold in _fold_contexts(context):
+        if not group.on_main(fold.folder.summary.exists):
+            _train_fold(fold, control, observers, done)
+        if not group.on_main(fold.folder.summary.exists):
+            control.request_stop()  # the loop has cleared it, and the run must heed it too
+            break
+        stored = group.on_main(partial(read_json, fold.folder.summary, VERSION))
+        done = CrossValidation(
+            (*done.scores, stored["valid"]), done.usage + Usage(**stored["usage"])
+        )
+    return replace(done, elapsed=time.perf_counter() - start)
+
+
+def _train_fold(
+    fold: RunContext, control: Control, observers: Sequence[Observer], before: CrossValidation
+) -> None:
+    """Write its summary, unless it is interrupted. Observers see it as a share of the whole run."""
+    folds, number = fold.settings.task.folds, len(before.scores)
+    log.info(f"Cross-validating: fold {number + 1} of {folds}.")
+    loop = set_up_run(fold, control)
+    valid = None
+    with closing(loop.recovery):
+        resume_or_load(fold, loop)
+        for event in loop:
+            if isinstance(event, Started | Updated | Finished):
+                progress = (number + event.progress) * (folds - 1) / folds**2
+                for observer in observers:
+                    observer(replace(event, progress=progress, usage=before.usage + event.usage))
+            if isinstance(event, Evaluated):
+                valid = event.scores.as_json()
+    assert isinstance(event, Finished)
+    if event.status == "interrupted":
+        return
+    if event.status != "finished":
+        valid = None
+    loop.group.on_main(partial(_record_fold, fold.folder, valid, loop.clock.usage))
+
+
+def _record_fold(folder: RunFolder, valid: ScoresJSON | None, usage: Usage) -> None:
+    folder.summary.parent.mkdir(parents=True, exist_ok=True)
+    write_json(folder.summary, {"version": VERSION, "valid": valid, "usage": asdict(usage)})
+    remove(folder.checkpoints)
