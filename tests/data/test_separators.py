@@ -63,10 +63,10 @@ def test_lines_train_the_same_embedder_as_rows():
     ]
     assert runs[0].summary["weights_sha256"] == runs[1].summary["weights_sha256"]
     shoestring.prepare("texts.txt", "joined", settings={"data.vocab_size": 512})
-    with pytest.raises(InputError, match=r"data\.separator=auto"):
+    with pytest.raises(InputError, match="--recipe embedder"):
         train_tiny("joined", "2steps", settings=embedder)
     shoestring.prepare(
-        "texts.txt", "apart", settings={"data.vocab_size": 512, "data.separator": "auto"}
+        "texts.txt", "apart", settings={"data.vocab_size": 512, "recipe": "embedder"}
     )
     run = train_tiny("apart", "2steps", settings=embedder)
     assert run.summary["weights_sha256"] == runs[0].summary["weights_sha256"]

@@ -10,7 +10,7 @@ from typing import Protocol
 from shoestring.data.cache import cached, entry
 from shoestring.data.overlap import remove_seen_tokens
 from shoestring.data.raw_corpus import RawCorpus, by_name
-from shoestring.data.reading.separators import AUTO, find_separator, keep_texts_apart
+from shoestring.data.reading.separators import DETECT, find_separator, keep_texts_apart
 from shoestring.data.reading.sources import SAMPLE
 from shoestring.data.sources import gather, locate, say_what_was_read
 from shoestring.data.token_store import Stream, TokenStore, is_token_store
@@ -84,10 +84,10 @@ class PreparedCorpus:
                 f"{store.folder} was prepared with another {changed[0]}. Leave the setting out, or "
                 "prepare the text again."
             )
-        if settings.data.separator == AUTO and self._has_joined_texts():
+        if settings.data.separator == DETECT and self._has_joined_texts():
             raise InputError(
                 f"{store.folder} holds many texts in one document, and this objective must tell "
-                "them apart. Prepare it again with --set data.separator=auto, or accept that with "
+                "them apart. Prepare it again with --recipe embedder, or accept that with "
                 "--set data.example=file."
             )
 

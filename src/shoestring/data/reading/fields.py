@@ -17,7 +17,7 @@ from shoestring.data.reading.context import (
     too_deep,
     too_long,
 )
-from shoestring.data.reading.separators import AUTO, find_separator, may_hold_texts
+from shoestring.data.reading.separators import DETECT, find_separator, may_hold_texts
 
 Document = str | list[int]  # text, or the ids of text that was tokenized already
 SAMPLE_ROWS, _SAMPLE_CHARACTERS = 100, 4_000_000
@@ -43,7 +43,7 @@ def in_prose(
 ) -> Iterator[Any]:
     """The documents of plain text, or a row for each line. A long file comes in `parts`."""
     separator = "\n" if reading.wants_rows else reading.settings.separator
-    if separator == AUTO:
+    if separator == DETECT:
         parts = iter(parts)
         first = next(parts, "")
         parts = chain([first], parts)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from shoestring.data.reading.kinds import kind_by_name, suffix_of
 from shoestring.settings.schema import DataSettings
 
-AUTO = "auto"  # as `data.separator`, it has each file's own found
+DETECT = "detect"  # as `data.separator`, it has each file's own found
 _MARKUP = ("md", "markdown", "mdx", "rst", "tex", "org", "adoc")
 _SAMPLE_LINES = 1000
 _FEWEST_LINES = 20
@@ -25,7 +25,7 @@ def keep_texts_apart(data: DataSettings) -> DataSettings:
     """Return settings that make a document of each text in a file, unless the user says how."""
     if data.separator or data.example == "file" or data.rules == 1:
         return data
-    return data.model_copy(update={"separator": AUTO})
+    return data.model_copy(update={"separator": DETECT})
 
 
 def may_hold_texts(name: str) -> bool:
