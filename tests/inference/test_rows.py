@@ -5,6 +5,7 @@ import io
 import json
 import random
 import shutil
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers as hf
-from support import ALICE, python, randomise, tiny_settings
+from support import ALICE, python, randomise, tiny_settings, write_rows
 
 import shoestring
 from shoestring.hub.folder import save_model
@@ -79,6 +80,7 @@ def expected(model):
     return results
 
 
+@pytest.mark.filterwarnings("error:.*merged_cells")
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_row_gets_its_own_result(model, expected, name, seed):
@@ -237,3 +239,25 @@ def test_a_folder_is_reported_in_a_few_lines(model, cli):
 def test_a_character_across_the_end_of_the_first_block_is_utf8(model, caplog):
     shoestring.embed(model, write("a.txt", "a" * (2**20 - 1) + "電影\n"))
     assert "encoding" not in caplog.text
+
+
+PEAKS = """
+import resource, sys, shoestring
+for name in ("short", "long"):
+    data = f"{name}.jsonl"
+    shoestring.embed(sys.argv[1], data)
+    shoestring.predict(sys.argv[1], data)
+    shoestring.finetune(sys.argv[1], "classify", data, "1steps", out=name, quiet=True)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems count memory otherwise")
+def test_the_part_of_a_text_that_is_cut_costs_only_its_reading(model):
+    rows = [{"text": f"Text {n} is here.", "label": ("no", "yes")[n % 2]} for n in range(12)]
+    for name, size in (("short", 10**6), ("long", 10**7)):
+        write_rows(f"{name}.jsonl", [*rows, {"text": (ALICE * 80)[:size], "label": "no"}])
+    done = python("-c", PEAKS, model)
+    assert done.returncode == 0, done.stderr
+    short, long = map(int, done.stdout.split())
+    assert long - short < 150_000  # kB, where tokenizing it all would take 2 GB
