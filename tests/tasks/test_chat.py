@@ -33,6 +33,7 @@ def as_row(*turns):
 
 
 ROWS = [as_row(("user", question), ("assistant", answer)) for question, answer in ANSWERS.items()]
+REWORDED = [as_row(("user", ask[:-1] + "!"), ("assistant", ANSWERS[ask])) for ask in ANSWERS]
 
 
 def format_of(template, tokenizer=TOKENIZER):
@@ -41,7 +42,7 @@ def format_of(template, tokenizer=TOKENIZER):
 
 
 def tune(base, rows, budget="1steps", settings=None, out="run"):
-    data, valid = write_rows("train.jsonl", rows), write_rows("valid.jsonl", ROWS)
+    data, valid = write_rows("train.jsonl", rows), write_rows("valid.jsonl", REWORDED)
     more = {"valid": valid, "settings": SMALL | (settings or {}), "out": out, "quiet": True}
     return shoestring.finetune(base, "chat", data, budget, **more)
 

@@ -16,15 +16,16 @@ from shoestring.tasks import messages_by_first_rules
 from shoestring.tasks.columns import Columns, list_of
 from shoestring.tasks.examples import Cells, Example, Fields, Inputs, Row, TaskData
 from shoestring.tasks.messages import (
-    ROLES,
     SYSTEMS,
     TOOLS,
     TURNS,
     NoQuestionError,
     UnusableError,
+    find_role,
     read_flag,
     read_messages,
     read_tools,
+    read_turn,
 )
 from shoestring.tasks.rows import read_held_out, read_splits, reader
 from shoestring.tasks.splitting import held_apart
@@ -75,30 +76,33 @@ def as_questions(rows: list[Row], settings: Settings) -> list[Row]:
         f"Taking the last turn of each of {counted(len(rows), 'conversation')} for the target, and "
         "those before it for the text. --task chat would learn every answer, and who says what."
     )
+    return [(place, _split_at_answer(cells, column, settings)) for place, cells in rows]
 
-    def split_by_first_rules(cells: Cells) -> Cells:
-        turns = [turn for turn in list_of(cells.get(column)) or () if isinstance(turn, dict)]
-        speaker = str(turns[-1].get("role") or turns[-1].get("from")).lower() if turns else ""
-        answer = [turns.pop()] if ROLES.get(speaker) == "assistant" else []
-        texts = ("" if not isinstance(x := joined(part), str) else x for part in (turns, answer))
-        return dict(zip(("input", "output"), texts, strict=True))
 
-    def split(cells: Cells) -> Cells:
-        """What is left empty here is skipped and counted later."""
-        try:
-            messages = read_messages(cells, Fields(column, None, None))
-        except UnusableError:
-            return {"input": "", "output": ""}
-        answer = ""
-        if messages[-1].role == "assistant":
-            last = messages.pop()
-            if last.is_taught and not _is_rejected(cells, Fields(column, None, None)):
-                answer = last.content
-        return {"input": "\n\n".join(message.content for message in messages), "output": answer}
-
+def _split_at_answer(row: Cells, column: str, settings: Settings) -> Cells:
+    """A row that is left without input or output here is skipped and counted later."""
+    turns = [turn for turn in list_of(row.get(column)) or () if isinstance(turn, dict)]
+    last = []
+    if turns and find_role(turns[-1]) == "assistant":
+        last = [turns.pop()]
+    cells = {"input": _join_turns(turns), "output": _join_turns(last)}
     if settings.data.rules == 1:
-        return [(place, split_by_first_rules(cells)) for place, cells in rows]
-    return [(place, split(cells)) for place, cells in rows]
+        return cells
+    try:
+        questions = [read_turn(turn) for turn in turns if find_role(turn) == "user"]
+        answers = [read_turn(turn) for turn in last]
+    except UnusableError:
+        return {"input": "", "output": ""}
+    if not all(question.content for question in questions):
+        cells["input"] = ""
+    if _is_rejected(row, Fields(column, None, None)):
+        answers = []
+    return cells | {"output": "".join(answer.content for answer in answers if answer.is_taught)}
+
+
+def _join_turns(turns: list[Cells]) -> str:
+    text = joined(turns)
+    return text if isinstance(text, str) else ""
 
 
 def _find_fields(rows: Sequence[Row], settings: Settings) -> Fields:

@@ -62,6 +62,11 @@ def read_tools(row: Cells) -> str | None:
     return text
 
 
+def find_role(turn: Cells) -> str | None:
+    """Return who speaks in a turn: the system, the user, the assistant, or None for any other."""
+    return ROLES.get(plain(_pick(turn, _SPEAKERS)))
+
+
 def read_flag(cell: Any) -> bool | None:
     """Return a cell as true or false, or None if it is neither."""
     return _FLAGS.get(plain(cell))
@@ -76,7 +81,7 @@ def _read_question(row: Cells, fields: Fields) -> list[Turn]:
     cell = row.get(fields.text)
     turns = list_of(cell)
     if turns and isinstance(turns[0], dict) and (plain(fields.text) in TURNS or _is_turn(turns[0])):
-        return [_read_turn(turn) for turn in turns]
+        return [read_turn(turn) for turn in turns]
 
     question, context = _read_prose(cell), _read_prose(row.get(fields.pair or ""))
     # Alpaca's `input` may be the whole question, but Dolly's `context` is only a passage.
@@ -103,14 +108,14 @@ def _read_history(cell: Any) -> list[Turn]:
             turns.append({"role": "assistant", "content": item[1]})
         else:
             turns.append(item)
-    return [_read_turn(turn) for turn in turns]
+    return [read_turn(turn) for turn in turns]
 
 
 def _read_answer(cell: Any) -> list[Turn]:
     """An answer may itself be a list of objects, so it holds turns only if one is a known turn."""
     turns = list_of(cell) or []
-    if any(_is_turn(turn) and plain(_pick(turn, _SPEAKERS)) in ROLES for turn in turns):
-        return [_read_turn(turn) for turn in turns]
+    if any(_is_turn(turn) and find_role(turn) for turn in turns):
+        return [read_turn(turn) for turn in turns]
     if answer := as_written(cell):
         return [Message("assistant", answer)]
     return []
@@ -124,11 +129,12 @@ def _pick(turn: Cells, keys: tuple[str, ...]) -> Any:
     return next((turn[key] for key in keys if turn.get(key) is not None), None)
 
 
-def _read_turn(turn: Any) -> Turn:
+def read_turn(turn: Any) -> Turn:
+    """Return one message with its further fields, and whether it is taught."""
     speaker = _pick(turn, _SPEAKERS) if isinstance(turn, dict) else None
     if speaker is None:
         raise UnusableError("with a turn that has no role")
-    if (role := ROLES.get(plain(speaker))) is None:
+    if (role := find_role(turn)) is None:
         raise UnusableError(f"with the unknown role '{str(speaker)[:30]}'")
     if turn.get("tool_calls") or turn.get("function_call"):
         raise UnusableError(_NOT_TEXT)
