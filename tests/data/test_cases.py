@@ -124,11 +124,12 @@ def test_classes_keep_their_names():
 
 
 @pytest.mark.parametrize("name", ["sp2", "archive.zip", "hub"])
-def test_a_test_split_is_never_trained_on(name, classifier):
+def test_a_test_split_is_never_trained_on(name, trained):
     data = load(f"test-split-trained-on/{name}")
     assert (len(data.labelled), len(data.tests["test"])) == (40, 20)
     assert len(prepared(CASES / "test-split-trained-on" / name)[1]) == 40
-    assert shoestring.evaluate(classifier, CASES / "test-split-trained-on" / name)["examples"] == 20
+    run = tune(trained, "classify", CASES / "test-split-trained-on" / name)
+    assert shoestring.evaluate(run, CASES / "test-split-trained-on" / name)["examples"] == 20
 
 
 def test_a_corpus_is_validated_on_its_own_split():

@@ -18,9 +18,9 @@ TEXTS = ("A fine and funny film.", "Dull jokes all the way.", "It is on at eight
 
 def loaded(header, cells, spec=MULTILABEL, **settings):
     rows = [f"{text},{cell}" for text, cell in zip(TEXTS, cells, strict=True)]
-    for name in ("a.csv", "b.csv"):
+    for name, lines in (("a.csv", rows), ("b.csv", [f"Well. {row}" for row in rows])):
         if not Path(name).exists():
-            Path(name).write_text("\n".join([f"text,{header}", *rows, ""]), "utf-8")
+            Path(name).write_text("\n".join([f"text,{header}", *lines, ""]), "utf-8")
     return spec.load(build({"corpus": "a.csv", "valid": "b.csv"} | settings), None)
 
 

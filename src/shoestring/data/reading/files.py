@@ -94,6 +94,8 @@ class _Reader:
     def _members(self, members: unpacking.Members, name: str, depth: int) -> Iterator[Any]:
         taken = []
         for inside, member in members:
+            if not self._reading.wants_member(f"{name}/{inside}"):
+                continue
             if is_wanted_member(inside, name, member.peek(), self._reading):
                 taken.append(inside)
                 with self._reading.skipping(UnreadableError):
