@@ -12,7 +12,8 @@ from support import ROOT, randomise
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.load_model import model_identity, open_model
+from shoestring.checkpoint.find_model import model_identity
+from shoestring.checkpoint.load_model import open_model
 
 IDS = torch.arange(40, 60)[None]
 CHAT = {"task.chat_template": "chatml", "device": "cpu", "eval.enabled": False}
@@ -86,6 +87,17 @@ def test_an_adapter_can_be_tuned_further_and_our_own_stands_for_its_model():
         "adapter", "chat", "chats.jsonl", budget="2steps", out="run", settings=settings, quiet=True
     )
     assert_computes("run/model/adapter", hf.AutoModelForCausalLM.from_pretrained(run.model))
+
+
+def test_an_adapter_can_be_planned_for_and_trained_on_text(corpus):
+    ours, base = (
+        shoestring.plan(corpus, "9steps", from_model=name, hardware="a100")
+        for name in ("adapter", "base")
+    )
+    assert (ours.parameters, ours.tokens) == (base.parameters, base.tokens)
+    settings = {"device": "cpu", "data.length": 16, "optimizer.lr": 0}
+    run = shoestring.train(corpus, "1steps", from_model="adapter", settings=settings, quiet=True)
+    assert_computes(str(run.folder), peft.PeftModel.from_pretrained(load_base(), "adapter"))
 
 
 def test_an_adapters_identity_includes_its_base():

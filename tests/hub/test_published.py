@@ -23,7 +23,8 @@ from tokenizers.processors import TemplateProcessing
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.load_model import model_identity, open_model, outline
+from shoestring.checkpoint.find_model import model_identity
+from shoestring.checkpoint.load_model import open_model, outline
 from shoestring.hub.folder import load_model, save_model
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.settings.keys import build

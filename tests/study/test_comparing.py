@@ -148,6 +148,7 @@ def test_variants_get_the_baselines_size_and_can_be_judged_by_a_task(corpus):
     )
     tuned = shoestring.train(out="c/runs/3steps/2-other/seed-0-tuned")
     assert summary["variants"][1]["mean"] == tuned.summary["valid"][summary["metric"]]
+    assert tuned.settings.task.folds == 1 and not [*Path("c").rglob("checkpoints")]
     assert (tuned.settings.model.design, tuned.settings.model.width) == ("crammed-bert", 24)
 
 

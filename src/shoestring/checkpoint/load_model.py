@@ -1,22 +1,25 @@
-"""Finding a trained model: in a run, in a transformers folder, or on the Hub."""
+"""Opening a trained model by its name, or as a run has it."""
 
-import hashlib
 import logging
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import torch
 
+from shoestring.checkpoint.find_model import (
+    find_adapted,
+    find_configuration,
+    find_model,
+    model_identity,
+    read_latest_weights,
+)
 from shoestring.checkpoint.run_folder import RunFolder
-from shoestring.checkpoint.store import Checkpoints
 from shoestring.devices import host_memory
 from shoestring.errors import InputError
-from shoestring.hub import adapter, contents
+from shoestring.hub import adapter
 from shoestring.hub.copy import SENTENCE_FILES
-from shoestring.hub.folder import load_model, read_architecture, read_config, writing
+from shoestring.hub.folder import load_model, read_architecture
 from shoestring.hub.formats.base import Weights
 from shoestring.hub.sentence import Pipeline, framing_of, read_pipeline
 from shoestring.hub.stock import load_stock, random_stock, stock_from_weights, untrusted
@@ -30,14 +33,10 @@ from shoestring.settings.architecture import Architecture, Init
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
-from shoestring.utils.download import at_revision, download, without_revision
-from shoestring.utils.files import NEW_FOLDER, file_sha256, fingerprint, read_json
+from shoestring.utils.download import without_revision
+from shoestring.utils.files import NEW_FOLDER
 
 log = logging.getLogger(__name__)
-
-_POOLING_FILES = [name for name in SENTENCE_FILES if name.endswith(".json")]
-_CONFIGS = ["config.json", adapter.CONFIG]
-_KINDS = "Name a run folder, a transformers folder or a model on the Hugging Face Hub."
 
 
 def open_model(
@@ -58,9 +57,9 @@ def open_language_model(name: str, asked: Settings) -> tuple[Model, Tokenizer]:
 
 def outline(name: str, asked: Settings | None) -> Architecture:
     """A model's sizes, without downloading or reading its weights."""
-    found = find_local(name, quiet=True) or _download(name, [*_CONFIGS, *_code(asked)])
+    found = find_configuration(name, _code(asked))
     if isinstance(found, Path) and adapter.is_adapter(found):
-        return outline(_find_adapted(found, name), asked)
+        return outline(find_adapted(found, name), asked)
     if isinstance(found, Path):
         return read_architecture(found, name, asked)
     config, is_training = found.read_architecture(), asked and asked.from_model
@@ -70,18 +69,6 @@ def outline(name: str, asked: Settings | None) -> Architecture:
             f"shoestring export {name} FOLDER."
         )
     return config
-
-
-def name_tokenizer(name: str) -> str:
-    """Return where a model's tokenizer is, which for an adapter may be with its base."""
-    found = find_local(name, quiet=True) or _download(name, [*_CONFIGS, "tokenizer.json"])
-    if isinstance(found, RunFolder):
-        return name
-    if (found / "tokenizer.json").is_file():
-        return str(found)
-    if adapter.is_adapter(found):
-        return name_tokenizer(_find_adapted(found, name))
-    return name
 
 
 def parameters_of(config: Architecture) -> int:
@@ -100,63 +87,6 @@ def _find_loadable(
             f"{host_memory() / 1e9:,.1f} GB. Choose a smaller model."
         )
     return find_model(name, quiet, extras, _code(asked))
-
-
-def find_model(
-    name: str, quiet: bool = False, extras: Sequence[str] = (), code: Sequence[str] = ()
-) -> Path | RunFolder:
-    """Return a whole and intact model, which is downloaded or merged if need be."""
-    found = find_local(name, quiet) or _fetch(name, extras, code)
-    if isinstance(found, RunFolder):
-        return found
-    if adapter.is_adapter(found):
-        if not quiet:
-            base = _find_adapted(found, name)
-            log.info(f"{name} is a LoRA adapter. Using it merged into {base}.")
-        return Path(_merge_adapter(found.resolve(), name, model_identity(name)).name, "merged")
-    _require_intact(found)
-    return found
-
-
-def _require_intact(folder: Path) -> None:
-    """Refuse a run's export if its weights are not those that the run's summary names."""
-    run = RunFolder(folder.resolve().parent)
-    if folder.resolve() != run.model or not (run.is_run() and run.summary.is_file()):
-        return
-    recorded = run.read_summary()["weights_sha256"]
-    weights = contents.weight_files(folder)[0]
-    if recorded and file_sha256(weights) != recorded:
-        raise InputError(
-            f"{weights} is damaged or changed: it does not match the hash in the run's summary. "
-            f"Restore it, or delete {folder} and repeat the command that trained it. To use "
-            "weights that you changed on purpose, move that folder out of the run."
-        )
-
-
-def _find_adapted(folder: Path, name: str) -> str:
-    """Return the name of an adapter's base, once it is known to be a whole model."""
-    base = adapter.name_base(folder, name)
-    try:
-        found = find_local(base, quiet=True) or _download(base, _CONFIGS)
-        if isinstance(found, RunFolder) or adapter.is_adapter(found):
-            raise InputError("That is another adapter, or a run that has not ended.")
-    except InputError as error:
-        raise InputError(
-            f"{name} is an adapter for {base}, as base_model_name_or_path in its "
-            f"{adapter.CONFIG} says. {error}"
-        ) from error
-    return base
-
-
-@cache
-def _merge_adapter(folder: Path, name: str, _identity: str) -> tempfile.TemporaryDirectory[str]:
-    """Merge once for each content, into a folder that is removed when the process ends."""
-    base = find_model(_find_adapted(folder, name), quiet=True, extras=SENTENCE_FILES)
-    assert isinstance(base, Path)
-    scratch = tempfile.TemporaryDirectory(prefix="shoestring-")
-    with writing(Path(scratch.name, "merged")) as fresh:
-        adapter.write_merged(fresh, folder, base, name)
-    return scratch
 
 
 def _code(asked: Settings | None) -> list[str]:
@@ -225,69 +155,10 @@ def open_sentence_encoder(name: str, asked: Settings) -> tuple[Model, Tokenizer,
     return model, tokenizer, pipeline
 
 
-def model_identity(name: str) -> str:
-    """Equal for the same weights, configuration and tokenizer, wherever they lie."""
-    found = find_local(name, quiet=True)
-    if found is None:
-        return at_revision(name, _download(name, _CONFIGS).name)
-    if isinstance(found, RunFolder):
-        weights = {
-            key: hashlib.sha256(w.flatten().view(torch.uint8).numpy().data).hexdigest()
-            for key, w in _latest_weights(found)[1].items()
-        }
-        record = found.read_record()
-        tokenizer = file_sha256(found.tokenizer), record.get("end_token")
-        return fingerprint(weights, record["architecture"], tokenizer)
-    if adapter.is_adapter(found):
-        hashes = {file.name: file_sha256(file) for file in adapter.list_files(found, name)}
-        return fingerprint(hashes, model_identity(_find_adapted(found, name)))
-    files = [*contents.weight_files(found), *contents.matching(found, contents.SETTINGS)]
-    return fingerprint(
-        {
-            file.relative_to(found).as_posix(): contents.without_paths(read_json(file))
-            if file.name.endswith("config.json")
-            else file_sha256(file)
-            for file in files
-        }
-    )
-
-
-def find_local(name: str, quiet: bool = False) -> Path | RunFolder | None:
-    """A transformers folder, an adapter, or a run whose newest model is in a checkpoint."""
-    path = Path(name).expanduser()
-    if (run := RunFolder(path)).is_run():
-        return run.model if run.has_ended() and run.model.exists() else run
-    if run.summary.is_file() and (tasks := run.read_summary().get("tasks")):
-        typical = [str(path / task["median_run"]) for task in tasks.values()]
-        if typical[1:]:
-            raise InputError(f"{name} holds a model for each task. Name one, such as {typical[0]}.")
-        if not quiet:
-            log.info(f"Using the median run, {typical[0]}.")
-        if found := find_local(typical[0], quiet):
-            return found
-        raise InputError(f"There is no model at {typical[0]}. {_KINDS}")
-    if adapter.is_adapter(path):
-        export = adapter.find_merged_export(path)
-        if export and not quiet:
-            log.info(f"{name} is a LoRA adapter. Using {export}, into which it is merged.")
-        return export or path
-    return path if (path / "config.json").is_file() else None
-
-
-def _fetch(name: str, extras: Sequence[str], code: Sequence[str]) -> Path:
-    """Download a model or an adapter from the Hub."""
-    small = _download(name, [*_CONFIGS, "*.safetensors.index.json"])
-    if adapter.is_adapter(small):
-        return _download(name, [adapter.WEIGHTS, *contents.SETTINGS])
-    read_config(small, name)
-    weights = [contents.WEIGHTS, contents.ORDER_WEIGHTS, *contents.weight_names(small), *code]
-    return _download(name, [*weights, *contents.SETTINGS, *(extras or _POOLING_FILES)])
-
-
 def latest_model(
     run: RunFolder, quiet: bool = False, asked: Settings | None = None
 ) -> tuple[Model, Tokenizer]:
-    step, weights = _latest_weights(run)
+    step, weights = read_latest_weights(run)
     if not quiet:
         log.info(f"Using the checkpoint of step {step:,}.")
     # Whoever wrote the folder does not get to decide that its code may run.
@@ -314,20 +185,3 @@ def require_same_base(run: RunFolder, name: str) -> None:
             f"The checkpoints in {run.path} belong to {name}, which has changed since the run "
             f"began. Restore it. {NEW_FOLDER}"
         )
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    folder = download(name, patterns, f"There is no model at {name}", _KINDS)
-    if not contents.matching(folder, _CONFIGS):
-        raise InputError(f"{name} on the Hub has no config.json. {_KINDS}")
-    return folder
-
-
-def _latest_weights(run: RunFolder) -> tuple[int, Weights]:
-    """The run may be training meanwhile."""
-    checkpoints = Checkpoints(run.checkpoints)
-    found = checkpoints.load_first(checkpoints.steps()[::-1], set_aside=False)
-    if found is None:
-        raise InputError(f"The run in {run.path} has no model or checkpoint yet. Let it train.")
-    step, state = found
-    return step, {key.removeprefix("model."): w for key, w in state["updater"]["weights"].items()}

@@ -46,7 +46,7 @@ def push(folder: Path, repository: str, public: bool) -> str:
             raise InputError(f"{repository} is public. Pass --public, or name another repository.")
         others = sorted({file.rfilename for file in before.siblings or []} - {*paths})
         stale = [name for name in others if _is_model_file(name)]
-        changes = [
+        changes: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, path) for name, path in paths.items()),
             *(CommitOperationDelete(name) for name in stale),
         ]

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from shoestring.checkpoint.load_model import find_local, find_model, hub_name, latest_model
+from shoestring.checkpoint.find_model import find_local, find_model
+from shoestring.checkpoint.load_model import hub_name, latest_model
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.hub.card import CARD, MODULE_CARD, copy_card, model_card, training_section_in

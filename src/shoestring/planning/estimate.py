@@ -8,7 +8,8 @@ from statistics import fmean
 
 from shoestring.budget.flops import block_weights
 from shoestring.budget.plans import sample_plans
-from shoestring.checkpoint.load_model import name_tokenizer, outline
+from shoestring.checkpoint.find_model import name_tokenizer
+from shoestring.checkpoint.load_model import outline
 from shoestring.data.corpus import open_corpus
 from shoestring.data.token_store import TokenStore, is_token_store
 from shoestring.devices import CUDA
@@ -35,6 +36,7 @@ from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import SMALLEST_VOCABULARY, TOKENIZER_KINDS, Settings
 from shoestring.tokenizer.load import open_tokenizer
+from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import format_count
 
 log = logging.getLogger(__name__)
@@ -97,13 +99,14 @@ def estimate(request: Request, count: int, card: Card, corpus_tokens: float | No
     """Nothing is timed or tokenized."""
     if request.settings.device != "auto":
         log.warning(f"Setting device={request.settings.device} has no effect with --hardware.")
-    source = None
+    source = tokenizer = None
     if name := request.settings.from_model:
         source = as_trained(outline(name, request.settings), request.settings)
-        request = fitted_to(request, source, open_tokenizer(name_tokenizer(name)))
+        tokenizer = open_tokenizer(name_tokenizer(name))
+        request = fitted_to(request, source, tokenizer)
     else:
         request = fresh(request)
-    request, corpus_tokens, about_text = _text(request, corpus_tokens)
+    request, corpus_tokens, about_text = _text(request, corpus_tokens, tokenizer)
     asked = request.settings.precision
     cluster = _Cluster(count, card, card.precision if asked == "auto" else asked)
     settings, resources = _sized(request, cluster, corpus_tokens)
@@ -144,15 +147,19 @@ def _sized(request: Request, cluster: _Cluster, corpus_tokens: float) -> tuple[S
     return settings, resources
 
 
-def _text(request: Request, tokens: float | None) -> tuple[Request, float, str]:
+def _text(
+    request: Request, tokens: float | None, tokenizer: Tokenizer | None
+) -> tuple[Request, float, str]:
     """With the vocabulary, if that is settled; the corpus's tokens; and how they are known."""
-    names, tokenizer = request.settings.corpus, request.settings.data.tokenizer
+    names, kind = request.settings.corpus, request.settings.data.tokenizer
     store = None
     if len(names) == 1 and is_token_store(folder := Path(names[0]).expanduser()):
         store = TokenStore(folder)
-    if store or tokenizer not in TOKENIZER_KINDS:
-        size = (store.tokenizer if store else open_tokenizer(tokenizer)).size
-        request = request.fixing({"data.vocab_size": max(size, SMALLEST_VOCABULARY)})
+        tokenizer = store.tokenizer
+    if tokenizer is None and kind not in TOKENIZER_KINDS:
+        tokenizer = open_tokenizer(kind)
+    if tokenizer:
+        request = request.fixing({"data.vocab_size": max(tokenizer.size, SMALLEST_VOCABULARY)})
     if tokens:
         unread = ", in place of the corpus's own" if names else ""
         return request, tokens, f"{format_count(tokens)} tokens of text, as given{unread}"
@@ -160,7 +167,7 @@ def _text(request: Request, tokens: float | None) -> tuple[Request, float, str]:
         return request, len(store.train.tokens), "the prepared corpus's tokens"
     if not names and request.settings.required_budget().unit != "epochs":
         return request, AMPLE_TOKENS, "text enough to read none twice"
-    text_bytes = open_corpus(request.settings).likely_bytes() if names else math.inf
+    text_bytes = open_corpus(request.settings, tokenizer).likely_bytes() if names else math.inf
     if not 0 < text_bytes < math.inf:
         raise InputError("The size of the text is unknown. Give it, as in --corpus-tokens 100B.")
     about = f"{BYTES_PER_TOKEN} bytes to a token, and a size of text guessed from the files' sizes"

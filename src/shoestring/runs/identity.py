@@ -6,7 +6,8 @@ from operator import attrgetter
 from pathlib import Path
 
 from shoestring.budget.prices import Prices
-from shoestring.checkpoint.load_model import model_identity, pin_base
+from shoestring.checkpoint.find_model import model_identity
+from shoestring.checkpoint.load_model import pin_base
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.settings.keys import Flat, as_flat, updated

@@ -44,6 +44,7 @@ RECORD_VERSION = 2
 RECORD = "comparison.json"
 _SEARCH = "search-"  # begins the name of a run that only scores a rate
 _OLD_RULES = {"data.rules": 1}  # of a comparison that was begun before there was that setting
+_ONE_SPLIT = {"task.folds": 1}  # or the cost of each model would decide how its rows are split
 _MOST_FURTHER = 5  # rates that a search may add
 
 
@@ -232,7 +233,8 @@ class Comparison:
                 else:
                     start |= LAST_WEIGHTS
                 folder = RunFolder(path.with_name(f"{path.name}-tuned"))
-                yield Job(f"{job.label}, fine-tuning", folder, self.question.tuning | start, 0)
+                settings = _ONE_SPLIT | self.question.tuning | start
+                yield Job(f"{job.label}, fine-tuning", folder, settings, 0)
 
     def _interleaved(self, rounds: int) -> Iterator[tuple[str, str, int]]:
         """Each round starts with another variant, so that a drift in speed favours none."""

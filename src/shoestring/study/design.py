@@ -4,7 +4,8 @@ import hashlib
 import math
 from operator import attrgetter
 
-from shoestring.checkpoint.load_model import hub_name, model_identity
+from shoestring.checkpoint.find_model import model_identity
+from shoestring.checkpoint.load_model import hub_name
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.inference.zero_shot import require_scorable
