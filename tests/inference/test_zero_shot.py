@@ -299,3 +299,10 @@ def test_questions_scored_as_plain_text_get_a_hint(trained, caplog, row, task):
     with suppress(InputError):  # where no column is clearly the text
         shoestring.evaluate(trained, write_rows("rows.jsonl", [row] * 3))
     assert re.findall(r"add --task (\w+)", caplog.text) == ([task] if task else [])
+
+
+def test_every_row_is_scored_unless_a_limit_is_set(trained):
+    pairs = [{"sentence_good": f"Alice had {n}", "sentence_bad": "had Alice"} for n in range(101)]
+    assert (
+        shoestring.evaluate(trained, write_rows("a.jsonl", pairs), task="blimp")["examples"] == 101
+    )
