@@ -47,8 +47,9 @@ def loaded(corpus, **settings):
 def test_a_treebank_is_read_by_its_file_names():
     Path("ud").mkdir()
     for split, copies in (("train", 3), ("dev", 2), ("test", 1)):
+        text = CONLLU.replace("#go", "#went") if split == "dev" else CONLLU
         Path(f"ud/xx_latest-ud-{split}.conllu.gz").write_bytes(
-            gzip.compress(CONLLU.encode() * copies)
+            gzip.compress(text.encode() * copies)
         )
         Path(f"ud/xx_latest-ud-{split}.txt").write_text("Don't #go\n", "utf-8")
     data = loaded("ud")
@@ -155,7 +156,9 @@ def test_a_design_without_the_class_is_refused(design):
 
 
 def test_baselines_score_the_held_out_words():
-    data = loaded(write_rows("a.jsonl", ROWS), valid=write_rows("b.jsonl", ROWS[:2]))
+    held = [ROWS[0] | {"tokens": ["Ada", "Byron", "left", "!"]}]
+    held.append(ROWS[1] | {"tokens": ["They", "saw", "Rome"]})
+    data = loaded(write_rows("a.jsonl", ROWS), valid=write_rows("b.jsonl", held))
     majority, linear = (TAG.baselines[name](data) for name in ("majority", "tfidf"))
     assert (majority["accuracy"], majority["f1"]) == (pytest.approx(4 / 7), 0)
     assert (linear["examples"], linear["f1"]) == (2, 1)
@@ -187,3 +190,9 @@ def test_lists_in_a_table_of_predictions_are_json_that_reads_back(tagger, cli):
     assert [{name: json.loads(cells[name]) for name in cells}] == shoestring.predict(tagger, data)
     as_truth = {"task.label_field": "prediction"}
     assert shoestring.evaluate(tagger, "tagged.csv", settings=as_truth)["accuracy"] == 1
+
+
+def test_a_table_with_a_word_in_each_row_is_refused():
+    rows = [{"tokens": f"word{number}", "tags": ("O", "B-PER")[number % 2]} for number in range(20)]
+    with pytest.raises(shoestring.InputError, match="every sentence has one word"):
+        loaded(write_rows("words.jsonl", rows))

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -104,7 +105,7 @@ def sampling_for(
         log.warning(f"These generation settings of the model are not applied: {keys}.{remedy}")
     from_model = {key: own[key] for key in ("top_k", "top_p") if key in own}
     asked = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    from_user = {key: value for key, value in asked.items() if value is not None}
+    from_user: dict[str, Any] = {key: value for key, value in asked.items() if value is not None}
     sampling = replace(usual, **from_model | from_user)
     if not sampling.temperature and from_user.keys() & {"top_k", "top_p"}:
         log.warning("--top-k and --top-p have no effect at temperature 0. Give a --temperature.")

@@ -45,10 +45,11 @@ def load_sentences(settings: Settings, _: Tokenizer) -> TaskData:
     if not 1 < len(taught_at) <= _MOST_TAGS:
         problem = f"'{fields.label}' has {counted(len(taught_at), 'distinct tag')}. The columns are"
         raise _columns(train).unclear(problem, _columns(train).values, "task.label_field")
-    if all(len(example.target.words) == 1 for example in taught):
-        log.warning(
-            "Every sentence has one word. A table needs a sentence in each row, and a file with "
-            "a word on each line needs no header."
+    if settings.data.rules > 1 and all(len(example.target.words) == 1 for example in taught):
+        raise InputError(
+            f"In {_columns(train).file} every sentence has one word. Give a table a sentence in "
+            "each row, or write a word and its tag on each line of a .conll file, with an empty "
+            "line between sentences. To label single words, use --task classify."
         )
     warn_of_untaught({tag: place for tag, place in held_at.items() if tag not in taught_at})
     data = TaskData(fields, taught, {"dev": held}, labels=in_order(taught_at | held_at))

@@ -27,8 +27,9 @@ _PRICES = r'\{\n  "version": \d+,\n  "machine": '
 _REPORT = r"<!doctype html>\n(.*\n){3}.*default-src 'none'; img-src data:; style-src"
 _OPENINGS = {
     ".csv": r"\ufeff(budget,variant,verdict,|run,budget,status,|quantity,budget,value,"
-    r"|.*,prediction(,confidence)?\n)",
-    ".jsonl": r'\{.*, "prediction": ("[^"]*"|-?\d+|true|false), "confidence": [\d.e-]+\}\n',
+    r"|.*,prediction(,confidence|,cut|,unfinished)*\n)",
+    ".jsonl": r'\{.*, "prediction": ("[^"]*"|-?\d+|true|false), "confidence": [\d.e-]+'
+    r'(, "cut": \w+)?\}\n',
     ".json": _PRICES,
     "": _PRICES,
     ".html": _REPORT,
