@@ -62,6 +62,7 @@ def export(name):
         {"target_modules": ["lm_head"]},
         {"target_modules": ["embed_tokens"]},
         {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [45, 257]},
         {"target_modules": ["v_proj"], "use_dora": True, "use_rslora": True},
     ],
 )

@@ -17,7 +17,7 @@ from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
 from shoestring.tasks import baselines, classification
 from shoestring.tasks.examples import Example, Fields, TaskData
-from shoestring.tasks.metrics import class_metrics, number_metrics
+from shoestring.tasks.metrics import class_figures, count_confusion, number_metrics
 from shoestring.tasks.text_to_text import SEQ2SEQ
 from shoestring.tasks.verdict import verdict
 from shoestring.tokenizer.train import train_tokenizer
@@ -58,11 +58,11 @@ def offer(monkeypatch, offered):
 def test_the_metrics_are_those_of_the_libraries():
     truths, guesses = np.random.default_rng(0).choice([0, 1, 3, 4], (2, 90))
     guesses[:30], guesses[-1] = truths[:30], 5
-    figures, counts = class_metrics(truths, guesses, 7, False)
+    figures, counts = class_figures(truths, guesses, False), count_confusion(truths, guesses, 7)
     assert figures["macro_f1"] == pytest.approx(metrics.f1_score(truths, guesses, average="macro"))
     assert figures["matthews"] == pytest.approx(metrics.matthews_corrcoef(truths, guesses))
     assert counts == metrics.confusion_matrix(truths, guesses, labels=range(7)).tolist()
-    assert class_metrics(truths, 0 * guesses, 7, False)[0]["matthews"] == 0
+    assert class_figures(truths, 0 * guesses, False)["matthews"] == 0
     expected = {"pearson": stats.pearsonr, "spearman": stats.spearmanr}
     assert number_metrics(truths, guesses) == pytest.approx(
         {name: each(truths, guesses).statistic for name, each in expected.items()}

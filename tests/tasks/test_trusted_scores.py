@@ -243,7 +243,7 @@ def test_evaluate_scores_the_test_split_beside_the_baselines(base, cli):
     assert scores["baselines"]["majority"]["accuracy"] == pytest.approx(expected)
     assert "tfidf" in cli("evaluate", "tuned/model", "data").out
     fit = shoestring.evaluate(run, "data/train.jsonl")
-    assert fit["trained_on"]
+    assert fit["trained_on"] == 40
     assert "baselines" not in fit
     write_rows("data/test.jsonl", [{"text": row["text"], "label": -1} for row in test])
     assert shoestring.evaluate(run, "data")["examples"] == 10

@@ -51,7 +51,7 @@ class Loop:
         self._max_steps, self._stopwatch = settings.max_steps, Stopwatch()
         self._eval_every = settings.eval.every if self.validation else None
         self._final_limit = settings.eval.max_examples if self.validation else None
-        self._exports_best = bool(self._eval_every) and settings.checkpoint.export_best
+        self._exports_best = settings.checkpoint.export_best and bool(self._eval_every)
         self.best_step: int | None = None  # once its weights have replaced the last ones
         interim = settings.eval.interim_examples if self._eval_every else 0
         # Read now, so that they count as used.

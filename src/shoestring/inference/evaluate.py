@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoestring.data.corpus import tokenize_for_scoring
+from shoestring.data.reading.separators import keep_texts_apart
 from shoestring.distributed.device import Hardware
 from shoestring.engine.evaluate import evaluate
 from shoestring.errors import InputError
@@ -45,7 +46,10 @@ def score_text(model: Model, tokenizer: Tokenizer, request: Request) -> Scores:
     if length > config.length:
         raise InputError(f"Setting data.length={length}: the model takes {config.length} at most.")
     hint_at_task(settings)
-    stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
+    data = settings.data
+    if config.is_embedder:
+        data = keep_texts_apart(data)
+    stream = tokenize_for_scoring(settings.corpus, tokenizer, data)
     warn_of_unseen(config, decoded(stream.tokens, tokenizer), "the scored text")
     heads: Flat = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
     heads |= {"objective.name": "passage_contrast"} if config.is_embedder else {}

@@ -38,14 +38,24 @@ def score_task(model: Model, tokenizer: Tokenizer, name: str, request: Request) 
     data = spec.load_held_out(settings, tokenizer, config)
     learnt = _read_training_data(name, task)
     unseen = _drop_learnt(data, learnt) if learnt else data
+    copies = len(data.labelled) - len(unseen.labelled)
+    is_training_data = copies > len(unseen.labelled)
+    if is_training_data:
+        log.warning(
+            f"The model was trained on {copies:,} of these {len(data.labelled):,} rows, so this is "
+            "its fit to its training data. Name other rows for a score of how it does on new text."
+        )
+    elif copies:
+        log.warning(f"Not scored, since the model was trained on them: {counted(copies, 'row')}.")
+        data = unseen
     hardware = Hardware.choose(settings)
-    data_module = FinetuneDataModule(unseen or data, tokenizer, config, settings)
+    data_module = FinetuneDataModule(data, tokenizer, config, settings)
     module = data_module.module(model, settings).to(hardware.device)
     batches = data_module.validation(module)
     assert batches is not None
     scores = evaluate(module, batches(settings.eval.max_examples), hardware).as_json()
-    if unseen is None:
-        return scores | {"trained_on": True}
+    if is_training_data:
+        return scores | {"trained_on": copies}
     if learnt is None:
         return scores
     scored = data_module.as_scored(module, scores["examples"])
@@ -75,23 +85,14 @@ def _read_training_data(name: str, task: str) -> TaskData | None:
         return data.as_learnt(settings.task.folds)
 
 
-def _drop_learnt(data: TaskData, learnt: TaskData) -> TaskData | None:
-    """Leave out the rows with a text that was trained on. Return None if that is all of them."""
+def _drop_learnt(data: TaskData, learnt: TaskData) -> TaskData:
+    """Leave out the rows with a text that was trained on."""
     known = {*map(_text_key, learnt.train)}
     valid = {
         name: [example for example in part if _text_key(example) not in known]
         for name, part in data.valid.items()
     }
-    unseen = replace(data, valid={name: part for name, part in valid.items() if part})
-    if not unseen.valid:
-        log.warning(
-            "The model was trained on every one of these rows, so this is its fit to them, and "
-            "no score of how it does on new text."
-        )
-        return None
-    if copies := len(data.labelled) - len(unseen.labelled):
-        log.warning(f"Not scored, since the model was trained on them: {counted(copies, 'row')}.")
-    return unseen
+    return replace(data, valid={name: part for name, part in valid.items() if part})
 
 
 def _text_key(example: Example) -> tuple[str, ...]:

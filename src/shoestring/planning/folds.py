@@ -41,7 +41,7 @@ def choose_folds(
         return settings.task.folds
     writes_text = task_spec(settings.task.name).module.head == "text"
     is_ruled_out = settings.max_steps or "task.holdout" in request.given or writes_text
-    if is_ruled_out or not settings.eval.enabled or rows > _FEW_LABELS:
+    if is_ruled_out or not settings.eval.enabled or rows > _FEW_LABELS or settings.data.rules == 1:
         return 1
     choices = [folds for folds in _FOLDS if groups >= folds * _LEAST_GROUPS]
     for folds in choices:

@@ -18,6 +18,7 @@ from shoestring.settings.usage import recording
 _BYTES_PER_ID = 32  # int64, in two prefetched blocks, the update's rows and its targets
 _FULL_PASS = 2**16  # tokens. More would not make any GPU faster
 _USABLE = 0.85  # of free memory. The rest is for fragmentation, and for the estimate's error
+_PROCESS_BYTES = 1e9  # for Python, torch and a large tokenizer
 _BLOCKS = "model.width model.layers model.feed_forward model.heads model.head_width"
 
 
@@ -137,6 +138,8 @@ def peak_memory(
         state = (8 * (matrices + tables) + 4 * moments * matrices + 8 * tables) / shards
         if config.lora:  # each pass keeps a copy of the frozen weights in its own precision
             state = (4 / shards + size % 4) * (matrices + tables)
+            if config.lora.get("tokens"):  # peft copies a table for them, and takes its gradient
+                state += 8 * tables
         per_token = (12 + 5 * size if compiled else 16 + 8 * size) * config.width
         per_token += (3 if compiled else 4) * size * config.feed_forward
         kept = 2 if settings.parallel.recompute else config.layers
@@ -149,13 +152,14 @@ def peak_memory(
 
 
 def run_memory(settings: Settings, config: Architecture, hardware: Hardware) -> float:
-    """`peak_memory` at the run's own micro-batch."""
+    """Return `peak_memory` at the run's own micro-batch and, on a CPU, that of the process."""
     processes = hardware.group.world_size
     rows = min(settings.batch.micro, math.ceil(settings.batch.size / processes))
     compiled = settings.compile == "true"
-    return peak_memory(
+    tensors = peak_memory(
         settings, config, rows, precision=hardware.precision, compiled=compiled, processes=processes
     )
+    return tensors if hardware.is_accelerator else tensors + _PROCESS_BYTES
 
 
 def _weights_in_blocks(config: Architecture) -> int:

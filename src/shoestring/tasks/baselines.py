@@ -18,6 +18,7 @@ import numpy as np
 from shoestring.events import ScoresJSON
 from shoestring.tasks.examples import Example, TaskData
 from shoestring.tasks.metrics import class_figures, number_metrics, standard_errors
+from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ SECONDS = 20.0  # that one baseline may take
 _FOLDS = 5
 # What one core gets through in a fraction of that time.
 _MOST_CHARACTERS, _MOST_FOR_SPELLING = 12_000_000, 4_000_000
+_LONGEST_TEXT = 100_000  # characters that are read of one, which is more than a model reads
 _MOST_WORK = 80_000_000  # characters, times the linear models to fit
 
 
@@ -96,13 +98,17 @@ def affordable(train: Sequence[Example], models: int = 1) -> list[Example]:
 
 
 def _characters(examples: Sequence[Example]) -> int:
-    return sum(len(example.text) + len(example.pair or "") for example in examples)
+    texts = (text for example in examples for text in (example.text, example.pair or ""))
+    return sum(min(len(text), _LONGEST_TEXT) for text in texts)
 
 
 def tfidf(texts: Sequence[str], taught: np.ndarray) -> list[Matrix]:
     """Of words and word pairs, then of 2 to 5 characters. Only the `taught` texts are fitted."""
     from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 
+    if cut := sum(len(text) > _LONGEST_TEXT for text in texts):
+        log.info(f"TF-IDF reads the first {_LONGEST_TEXT:,} characters of {counted(cut, 'text')}.")
+        texts = [text[:_LONGEST_TEXT] for text in texts]
     counter = partial(CountVectorizer, dtype=np.float64)
     known, counts = [texts[place] for place in taught], []
     with suppress(ValueError):  # there is no word of two letters

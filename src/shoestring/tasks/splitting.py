@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from shoestring.errors import InputError
 from shoestring.settings.schema import Settings
-from shoestring.tasks.columns import CLASS, Columns, label_by_first_rules, label_of
+from shoestring.tasks.columns import CLASS, Columns, label_by_first_rules, label_of, text_of
 from shoestring.tasks.examples import GROUP, Fields, Row, TaskData
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
 _LEAST_TO_SHARE = 4  # rows of a class, from which one is always held out
+_LONGEST_KEY = 100_000  # characters: texts that begin with as many alike are copies to a model
 
 
 def held_apart(
@@ -124,7 +125,12 @@ def _read_keys(rows: list[Row], columns: Sequence[str], settings: Settings) -> l
     """Return each row's cells in those columns, without regard to letter case or spacing."""
     known = Columns(rows)
     names = [known.named(column, "task.group_field") for column in columns]
-    read = label_by_first_rules if settings.data.rules == 1 else label_of
+
+    def read(cell: object) -> str:
+        if settings.data.rules == 1:
+            return label_by_first_rules(cell)
+        return label_of(text_of(cell)[:_LONGEST_KEY])
+
     return ["\n".join(read(cells.get(name)).casefold() for name in names) for _, cells in rows]
 
 
