@@ -8,6 +8,7 @@ import tomllib
 import venv
 from pathlib import Path
 
+import openpyxl
 import pytest
 import zstandard
 from packaging.requirements import Requirement
@@ -85,7 +86,7 @@ class Environment:
 
 
 def write_examples():
-    """Write a small file for each kind of fine-tuning."""
+    """Write a small file for each kind of fine-tuning and of document."""
     texts = [" ".join(paragraph.split()[:8]) for paragraph in PARAGRAPHS[:60]]
     labels = ["yes", "no"] * 30
     pairs = list(zip(texts, labels, strict=True))
@@ -99,6 +100,10 @@ def write_examples():
     ]
     write_rows("chats.jsonl", chats)
     Path("page.html").write_text("".join(f"<p>{text}</p>" for text in PARAGRAPHS), encoding="utf-8")
+    book = openpyxl.Workbook()
+    for text in ["text", *PARAGRAPHS]:
+        book.active.append([text])
+    book.save("sheet.xlsx")
 
 
 def finetuning(model, task, data, *more):
@@ -155,7 +160,7 @@ def test_a_plain_install_with_the_newest_dependencies_trains(origin, request):
 
 
 def check_the_core(environment, corpus):
-    """Run what needs no extra. It leaves the runs gpt, encoder and seq2seq."""
+    """Run what needs no extra. It leaves the models gpt, encoder, seq2seq and sampling."""
     environment.run(environment.python, "-c", WRITE_FILES, corpus)
     Path("texts/packed.txt.zst").write_bytes(zstandard.compress(corpus.read_bytes().upper()))
     write_examples()
@@ -169,8 +174,11 @@ def check_the_core(environment, corpus):
         ["evaluate", "gpt/model", corpus],
         ["generate", "gpt", "Alice"],
         ["embed", "encoder", "rows.jsonl", "--out", "vectors.npy"],
-        ["export", "gpt", "exported"],
+        ["embed", "sentence-transformers/all-MiniLM-L6-v2", "rows.jsonl", "--out", "published.npy"],
+        ["export", "gpt", "sampling"],
     )
+    # Only a recent gguf can write sampling settings.
+    Path("sampling/generation_config.json").write_text('{"do_sample": true}', encoding="utf-8")
 
 
 def commands_by_extra(corpus):
@@ -183,13 +191,14 @@ def commands_by_extra(corpus):
         ("transformers", finetuning("gpt", "chat", "chats.jsonl")),
         ("lora", [*continuing, "--set", "lora.rank=2", "--out", "adapted"]),
         ("documents", ["prepare", "page.html", "--out", "converted"]),
+        ("documents", ["prepare", "sheet.xlsx", "--out", "cells"]),
         ("datasets", ["prepare", "hf:texts/table", "--out", "streamed"]),
         ("finetune", finetuning("encoder", "classify", "rows.jsonl")),
         ("finetune", finetuning("encoder", "tag", "tags.jsonl")),
         ("finetune", finetuning("seq2seq", "seq2seq", "rows.jsonl")),
         ("study", ["compare", corpus, *QUICKLY, "--seeds", 2, *variants, "--out", "study"]),
         ("study", ["report", "gpt"]),
-        ("gguf", ["export", "gpt", "gguf", "--format", "gguf"]),
+        ("gguf", ["export", "sampling", "gguf", "--format", "gguf"]),
         (
             "tensorboard",
             ["train", corpus, *QUICKLY, "--set", "log.tensorboard=true", "--out", "tb"],
