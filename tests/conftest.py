@@ -49,6 +49,12 @@ def trained(corpus, tmp_path_factory, _private_cache):
     return shoestring.train(corpus, "60steps", out=out, settings=TINY, quiet=True)
 
 
+@pytest.fixture
+def scoring_copies(monkeypatch):
+    """Let a run score rows that it learns, for tests of whether a model can fit them at all."""
+    monkeypatch.setattr("shoestring.tasks.splitting._drop_copies", lambda _, valid, *__: valid)
+
+
 class Result(NamedTuple):
     status: int
     out: str

@@ -6,6 +6,7 @@ This file uses only the public interface, so it stays as it is when modules move
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -162,7 +163,7 @@ def test_the_classifier_scores_predicts_and_exports(raw):
     assert_same_scores(found, scores)
     assert found["confusion"] == scores["confusion"]
     assert shoestring.predict("classifier", "labelled.csv") == [
-        pytest.approx(row, abs=1e-3) for row in rows
+        pytest.approx(row | {"cut": ANY}, abs=1e-3) for row in rows
     ]
     stock = transformers.pipeline(
         "text-classification", str(shoestring.export("classifier", "out"))

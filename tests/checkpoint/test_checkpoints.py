@@ -155,11 +155,13 @@ def test_an_unfinished_run_can_be_used(cli, corpus):
     assert shoestring.generate("run", "The") == shoestring.generate("capped", "The")
 
 
-def test_a_lost_model_is_exported_again(corpus):
+def test_a_lost_model_is_trained_again(corpus):
     first = train_tiny(corpus)
     shutil.rmtree(first.model)
+    with pytest.raises(InputError, match="train the rest again"):
+        shoestring.generate(first, "The")
     again = train_tiny(corpus).summary
-    assert (again["resumed_from_step"], again["valid"]) == (10, first.summary["valid"])
+    assert (again["resumed_from_step"], again["valid"]) == (3, first.summary["valid"])
     assert file_sha256(first.model / "model.safetensors") == first.summary["weights_sha256"]
 
 

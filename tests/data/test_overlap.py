@@ -8,7 +8,6 @@ import pytest
 from support import ALICE, texts, tokenized, train_tiny, write_rows
 
 import shoestring
-from shoestring import InputError
 
 SEEN, FRESH = ALICE[:50_000], ALICE[60_000:70_000]
 PREPARING = {"data.vocab_size": 512}
@@ -69,8 +68,7 @@ def test_the_score_is_that_of_the_unseen_text_alone(is_prepared):
     expected = shoestring.evaluate(run, fresh)
     for figure in ("examples", "loss", "bits_per_byte"):
         assert run.summary["valid"][figure] == pytest.approx(expected[figure], rel=1e-4)
-    with pytest.raises(InputError, match="nothing is left to score"):
-        train_tiny(corpus, "2steps", "again", valid=copy)
+    assert train_tiny(corpus, "2steps", "again", valid=copy).summary["valid"] is None
 
 
 def test_a_corpus_of_copies_gets_no_score(caplog):

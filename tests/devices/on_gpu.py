@@ -32,6 +32,8 @@ from shoestring.planning.probe import random_rows, throwaway
 from shoestring.settings.request import Request
 from shoestring.tasks.base import task_spec
 
+pytestmark = pytest.mark.usefixtures("scoring_copies")
+
 SLOW = pytest.mark.slow
 RECIPES, DEFAULT_RECIPES = [*shoestring.recipes()], ["gpt", "encoder", "seq2seq"]
 TASKS = {"classify": "encoder", "regress": "bert", "multilabel": "gpt", "tag": "encoder"}

@@ -13,7 +13,9 @@ import shoestring
 from shoestring.engine.optimizers import _is_finite
 from shoestring.objectives.causal_lm import CausalLM
 from shoestring.optim.muon import Muon
+from shoestring.runs import finish
 from shoestring.runs import train as runs_train
+from shoestring.runs.baselines import Baselines
 from shoestring.tasks.classification import Classification
 
 SETTINGS = {"eval.every": "2steps", "eval.max_examples": 11, "log.every": "2steps"}
@@ -59,8 +61,10 @@ def test_scoring_frees_the_gradients_and_halves_its_batch(corpus, roomy, monkeyp
 def test_with_no_memory_for_anything_else_the_model_is_exported(corpus, roomy, monkeypatch, caplog):
     short_of_memory(monkeypatch, CausalLM, "forward", scoring_over(0))
     short_of_memory(monkeypatch, runs_train, "sample_text")
+    short_of_memory(monkeypatch, finish, "sample_text")
     short_of_memory(monkeypatch, torch.nn.utils, "get_total_norm", is_not_the_clip)
     settings = SETTINGS | {"log.samples": "4steps", "log.every": "4steps", "eval.batch": 1}
+    settings["checkpoint.keep"] = 2
     run = train_tiny(corpus, "4steps", settings=settings, deadline="4m")
     summary = json.loads(Path("run/summary.json").read_bytes())
     assert (summary["status"], summary["valid"], summary["sample"]) == ("finished", None, None)
@@ -87,7 +91,7 @@ def test_fine_tuning_scores_and_predicts_in_smaller_batches(trained, monkeypatch
     for split in ("train", "valid", "test"):
         rows = [{"text": f"{split} {ALICE[n * 40 :][:40]}", "label": n % 2} for n in range(12)]
         write_rows(f"data/{split}.jsonl", rows)
-    monkeypatch.setattr("shoestring.runs.train.score_baselines", lambda *_: {})
+    monkeypatch.setattr("shoestring.runs.finish.score_baselines", lambda *_: Baselines({}, []))
     expected, _ = finetune("roomy")
     short_of_memory(monkeypatch, Classification, "forward", scoring_over(2))
     short_of_memory(monkeypatch, Classification, "predictions", scoring_over(1))

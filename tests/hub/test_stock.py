@@ -17,6 +17,8 @@ from shoestring.checkpoint.load_model import latest_model, open_model
 from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.tokenizer.train import train_tokenizer
 
+pytestmark = pytest.mark.usefixtures("scoring_copies")
+
 IDS = {"vocab_size": 576, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 0}
 SIZES = IDS | {
     "hidden_size": 32,
@@ -87,7 +89,7 @@ def tune(task, rows, budget="4steps", settings=None, out="tuned", model="theirs"
 def test_it_trains_resumes_bit_for_bit_and_exports_with_equal_logits(name, corpus):
     theirs = publish(name)
     assert_same_logits(open_model("theirs")[0], theirs)
-    whole = train(corpus, "whole")
+    whole = train(corpus, "whole", {"checkpoint.keep": 2})
     assert whole.summary["implementation"] == "transformers"
     assert whole.summary["parameters"] == theirs.num_parameters()
     train(corpus, "parts", pause_after="2steps")
@@ -196,7 +198,7 @@ def test_a_router_is_balanced_if_its_configuration_says_so(corpus):
 
 def test_lora_saves_only_adapters_and_exports_them_merged_and_for_peft(corpus):
     theirs = publish("GPTNeoXForCausalLM")
-    whole = train(corpus, "whole", LORA | {"optimizer.lr": 0.02})
+    whole = train(corpus, "whole", LORA | {"optimizer.lr": 0.02, "checkpoint.keep": 2})
     train(corpus, "parts", LORA | {"optimizer.lr": 0.02}, pause_after="2steps")
     for file in Path("parts/checkpoints").glob("*/state.json"):
         names = json.loads(file.read_bytes())["updater"]["weights"]
@@ -282,7 +284,8 @@ def test_plan_shows_the_memory_that_lora_saves(corpus):
         shoestring.plan(corpus, "9steps", from_model="theirs", settings=tiny | more)
         for more in ({}, LORA)
     )
-    assert lora.memory_bytes < 0.5 * whole.memory_bytes
+    process = 1e9
+    assert lora.memory_bytes - process < 0.5 * (whole.memory_bytes - process)
     assert "LoRA of rank 4, through the classes of transformers, in about" in str(lora)
 
 

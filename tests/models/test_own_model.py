@@ -66,7 +66,7 @@ def train(corpus, settings, out="run", budget="4steps", **more):
 
 @pytest.mark.parametrize("kind", OWN)
 def test_it_learns_resumes_bit_for_bit_and_exports(kind, corpus):
-    whole = train(corpus, OWN[kind], "whole", "30steps")
+    whole = train(corpus, OWN[kind] | {"checkpoint.keep": 2}, "whole", "30steps")
     assert whole.summary["valid"]["loss"] < 6.1  # a uniform guess has ln 512 = 6.24
     train(corpus, OWN[kind], "parts", "30steps", pause_after="9steps")
     shutil.rmtree("neox")

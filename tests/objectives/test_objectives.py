@@ -119,7 +119,10 @@ def test_rows_with_nothing_to_predict_stay_finite(recipe):
     write_rows("a.jsonl", ["a"] * 60)
     length = 5 if "bert" in recipe else 3
     settings = {"data.length": length, "batch.size": 1, "recovery.policy": "stop"}
-    summary = train_tiny("a.jsonl", "50steps", recipe=recipe, settings=settings).summary
+    valid = write_rows("b.jsonl", ["b"] * 6)
+    summary = train_tiny(
+        "a.jsonl", "50steps", recipe=recipe, settings=settings, valid=valid
+    ).summary
     assert summary["status"] == "finished" and np.isfinite(summary["valid"]["loss"])
 
 

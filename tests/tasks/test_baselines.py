@@ -112,10 +112,10 @@ def test_a_sample_is_announced(monkeypatch, caplog):
 )
 def test_the_verdict(score, words):
     rivals = {"majority": {"f1": 0.5}, "tfidf": {"f1": 0.8, "standard_error": 0.01}}
-    assert words in verdict({"f1": score, "standard_error": 0.01}, rivals, "f1")
+    assert words in verdict({"examples": 900, "f1": score, "standard_error": 0.01}, rivals, "f1")
 
 
-def test_they_are_scored_once_on_the_rows_of_valid_and_may_fail(monkeypatch, caplog, cli):
+def test_they_are_scored_on_the_rows_of_valid_and_may_fail(monkeypatch, caplog, cli):
     seen = []
 
     def broken(data):
@@ -125,7 +125,8 @@ def test_they_are_scored_once_on_the_rows_of_valid_and_may_fail(monkeypatch, cap
     offer(monkeypatch, {"broken": broken, **baselines.CLASSIFICATION})
     model, _ = base(), table()
     summary = tune(model, seeds=2, settings={"eval.max_examples": 6}).summary
-    assert seen == [["0", "4", "8", "12", "16", "20"]] and "'broken'" in caplog.text
+    assert seen == 2 * [["0", "4", "8", "12", "16", "20"]] and "'broken'" in caplog.text
+    assert summary["baselines_missing"] == ["broken"]
     found = summary["baselines"]
     assert [*found] == ["majority", "tfidf"] and found == summary["tasks"]["classify"]["baselines"]
     assert [each["accuracy"] for each in found.values()] == pytest.approx([4 / 6, 1])

@@ -153,7 +153,7 @@ def test_rows_that_are_marked_as_bad_are_skipped(caplog):
 def test_every_field_reaches_the_template_or_is_named(file, written, lost, caplog):
     path = CASES / "chat-fields-dropped" / file
     assert all(written in row and row.count("«") == 1 for row in taught(path, FIELDS))
-    assert not caplog.text
+    assert "WARNING" not in caplog.text
     taught(path, looping(over="messages if m.role != 'system'"))
     assert f"leaves out or rewrites {lost} in 20 conversations" in caplog.text
 

@@ -19,6 +19,8 @@ from shoestring.tasks.embedding import EMBED, contrastive_loss, cosent_loss
 from shoestring.tasks.examples import Example, Fields, TaskData
 from shoestring.tokenizer.train import train_tokenizer
 
+pytestmark = pytest.mark.usefixtures("scoring_copies")
+
 TOKENIZER = train_tokenizer([ALICE[:20_000]], 512)
 WORDS = ["she", "was", "the", "and", "little", "down", "very", "said"]
 PAIRS = [{"anchor": word, "positive": f"{n}"} for n, word in enumerate(WORDS)]

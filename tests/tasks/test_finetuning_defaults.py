@@ -15,6 +15,8 @@ from shoestring.models.init import init_model
 from shoestring.tasks.probe import fit_classes, fit_numbers
 from shoestring.tokenizer.train import train_tokenizer
 
+pytestmark = pytest.mark.usefixtures("scoring_copies")
+
 TOKENIZER = train_tokenizer([ALICE[:30_000]], 512)
 WORDS = ["she", "was", "the", "and", "little", "down", "very", "said", "to", "it", "Alice", "of"]
 
@@ -74,16 +76,16 @@ def test_a_small_encoder_learns_how_far_two_texts_overlap():
 
 def test_the_weights_that_scored_best_are_exported():
     """The held-out labels are the opposite of the training ones, so training only does harm."""
-    rows = [{"text": f"{a} {b}", "label": a} for a in WORDS[:2] for b in WORDS[2:]]
+    rows = 3 * [{"text": f"{a} {b}", "label": a} for a in WORDS[:2] for b in WORDS[2:]]
     opposite = [row | {"label": WORDS[row["label"] == WORDS[0]]} for row in rows]
     settings = {"task.probe": False, "eval.every": "1steps", "task.mask_rate": 0}
     best = tune("classify", rows, opposite, "30steps", settings)
     settings["checkpoint.export_best"] = False
     last = tune("classify", rows, opposite, "30steps", settings, "last")
-    seen = [line["valid"]["macro_f1"] for line in metrics(last.folder, "evaluation")]
-    assert shoestring.evaluate(best, "valid.jsonl")["macro_f1"] == max(seen) > seen[-1]
-    assert best.summary["valid"]["macro_f1"] == max(seen)
-    assert shoestring.evaluate(last, "valid.jsonl")["macro_f1"] == seen[-1]
+    assert best.summary["weights_step"] < last.summary["weights_step"] == 30
+    scores = [shoestring.evaluate(run, "valid.jsonl")["macro_f1"] for run in (best, last)]
+    assert scores[0] > scores[1] + 0.2
+    assert best.summary["valid"]["examples"] == best.summary["baselines"]["tfidf"]["examples"] == 30
 
 
 def test_fine_tuning_is_the_same_whatever_size_pretraining_left_the_table():

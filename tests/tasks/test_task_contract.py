@@ -17,7 +17,7 @@ def bases(corpus, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_it_learns_resumes_bit_for_bit_and_scores_as_in_training(bases, name):
+def test_it_learns_resumes_bit_for_bit_and_scores_as_in_training(bases, name, scoring_copies):
     spec = task_spec(name)
     rows = spec.examples * 12
     data = write_rows("data.jsonl", rows)
@@ -42,3 +42,13 @@ def test_it_learns_resumes_bit_for_bit_and_scores_as_in_training(bases, name):
     assert scores["loss"] == pytest.approx(whole.summary["valid"]["loss"], rel=1e-3, abs=1e-5)
     assert scores[spec.metric] > 0.9
     assert all("prediction" in row for row in shoestring.predict(whole, data))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_few_rows_that_are_all_learnt_give_a_model_and_no_score(bases, name):
+    rows = task_spec(name).examples * 12
+    data, valid = write_rows("data.jsonl", rows), write_rows("same.jsonl", rows)
+    base = bases["gpt" if task_spec(name).module.head == "text" else "encoder"]
+    summary = shoestring.finetune(base, name, data, "1steps", valid=valid, quiet=True).summary
+    assert summary["weights_sha256"]
+    assert (summary["valid"], summary["data"]["examples"]) == (None, len(rows))

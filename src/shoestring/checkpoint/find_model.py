@@ -130,6 +130,11 @@ def read_latest_weights(run: RunFolder) -> tuple[int, Weights]:
     if found is None:
         raise InputError(f"The run in {run.path} has no model or checkpoint yet. Let it train.")
     step, state = found
+    if run.summary.is_file() and step < run.read_summary().get("weights_step", 0):
+        raise InputError(
+            f"{run.model} is gone, and the checkpoint that is left is from before the run's end. "
+            f"Restore it, or train the rest again: shoestring train --out {run.path}."
+        )
     return step, {key.removeprefix("model."): w for key, w in state["updater"]["weights"].items()}
 
 

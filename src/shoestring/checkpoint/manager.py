@@ -51,9 +51,8 @@ class CheckpointManager:
         self._every = settings.checkpoint.every if self._enabled else None
         keep = settings.checkpoint.keep or _KEPT_WHILE_RUNNING
         self._keep = None if keep == "all" else keep
-        self._is_keeping_asked_for = bool(
-            settings.checkpoint.keep or settings.checkpoint.keep_best or self._every
-        )
+        keeps_best = settings.eval.enabled and settings.checkpoint.keep_best
+        self._is_keeping_asked_for = bool(settings.checkpoint.keep or keeps_best or self._every)
         self._keeps_best = settings.eval.enabled and (
             settings.checkpoint.keep_best or (self._enabled and settings.checkpoint.export_best)
         )
@@ -64,13 +63,13 @@ class CheckpointManager:
     def is_due(self, before: Usage) -> bool:
         """Asked at the start, and after each update with the usage from before it."""
         clock, step = self._clock, self._clock.usage.steps
+        if self._enabled and BEFORE_DECAY not in self.kept and clock.progress >= self._decay_start:
+            self.kept[BEFORE_DECAY] = step
+            return True
         if step in self._clock.forced_saves or self.kept.get(BEST) == step:
             return True
         if not self._enabled:
             return False
-        if BEFORE_DECAY not in self.kept and clock.progress >= self._decay_start:
-            self.kept[BEFORE_DECAY] = step
-            return True
         if self.last_step is None:
             return True
         if step < max(self._clock.forced_saves, default=0):

@@ -173,7 +173,7 @@ class Loop:
         if not final:
             badness = self.core.module.badness(scores)
             self.clock.plateau.note(badness, self.settings.schedule)
-            if self.settings.depth.policy != "stack" or self._has_grown():
+            if self._may_be_kept():
                 self.recovery.note_score(badness)
         yield Evaluated(self.clock.progress, self.clock.usage, scores, self._now() - start, final)
 
@@ -222,11 +222,17 @@ class Loop:
             return "odd"
         return "all"
 
-    def _has_grown(self) -> bool:
-        """Tell whether stacking has reached the depth that is exported."""
-        model = self.core.module.model
-        layers = model.config.layers
-        return len(model.depth.active(layers, training=False)) == layers
+    def _may_be_kept(self) -> bool:
+        """Tell whether the present weights could come to be preferred to the last ones."""
+        settings, model = self.settings, self.core.module.model
+        if settings.depth.policy == "stack":
+            layers = model.config.layers
+            if len(model.depth.active(layers, training=False)) < layers:
+                return False
+        if settings.from_model or settings.checkpoint.keep_best or settings.data.rules == 1:
+            return True
+        # A new model that reads its text only once cannot overfit it.
+        return self.clock.usage.epochs > self.clock.progress
 
     def _now(self) -> float:
         self.core.hardware.synchronize()

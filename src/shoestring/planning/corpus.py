@@ -124,8 +124,6 @@ def _report_overlap(settings: Settings, store: TokenStore) -> None:
         cure = "Name other text with --valid"
     if "unscored_bytes" not in store.manifest:
         log.warning(f"{seen}, and is scored under data.rules=1. A new run would leave it out.")
-    elif not store.valid.bytes and settings.valid:
-        raise InputError(f"{seen}, so nothing is left to score. {cure}, or leave that out.")
     elif not store.valid.bytes:
         log.warning(f"{seen}, so the run gets no score. {cure}.")
     elif overlap > _MUCH_OVERLAP:

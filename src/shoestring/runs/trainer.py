@@ -89,6 +89,8 @@ class Trainer:
             }
         self._group = group = init_process_group(build(given).parallel)
         defaults["batch.size"] = group.world_size
+        if given.get("checkpoint.export_best"):  # its batches may not tell their epochs
+            defaults["checkpoint.keep_best"] = True
         chosen = build({"budget": budget} | _SAFE_DEFAULTS | defaults | given)
         if out is None and (chosen.log.csv or chosen.log.tensorboard or chosen.log.wandb):
             raise InputError("The log settings need a folder. Give the Trainer one as `out`.")

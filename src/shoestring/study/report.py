@@ -146,11 +146,11 @@ def write_report(folders: Sequence[Path], out: Path, svg: Path | None = None) ->
         tables[out.with_name(f"{out.stem}-scaling.csv")] = "\ufeff" + to_csv(_LAW_COLUMNS, laws)
     for path, text in tables.items():
         _require_replaceable(path, text, earlier_page)
-    for path, text in tables.items():
-        write_text(path, text)
     marks = "".join(_mark(text.encode()) for text in tables.values())
     content = f"<title>{title}</title><h1>{title}</h1>{body}{marks}"
     write_text(out, page.replace("<!-- body -->", content))
+    for path, text in tables.items():
+        write_text(path, text)
     if svg:
         svg.mkdir(parents=True, exist_ok=True)
         for name, chart in (figures | curves).items():

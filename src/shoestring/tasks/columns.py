@@ -238,6 +238,8 @@ def number_of(cell: Any, place: str) -> float:
 
 def to_examples(rows: Sequence[Row], fields: Fields, target: Target | None) -> list[Example | None]:
     """One for each row: None where the text or, given a `target`, the target is missing."""
+    if not rows:
+        return []
     columns, keys = Columns(rows), ("data.text_field", "task.pair_field", "task.label_field")
     names = fields if target else fields._replace(label=None)
     text, pair, label = (n and columns.named(n, key) for n, key in zip(names, keys, strict=True))
@@ -256,7 +258,7 @@ def to_examples(rows: Sequence[Row], fields: Fields, target: Target | None) -> l
 
 def usable(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Example]:
     places = [place for (place, _), found in zip(rows, examples, strict=True) if found is None]
-    if len(places) == len(rows):
+    if rows and len(places) == len(rows):
         raise InputError(f"No row has both a text and a label, from {places[0]} on. Fill them in.")
     if places:
         log.warning(

@@ -40,7 +40,9 @@ class FinetuneDataModule:
         self._spec = task_spec(settings.task.name)
         self._data = data = data.as_learnt(settings.task.folds if data.train else 1)
         self._train = self._encode(data.train, "training")
-        self._valid = {name: self._encode(part, "validation") for name, part in data.valid.items()}
+        self._valid = {
+            name: self._encode(part, "validation") for name, part in data.valid.items() if part
+        }
         self._limit: int | None = None  # of the latest evaluation
         self._part: Part = "all"
 

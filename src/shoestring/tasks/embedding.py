@@ -305,7 +305,7 @@ def _pairs(rows: Sequence[Row], fields: Fields) -> list[Example]:
     found = to_examples(rows, fields, NUMBER if fields.label else None)
     needed = "two texts and a score" if fields.label else "two texts"
     lacking = [row[0] for row, each in zip(rows, found, strict=True) if not (each and each.pair)]
-    if len(lacking) == len(rows):
+    if rows and len(lacking) == len(rows):
         raise InputError(f"No row has {needed}, from {lacking[0]} on. Fill them in.")
     if lacking:
         rows_skipped = counted(len(lacking), "row")

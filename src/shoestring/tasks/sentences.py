@@ -166,6 +166,8 @@ def _words(items: Sequence[Any], place: str) -> list[str]:
 
 def _tagged(rows: Sequence[Row], fields: Fields) -> tuple[list[Example], dict[str, str]]:
     """With the place where each tag first stands."""
+    if not rows:
+        return [], {}
     columns, places = _columns(rows), dict[str, str]()
     text = columns.named(fields.text, "data.text_field")
     label = columns.named(str(fields.label), "task.label_field")

@@ -14,6 +14,7 @@ from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
+_LEAST_TO_REDRAW = 20  # distinct texts, of which a tenth can be spared
 _LEAST_TO_SHARE = 4  # rows of a class, from which one is always held out
 _LONGEST_KEY = 100_000  # characters: texts that begin with as many alike are copies to a model
 
@@ -31,11 +32,17 @@ def held_apart(
     Without `valid`, they are drawn from `train`. Two pairs are copies if both their texts are
     equal or, in a draw `by_either_text`, if one is.
     """
-    if valid and settings.data.rules > 1:
+    was_given = bool(valid)
+    if was_given and settings.data.rules > 1:
         valid = _drop_copies(train, valid, fields, settings)
     if valid:
         return train, valid
     groups = _find_groups(train, fields, settings, by_either_text)
+    if was_given and len(set(groups)) < _LEAST_TO_REDRAW:
+        log.warning("That leaves none, so the run gets no score.")
+        return train, []
+    if was_given:
+        log.warning("That leaves none, so some of the training rows are held out instead.")
     if len(set(groups)) < 2:
         kind = "group" if settings.task.group_field or by_either_text else "text"
         source = train[0][0].rpartition(", ")[0]
@@ -71,7 +78,6 @@ def _drop_copies(
                 f"{counted(len(copies), 'held-out row')}, the first at {copies[0][0]}."
             )
         if not valid:
-            log.warning("That leaves none, so some of the training rows are held out instead.")
             break
     return valid
 
