@@ -120,9 +120,8 @@ def test_rows_with_nothing_to_predict_stay_finite(recipe):
     length = 5 if "bert" in recipe else 3
     settings = {"data.length": length, "batch.size": 1, "recovery.policy": "stop"}
     valid = write_rows("b.jsonl", ["b"] * 6)
-    summary = train_tiny(
-        "a.jsonl", "50steps", recipe=recipe, settings=settings, valid=valid
-    ).summary
+    run = train_tiny("a.jsonl", "50steps", recipe=recipe, settings=settings, valid=valid)
+    summary = run.summary
     assert summary["status"] == "finished" and np.isfinite(summary["valid"]["loss"])
 
 

@@ -72,8 +72,9 @@ def test_the_hf_tokenizer_and_pipeline_agree_with_ours(run):
 
 
 def test_training_goes_on_from_its_export(run):
-    Path("more.txt").write_text(ALICE[70_000:100_000], encoding="utf-8")
-    Path("valid.txt").write_text(ALICE[100_000:110_000], encoding="utf-8")
+    paragraphs = ALICE[70_000:100_000].split("\n\n")
+    Path("more.txt").write_text("\n\n".join(paragraphs[::2]), encoding="utf-8")
+    Path("valid.txt").write_text("\n\n".join(paragraphs[1::2]), encoding="utf-8")
     before = shoestring.evaluate(run, "valid.txt")["loss"]
     arguments = {"valid": "valid.txt", "from_model": run, "settings": {"batch.size": 16}}
     shoestring.train("more.txt", "12steps", out="more", pause_after="5steps", **arguments)
