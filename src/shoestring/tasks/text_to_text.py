@@ -199,7 +199,7 @@ SEQ2SEQ = tabular_task(
     ANSWER,
     "rouge_l",
     examples=({"input": "The cat", "target": "sat"}, {"input": "The dog", "target": "ran"}),
-    packages=("rouge_score",),
+    packages=("rouge_score", "sklearn", "scipy"),
     batch_size=8,
     baselines=baselines(is_english=False),
 )
