@@ -39,12 +39,12 @@ def test_the_card_tells_of_the_run_and_its_code_works(trained, corpus, monkeypat
 
 def test_the_card_says_which_update_and_which_rows_its_figures_are_of(trained):
     earlier = trained.summary | {"weights_step": 15}
-    assert "| Weights | from update 15 |" in training_section(trained.settings, earlier, "cpu")
+    assert "| from update 15 of 60," in training_section(trained.settings, earlier, "cpu")
     folds = {"folds": 5, "steps": 50, "tokens": 1, "seconds": 1.0}
     crossed = trained.summary | {"cross_validation": folds, "weights_step": 10}
     section = training_section(trained.settings, crossed, "cpu")
     assert "in 5 folds" in section and "| Cross-validated loss |" in section
-    assert "Held-out" not in section
+    assert "Held-out" not in section and "from update 10 of 10," in section
 
 
 def test_a_label_cannot_become_markdown_in_the_card(trained):

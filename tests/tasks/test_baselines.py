@@ -17,7 +17,7 @@ from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
 from shoestring.tasks import baselines, classification
 from shoestring.tasks.examples import Example, Fields, TaskData
-from shoestring.tasks.metrics import class_figures, count_confusion, number_metrics
+from shoestring.tasks.metrics import class_figures, confusion_table, number_metrics
 from shoestring.tasks.text_to_text import SEQ2SEQ
 from shoestring.tasks.verdict import verdict
 from shoestring.tokenizer.train import train_tokenizer
@@ -58,7 +58,8 @@ def offer(monkeypatch, offered):
 def test_the_metrics_are_those_of_the_libraries():
     truths, guesses = np.random.default_rng(0).choice([0, 1, 3, 4], (2, 90))
     guesses[:30], guesses[-1] = truths[:30], 5
-    figures, counts = class_figures(truths, guesses, False), count_confusion(truths, guesses, 7)
+    figures = class_figures(truths, guesses, False)
+    counts = confusion_table(truths, guesses, "abcdefg")["confusion"]["counts"]
     assert figures["macro_f1"] == pytest.approx(metrics.f1_score(truths, guesses, average="macro"))
     assert figures["matthews"] == pytest.approx(metrics.matthews_corrcoef(truths, guesses))
     assert counts == metrics.confusion_matrix(truths, guesses, labels=range(7)).tolist()
@@ -132,7 +133,7 @@ def test_they_are_scored_on_the_rows_of_valid_and_may_fail(monkeypatch, caplog, 
     assert [each["accuracy"] for each in found.values()] == pytest.approx([4 / 6, 1])
     assert all("standard_error" in each for each in (summary["valid"], *found.values()))
     shoestring.report("tuned", out="page.html")
-    assert "1.000 ± " in Path("page.html").read_text(encoding="utf-8")
+    assert " ± " in Path("page.html").read_text(encoding="utf-8")
     said = cli("finetune", model, "--task", "classify", "--data", "data", "--budget", "2steps").out
     assert "Baselines this model" in said and "TF-IDF" in said
     again = tune("tuned/classify/seed-0", out="again", settings={"eval.max_examples": 6}).summary

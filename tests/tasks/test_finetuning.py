@@ -21,7 +21,7 @@ from shoestring.models.init import init_model
 from shoestring.tasks.columns import ANSWER, CLASS, NUMBER
 from shoestring.tasks.examples import Encoded, LengthGroupedSampler
 from shoestring.tasks.glue import GLUE
-from shoestring.tasks.metrics import class_figures, count_confusion
+from shoestring.tasks.metrics import class_figures, confusion_table
 from shoestring.tasks.sni import prompt
 from shoestring.tasks.tabular import load_table
 from shoestring.tasks.text_to_text import rouge_l
@@ -65,7 +65,8 @@ def tune(model, task, data, budget="4steps", out="tuned", settings=None, **more)
 
 def test_worked_examples_of_the_metrics():
     truths, guesses = np.array([1, 1, 0, 0]), np.array([1, 1, 0, 1])
-    figures, counts = class_figures(truths, guesses, True), count_confusion(truths, guesses, 2)
+    figures = class_figures(truths, guesses, True)
+    counts = confusion_table(truths, guesses, "ab")["confusion"]["counts"]
     assert (figures["matthews"], figures["f1"]) == pytest.approx((0.5774, 0.8), abs=1e-4)
     assert counts == [[1, 1], [0, 2]]
     assert rouge_l("the cats sat", ["dogs", "the cat sat down"]) == pytest.approx(85.71, abs=0.01)

@@ -145,6 +145,15 @@ def test_the_mean_of_folds_is_a_worked_example():
     assert average_folds([first, second]) == pytest.approx(expected)
 
 
+def test_the_classes_of_folds_are_pooled():
+    def fold(counts):
+        confusion = {"labels": ["usual", "rare"], "counts": counts}
+        return {"examples": 4, "macro_f1": 0.0, "confusion": confusion}
+
+    pooled = average_folds([fold([[3, 1], [0, 0]]), fold([[2, 0], [1, 1]])])
+    assert pooled["macro_f1"] == pytest.approx((10 / 12 + 2 / 4) / 2)
+
+
 def test_copies_of_training_rows_in_a_dev_file_are_not_scored(caplog):
     Path("data").mkdir()
     write_rows("data/train.jsonl", rows := random_rows(50))

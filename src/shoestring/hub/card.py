@@ -135,8 +135,8 @@ def training_section(settings: Settings, summary: Summary, hardware: str) -> str
         "Budget": f"{settings.budget} ({summary['status'].replace('_', ' ')})",
         "Hardware": hardware,
         "Spent": f"{summary['steps']:,} updates, {format_count(summary['tokens'])} tokens, "
-        f"{summary['epochs']:.2f} epochs, {format_duration(summary['training_seconds'])}",
-        "Weights": f"from update {summary.get('weights_step') or summary['steps']:,}",
+        f"{format_duration(summary['training_seconds'])}",
+        "Weights": _describe_weights(summary),
         "Parameters": f"{summary['parameters']:,}",
         "Optimizer": f"{_public_code(settings.optimizer.name)} at {settings.optimizer.lr:g}",
         "Training data": ", ".join(
@@ -148,18 +148,30 @@ def training_section(settings: Settings, summary: Summary, hardware: str) -> str
     return f"{_TRAINING}\n| | |\n|---|---|\n{table}"
 
 
+def _describe_weights(summary: Summary) -> str:
+    """Say which update of the last fit the weights are from."""
+    updates = summary["steps"]
+    if crossed := summary.get("cross_validation"):
+        updates -= crossed["steps"]
+    step = summary.get("weights_step") or updates
+    return f"from update {step:,} of {updates:,}, in a fit of {summary['epochs']:.2f} epochs"
+
+
 def _list_scores(summary: Summary) -> dict[str, str]:
     """Return the card's rows of scores, named after how they were measured."""
     rows, kind = dict[str, str](), "Held-out"
     if crossed := summary.get("cross_validation"):
         kind = "Cross-validated"
         rows["Scores"] = (
-            f"cross-validated in {crossed['folds']} folds, which count as spent. This model then "
+            f"cross-validated in {crossed['folds']} folds, within the budget. This model then "
             "learnt from all the examples"
         )
     for name, score in (summary["valid"] or {}).items():
         if name == "examples":
             rows[f"{kind} examples"] = f"{score:,}"
+        elif name == "standard_error":
+            if score:
+                rows["Standard error of the main score"] = f"{score:.4f}"
         elif isinstance(score, int | float):
             rows[f"{kind} {name.replace('_', ' ')}"] = f"{score:.4f}"
     return rows

@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 
 _FEW_LABELS = 1000  # from here, a tenth of the rows is a fair sample and a small loss
 _FOLDS = (5, 3)  # the first that the budget pays for
+_TEN_FOLD_ROWS = range(100, 301)  # so few that a fold which learns four fifths scores too low
 _LEAST_GROUPS = 4  # in a fold
 _LEAST_EPOCHS, _LEAST_UPDATES = 5, 60  # of a fit whose head starts at random
-_PROBE_EPOCHS = 2  # of a fit that starts as a linear probe
+_PROBE_EPOCHS = 1  # of a fit that starts as a linear probe
 _MOST_FLOPS_IN_EPOCHS = 5e12  # of all fits, under a budget in epochs: a minute on a laptop
 _SHARE_OF_PEAK, _SECONDS_PER_UPDATE = 0.2, 0.01  # a rough speed of fine-tuning
 
@@ -44,6 +45,8 @@ def choose_folds(
     if is_ruled_out or not settings.eval.enabled or rows > _FEW_LABELS or settings.data.rules == 1:
         return 1
     choices = [folds for folds in _FOLDS if groups >= folds * _LEAST_GROUPS]
+    if groups in _TEN_FOLD_ROWS and rows in _TEN_FOLD_ROWS:
+        choices.insert(0, 10)
     for folds in choices:
         if _is_affordable(folds, settings, config, lengths, hardware):
             return folds

@@ -9,6 +9,7 @@ from functools import partial
 
 from shoestring.checkpoint.run_folder import VERSION, RunFolder
 from shoestring.events import Evaluated, Finished, ScoresJSON, Started, Updated, Usage
+from shoestring.observers.console import report_trouble
 from shoestring.planning.folds import fold_budget
 from shoestring.protocols import Observer
 from shoestring.runs.setup import RunContext, resume_or_load, set_up_run
@@ -66,6 +67,8 @@ def cross_validate(
         done = CrossValidation(
             (*done.scores, stored["valid"]), done.usage + Usage(**stored["usage"])
         )
+    else:
+        log.info("Training on all the rows, with the rest of the budget.")
     return replace(done, elapsed=time.perf_counter() - start)
 
 
@@ -80,6 +83,10 @@ def _train_fold(
     with closing(loop.recovery):
         resume_or_load(fold, loop)
         for event in loop:
+            if isinstance(event, Started) and event.step:
+                log.info(f"Resuming this fold from step {event.step:,}.")
+            elif not isinstance(event, Started):
+                report_trouble(event)
             if isinstance(event, Started | Updated | Finished):
                 progress = (number + event.progress) * (folds - 1) / folds**2
                 for observer in observers:

@@ -123,8 +123,8 @@ def _cross_validate(context: RunContext, command: Command, pause: Pause | None) 
         return CrossValidation()
     observers: list[Observer] = []
     with ExitStack() as stack, stopping_on_signals(command.control):
-        if context.hardware.group.is_main:
-            observers += [report_trouble, *filter(None, [pause])]
+        if context.hardware.group.is_main and pause:
+            observers.append(pause)
         if context.hardware.group.is_main and not command.quiet:
             display = ProgressDisplay(context.hardware.peak_flops())
             observers.append(stack.enter_context(closing(display)))

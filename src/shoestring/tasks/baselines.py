@@ -17,7 +17,7 @@ import numpy as np
 
 from shoestring.events import ScoresJSON
 from shoestring.tasks.examples import Example, TaskData
-from shoestring.tasks.metrics import class_figures, number_metrics, standard_errors
+from shoestring.tasks.metrics import class_figures, confusion_table, number_metrics, standard_errors
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
@@ -264,7 +264,9 @@ def _linear_labels(data: TaskData) -> np.ndarray:
 def _classification(f1_of_second: bool) -> Baselines:
     def scores(guess: Callable[[TaskData], np.ndarray], data: TaskData) -> ScoresJSON:
         measure = partial(_class_scores, f1_of_second=f1_of_second)
-        return scored(data, guess(data), measure, _numbered(data, held_out(data)))
+        truths, guesses = _numbered(data, held_out(data)), guess(data)
+        found = scored(data, guesses, measure, truths)
+        return found | confusion_table(truths, guesses, data.labels)
 
     return {"majority": partial(scores, _commonest_label), "tfidf": partial(scores, _linear_labels)}
 

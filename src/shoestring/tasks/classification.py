@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib import import_module
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -21,13 +22,12 @@ from shoestring.tasks.base import FinetuneTask, padded
 from shoestring.tasks.baselines import CLASSIFICATION, REGRESSION
 from shoestring.tasks.columns import CLASS, NUMBER, label_numbers
 from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
-from shoestring.tasks.metrics import class_figures, count_confusion, number_metrics
+from shoestring.tasks.metrics import class_figures, confusion_table, number_metrics
 from shoestring.tasks.probe import fit_classes, fit_numbers, linear_transform
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _LEAST_PROBE_EXAMPLES, _PROBE_EXAMPLES, _PROBE_FLOPS = 128, 4096, 3e12
-_MOST_CONFUSION_LABELS = 200  # the table grows with their square, and every evaluation logs it
 
 
 class LabelledBatch(NamedTuple):
@@ -48,6 +48,8 @@ class SequenceTask(FinetuneTask):
         super().__init__(model, settings, tokenizer)
         has_pairs = (model.config.task or {}).get("pair") and not model.config.family_spec.generates
         self._overlap = settings.task.overlap if has_pairs else 0
+        if settings.task.probe:  # now, since the probe is on the clock and the import takes seconds
+            import_module("sklearn.linear_model")
 
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
@@ -169,10 +171,7 @@ class Classification(SequenceTask):
         labels = self.model.config.labels
         metrics = {name: scores.metrics[name] for name in ("loss", "accuracy")}
         metrics |= class_figures(truths, guesses, self.f1_of_second)
-        if len(labels) > _MOST_CONFUSION_LABELS:
-            return Scores(scores.examples, metrics)
-        confusion = {"labels": [*labels], "counts": count_confusion(truths, guesses, len(labels))}
-        return Scores(scores.examples, metrics, tables={"confusion": confusion})
+        return Scores(scores.examples, metrics, tables=confusion_table(truths, guesses, labels))
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
         chances, best = self.model.classify(*batch[:4]).softmax(dim=1).max(dim=1)

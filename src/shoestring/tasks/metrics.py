@@ -9,6 +9,7 @@ import torch
 
 from shoestring.events import Scores, ScoresJSON
 
+_MOST_CONFUSION_LABELS = 200  # the table grows with their square, and every evaluation logs it
 _RESAMPLES = 200  # which leaves a standard error uncertain by 5% of itself
 
 
@@ -32,10 +33,14 @@ def class_figures(truths: np.ndarray, guesses: np.ndarray, f1_of_second: bool) -
     return figures
 
 
-def count_confusion(truths: np.ndarray, guesses: np.ndarray, classes: int) -> list[list[int]]:
-    """Return the confusion counts: a row for each true label, and a column for each guess."""
+def confusion_table(truths: np.ndarray, guesses: np.ndarray, labels: Sequence[str]) -> ScoresJSON:
+    """Return `confusion`, with a row of counts for each true label, unless labels are too many."""
+    classes = len(labels)
+    if classes > _MOST_CONFUSION_LABELS:
+        return {}
     cells = truths.astype(int) * classes + guesses.astype(int)
-    return np.bincount(cells, minlength=classes**2).reshape(classes, classes).tolist()
+    counts = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+    return {"confusion": {"labels": [*labels], "counts": counts.tolist()}}
 
 
 def number_metrics(truths: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
@@ -90,7 +95,7 @@ def with_standard_error(summarise: Callable[[Scores], Scores], metric: str, raw:
 
 
 def average_folds(folds: Sequence[ScoresJSON]) -> ScoresJSON:
-    """Return the mean scores of folds, weighted by their rows, with the mean's standard error."""
+    """Return the scores over all folds: of their pooled classes, or else means by their rows."""
     if len(folds) == 1:
         return folds[0]
     rows = np.array([fold["examples"] for fold in folds])
@@ -107,4 +112,8 @@ def average_folds(folds: Sequence[ScoresJSON]) -> ScoresJSON:
             mean[name] = math.hypot(*(weights * np.array(values)))
         else:
             mean[name] = float(weights @ np.array(values))
+    if "confusion" in mean:  # a fold may hold few rows of a class, so its own F1 is too low
+        counts = np.array(mean["confusion"]["counts"])
+        truths, guesses = np.divmod(np.repeat(np.arange(counts.size), counts.ravel()), len(counts))
+        mean |= class_figures(truths, guesses, f1_of_second="f1" in mean)
     return mean

@@ -19,7 +19,8 @@ _TITLES = {
 
 def figure(scores: "ScoresJSON", metric: str) -> str:
     """Such as `0.812 ± 0.009`."""
-    value, error = scores.get(metric), scores.get("standard_error")
+    value = scores.get(metric)
+    error = scores.get("standard_error") or None  # rows that all score alike prove no certainty
     if value is None:
         return "not a number"
     return _number(value, metric) + ("" if error is None else f" ± {_number(error, metric)}")
