@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, prepared, texts, tokenized
+from support import ALICE, ROOT, prepared, texts, tokenized, write_rows
 
 from shoestring import InputError
 from shoestring.api.arguments import to_request
@@ -89,3 +89,11 @@ def test_a_published_task_may_be_in_any_format_and_beside_backups():
     assert find_split(Path(), "test") == [Path("test.conll")]
     assert find_split(Path(), "test", "_matched") == [Path("test_matched.tsv")]
     assert find_split(Path(), "train") == []
+
+
+def test_whole_documents_are_held_out_where_there_are_enough():
+    chapters = [ALICE[n * 4000 :][:4000] for n in range(30)]
+    store = tokenized(write_rows("chapters.jsonl", chapters))
+    held_out = texts(store, store.valid)
+    assert held_out and set(held_out) <= set(chapters)
+    assert not set(held_out) & set(texts(store, store.train))

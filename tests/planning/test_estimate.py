@@ -98,7 +98,6 @@ def test_a_model_that_does_not_fit_is_told_what_would(hardware, given, remedy, c
         ({"hardware": "t4", "prices": "t5"}, "Leave one out"),
         ({"hardware": "t4", "budget": "2epochs"}, "--corpus-tokens"),
         ({"hardware": "t4", "budget": None}, "no budget"),
-        ({"corpus_tokens": "1B"}, "goes with --hardware"),
     ],
 )
 def test_what_cannot_be_estimated_is_refused(arguments, message):

@@ -136,20 +136,25 @@ def plan(
 ) -> "Plan":
     """What `train` would do with the same arguments.
 
-    With `hardware`, such as "8xh100", it is an estimate for those cards, and `corpus_tokens`,
-    such as "100B", may stand for the corpus.
+    `corpus_tokens`, such as "100B", may stand for the corpus. With `hardware`, such as "8xh100",
+    it is an estimate for those cards.
     """
     flags = _pretraining_flags(budget, recipe, seed, from_model, prices)
     request = to_request(corpus, valid, config, settings, **flags)
     if hardware is not None:
         return _estimate(request, hardware, corpus_tokens)
-    if corpus_tokens is not None:
-        raise InputError("--corpus-tokens goes with --hardware, such as --hardware 8xh100.")
-    request.require_corpus_and_budget()
+    tokens = None if corpus_tokens is None else _token_count(corpus_tokens)
+    if tokens is None:
+        request.require_corpus_and_budget()
+    request.settings.required_budget()
     from shoestring.distributed.device import Hardware
+    from shoestring.planning.estimate import estimate_here
     from shoestring.planning.pretrain import plan_pretraining
 
-    return plan_pretraining(request, Hardware.choose(request.settings), must_fit=False).forecast
+    here = Hardware.choose(request.settings)
+    if tokens is None:
+        return plan_pretraining(request, here, must_fit=False).forecast
+    return estimate_here(request, here, tokens)
 
 
 @float32_by_default()

@@ -123,7 +123,7 @@ def plan(
         str | None, Option(metavar="CARDS", help="Estimate for these GPUs: 8xh100, rtx4090, t4...")
     ] = None,
     corpus_tokens: Annotated[
-        str | None, Option(metavar="COUNT", help="With --hardware, the text's size, such as 100B.")
+        str | None, Option(metavar="COUNT", help="Plan for a text of this size, such as 500M.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:

@@ -46,6 +46,9 @@ class Corpus(Protocol):
     def read(self, most_bytes: int | None) -> tuple[str, int]:
         """A name that is equal for equal text, split alike; and the bytes to train on."""
 
+    def novelty(self) -> float:
+        """The chance that a word of new text is not in this one, or 0 if that does not matter."""
+
     def likely_tokens(self, vocab_size: int) -> float | None:
         """How many a run can read before it repeats a source of which there is more.
 
@@ -103,6 +106,9 @@ class PreparedCorpus:
             self._store = store.with_valid(valid)
             identity = fingerprint(identity, hashlib.sha256(valid.tokens.data).hexdigest())
         return identity, store.train.bytes
+
+    def novelty(self) -> float:
+        return 0.0
 
     def likely_tokens(self, vocab_size: int) -> float | None:
         return None

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain
@@ -34,12 +34,14 @@ from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.train import sample_bytes, train_tokenizer, warn_of_deletions
 from shoestring.tokenizer.unknown import report_unknown
+from shoestring.tokenizer.words import measure_novelty, weigh_by_spread
 from shoestring.utils.files import fingerprint, read_json, write_json
 from shoestring.utils.units import format_count
 
 log = logging.getLogger(__name__)
 
 _ALWAYS_READ = 2**28  # bytes: runs of any budget then hold out the same text
+_MOST_COUNTED, _SHORT_TEXT, _SMALL_VOCABULARY = 2**24, 2**23, 8192  # bytes, bytes and tokens
 _SAMPLE_BYTES, _SAMPLE_STRETCH = 2**18, 1024  # to find the bytes per token from
 _HASHED_BYTES = 2**20  # at a time
 
@@ -112,6 +114,17 @@ class RawCorpus:
         self._identity = fingerprint(self._text, _digest(self._train))
         return self._identity, split_bytes(self._train)
 
+    def novelty(self) -> float:
+        if self._tokenizer or split_bytes(self._whole) > _MOST_COUNTED:
+            return 0.0
+
+        def write(folder: Path) -> None:
+            texts = chain.from_iterable(self._whole.values())
+            write_json(folder / "words.json", {"novelty": measure_novelty(texts)})
+
+        folder = entry(self._settings.data, "words", self._text)
+        return cached(folder, lambda folder: read_json(folder / "words.json")["novelty"], write)
+
     def likely_tokens(self, vocab_size: int) -> float | None:
         tokenizer, supplies = self._tokenizer or self._trained(vocab_size), []
         for source, name, share in zip(self._gathered, self._train, self._shares, strict=True):
@@ -174,11 +187,15 @@ class RawCorpus:
         train, valid = {}, {}
         for (name, part), share in zip(whole.items(), self._shares, strict=True):
             size = min(data.holdout_bytes * share, data.holdout * part.size)
-            train[name], valid[name] = hold_out(part, round(size))
+            train[name], valid[name] = hold_out(part, round(size), prefer_whole=data.rules > 1)
         return train, valid
 
     def _trained(self, vocab_size: int) -> Tokenizer:
         data, normalise = self._settings.data, self._settings.clean.normalise
+
+        # A large vocabulary has room for every word, and a long text has names of all kinds.
+        is_short = vocab_size <= _SMALL_VOCABULARY and split_bytes(self._whole) <= _SHORT_TEXT
+        is_short = is_short and data.rules > 1
 
         def sample(size: int) -> chain[str]:
             parts = zip(self._whole.values(), self._shares, strict=True)
@@ -186,7 +203,9 @@ class RawCorpus:
 
         def write(folder: Path) -> None:
             log.info("Training the tokenizer.")
-            texts = sample(sample_bytes(data.tokenizer, vocab_size))
+            texts: Iterable[str] = sample(sample_bytes(data.tokenizer, vocab_size))
+            if is_short:
+                texts = weigh_by_spread(texts)
             train_tokenizer(texts, vocab_size, data.tokenizer, normalise).save(
                 folder / "tokenizer.json"
             )
@@ -194,9 +213,8 @@ class RawCorpus:
 
         if normalise == "ascii":
             warn_of_deletions(sample(500_000))
-        folder = entry(
-            data, "tokenizers", self._text, data.weights, data.tokenizer, vocab_size, normalise
-        )
+        how = data.weights, data.tokenizer, vocab_size, normalise, is_short
+        folder = entry(data, "tokenizers", self._text, *how)
         return cached(folder, _load_tokenizer, write)
 
     def _write_tokens(self, tokenizer: Tokenizer, made_by: Provenance, folder: Path) -> None:

@@ -9,15 +9,19 @@ from shoestring.data.sampler import shuffled
 from shoestring.data.text_store import Passages
 from shoestring.utils.text import last_boundary
 
-_FEWEST_PASSAGES = 8
+_FEWEST_PASSAGES, _ENOUGH_DOCUMENTS = 8, 20
 
 _GOLDEN = 0.6180339887498949
 _FEWEST_STRETCHES, _SHORTEST_STRETCH = 256, 2048
 Places = TypeVar("Places", int, np.ndarray)
 
 
-def hold_out(documents: Passages, size: int) -> tuple[Passages, Passages]:
-    """Split off about `size` bytes: whole documents where they are short, else their endings.
+def hold_out(
+    documents: Passages, size: int, prefer_whole: bool = True
+) -> tuple[Passages, Passages]:
+    """Split off about `size` bytes: whole documents where there are enough, else their endings.
+
+    An ending has the names and the topic of a text that was trained on, so it is too easy.
 
     The split depends on the text alone, so runs with any seed or tokenizer are scored alike.
     """
@@ -25,8 +29,11 @@ def hold_out(documents: Passages, size: int) -> tuple[Passages, Passages]:
         return documents, documents.with_spans(documents.spans[:0])
     longest = max(1, size // min(len(documents), _FEWEST_PASSAGES))
     cuts = documents.spans[:, 1].copy()
-    most = min(len(documents), size)
-    for index in shuffled(np.arange(most), len(documents), key=0):
+    order = shuffled(np.arange(min(len(documents), size)), len(documents), key=0)
+    fits = documents.lengths <= size
+    if prefer_whole and len(documents) >= _ENOUGH_DOCUMENTS and _is_typical(documents, fits):
+        longest, order = size, order[fits[order]]
+    for index in order:
         start, end = documents.spans[index]
         cuts[index] = start if end - start <= longest else _cut_near(documents, index, longest)
         size -= end - cuts[index]
@@ -38,6 +45,11 @@ def hold_out(documents: Passages, size: int) -> tuple[Passages, Passages]:
         documents.with_spans(train[train[:, 0] < train[:, 1]]),
         documents.with_spans(valid[valid[:, 0] < valid[:, 1]]),
     )
+
+
+def _is_typical(documents: Passages, chosen: np.ndarray) -> bool:
+    """Tell whether those documents hold enough of the text to stand for all of it."""
+    return bool(documents.lengths[chosen].sum() >= documents.size / 4)
 
 
 def _cut_near(documents: Passages, index: int, ending: int) -> int:

@@ -13,7 +13,7 @@ from shoestring.models.attention import (
     SelfAttention,
     causal_bias,
 )
-from shoestring.models.layers import Branch, FeedForward, make_norm
+from shoestring.models.layers import Branch, Dropout, FeedForward, make_norm
 from shoestring.models.positions import RelativeBias, RotaryAngles, rotary_channels
 from shoestring.settings.architecture import Architecture
 
@@ -32,7 +32,7 @@ class Block(nn.Module):
         self.cross = CrossAttention(config) if has_cross else None
         self.feed_forward_norm = make_norm(config)
         self.feed_forward = FeedForward(config)
-        self.dropout, self._post_norm = nn.Dropout(config.dropout), config.post_norm
+        self.dropout, self._post_norm = Dropout(config), config.post_norm
 
     def forward(
         self, x: Tensor, context: AttentionContext, cache: KeyValueCache | None = None

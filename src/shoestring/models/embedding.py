@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoestring.models.layers import Head, Projection, make_norm, rms_norm
+from shoestring.models.layers import Dropout, Head, Projection, make_norm, rms_norm
 from shoestring.models.positions import Sinusoid
 from shoestring.settings.architecture import Architecture
 from shoestring.utils.sparse import summed_by_row
@@ -88,7 +88,7 @@ class Embedding(nn.Module):
         self.norm = (
             make_norm(config, width) if config.embedding_norm == "learned" else nn.Identity()
         )
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config)
         self.widen = (
             Projection(width, config.width, bias=config.transform_bias)
             if config.embedding_width

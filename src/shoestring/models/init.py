@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.models.base import Model
+from shoestring.models.blocks import Block
 from shoestring.models.embedding import BigramEmbedding, SubwordEmbedding
+from shoestring.models.induction import build_induction
 from shoestring.models.layers import Projection
 from shoestring.models.positions import BUCKETS, FARTHEST, RelativeBias, bucket_of
 from shoestring.models.transformer import Transformer
@@ -28,6 +30,9 @@ def init_model(config: Architecture, init: Init = "normal") -> Transformer:
                 nn.init.trunc_normal_(layer.weight, 0, std, -2 * std, 2 * std)
         if isinstance(layer, Projection) and layer.bias is not None:
             layer.bias.zero_()
+    if config.induction:
+        blocks = [block for block in model.blocks() if isinstance(block, Block)]
+        build_induction(model.table, blocks[0].attention, blocks[1].attention, config)
     return model
 
 

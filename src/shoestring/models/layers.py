@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shoestring.kernels.branch import enter_branch, leave_branch
 from shoestring.kernels.build import serve, serve_product
+from shoestring.kernels.dropout import hashed_dropout
 from shoestring.kernels.elementwise import GATES, Gate, Norm
 from shoestring.settings.architecture import Architecture
 
@@ -61,6 +62,20 @@ def make_norm(config: Architecture, width: int | None = None) -> nn.Module:
     return LayerNorm(width or config.width, config.norm_eps, bias=config.norm_bias)
 
 
+class Dropout(nn.Dropout):
+    """Dropout, and the sum with any residual: by a kernel, if the model is made for one."""
+
+    def __init__(self, config: Architecture) -> None:
+        super().__init__(config.dropout)
+        self._is_hashed = config.hashed_dropout
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self._is_hashed and self.training and x.dtype == torch.float32 and serve(x):
+            return hashed_dropout(x, self.p, residual)
+        dropped = super().forward(x)
+        return dropped if residual is None else residual + dropped
+
+
 class Branch(nn.Module):
     """What a block adds to its input: a map in, some mixing, and a map out."""
 
@@ -82,13 +97,13 @@ class Branch(nn.Module):
         )
         return not has_bias and x.dtype == torch.float32 and serve_product(x, self.entry.weight)
 
-    def fused(self, x: Tensor, norm: nn.Module, dropout: nn.Dropout, *context: object) -> Tensor:
+    def fused(self, x: Tensor, norm: nn.Module, dropout: Dropout, *context: object) -> Tensor:
         """x + dropout(self(norm(x)))"""
         weight, eps = getattr(norm, "weight", None), getattr(norm, "eps", 0.0)
         inner, x = enter_branch(x, self.entry.weight, weight, eps, isinstance(norm, LayerNorm))
         inner = inner if self.gate else self.mix(inner, *context)
         if dropout.training and dropout.p:
-            return x + dropout(leave_branch(inner, self.out.weight, self.gate, None))
+            return dropout(leave_branch(inner, self.out.weight, self.gate, None), residual=x)
         return leave_branch(inner, self.out.weight, self.gate, x)
 
 

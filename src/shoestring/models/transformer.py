@@ -12,6 +12,7 @@ from shoestring.models.attention import KeyValueCache
 from shoestring.models.base import Model, TokenScorer, TokenStates, at_places
 from shoestring.models.blocks import Stack
 from shoestring.models.embedding import Embedding, SubwordEmbedding, Table, token_rows
+from shoestring.models.induction import tied_rows
 from shoestring.models.layers import Head, HeadTransform, Projection
 from shoestring.models.loss import losses_and_errors, token_scores
 from shoestring.models.pointer import Pointer, PointerWeights
@@ -59,12 +60,19 @@ class Transformer(Model):
 
     @property
     def head_weight(self) -> Tensor:
-        if self.head_spelling is None:
-            return self._head_table.weight
         kept = {} if self._kept is None or torch.is_grad_enabled() else self._kept
         if "head" not in kept:
-            kept["head"] = self._head_table.weight + self.head_spelling.of_every_token()
+            kept["head"] = self._sum_head()
         return kept["head"]
+
+    def _sum_head(self) -> Tensor:
+        head = self._head_table.weight
+        if self.head_spelling is not None:
+            head = head + self.head_spelling.of_every_token()
+        if self.config.induction:
+            every_id = torch.arange(len(head), device=head.device)
+            head = head + tied_rows(self.embedding.look_up(every_id))
+        return head
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
@@ -75,7 +83,10 @@ class Transformer(Model):
             self._kept = outer
 
     def head_rows(self, ids: Tensor) -> Tensor:
-        return token_rows(self._head_table, self.head_spelling, ids)
+        rows = token_rows(self._head_table, self.head_spelling, ids)
+        if self.config.induction:
+            return rows + tied_rows(self.embedding.look_up(ids))
+        return rows
 
     @property
     def _head_table(self) -> Table:

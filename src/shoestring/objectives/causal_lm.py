@@ -11,10 +11,14 @@ from torch import Tensor
 from shoestring.budget.flops import row_flops
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
+from shoestring.models.base import Model
 from shoestring.objectives.base import NO_TARGET, Objective, ObjectiveSpec
 from shoestring.objectives.loss import Candidates, token_terms
+from shoestring.objectives.renaming import Renaming
 from shoestring.objectives.validation import Window, Windows
 from shoestring.protocols import MicroBatches, Term, Validation
+from shoestring.settings.schema import Settings
+from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 
@@ -26,10 +30,20 @@ class CausalBatch(NamedTuple):
 
 
 class CausalLM(Objective):
+    def __init__(
+        self, model: Model, settings: Settings, vocab: Vocabulary, counts: np.ndarray
+    ) -> None:
+        super().__init__(model, settings, vocab, counts)
+        rate = settings.objective.rename
+        self._rename = Renaming(vocab, counts, rate, settings.seed) if rate else None
+
     def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         """`examples` are rows of length + 1 ids: all but the last in, all but the first out."""
         inputs = self._with_restarts(examples[:, :-1]).reshape(-1, plan.length)
-        targets = self.targets(examples[:, 1:].reshape(-1, plan.length), plan)
+        next_ids = examples[:, 1:].reshape(-1, plan.length)
+        if self._rename:
+            inputs, next_ids = self._rename(inputs, next_ids)
+        targets = self.targets(next_ids, plan)
         batches = [
             CausalBatch(
                 torch.tensor(inputs[rows]),

@@ -28,17 +28,17 @@ def branches(keys: np.ndarray, count: int, purpose: int) -> np.ndarray:
 
 
 def uniforms(keys: np.ndarray, count: int, purpose: int) -> np.ndarray:
-    return _as_uniform(branches(keys, count, purpose))
+    return as_uniform(branches(keys, count, purpose))
 
 
 def uniforms_at(keys: np.ndarray, where: np.ndarray, purpose: int) -> np.ndarray:
     """`uniforms(...)[where]` for a key per row, without drawing the others."""
     rows, columns = np.divmod(np.flatnonzero(where), where.shape[1])
     steps = columns.astype(np.uint64) + np.uint64(purpose << 32)
-    return _as_uniform(scramble(scramble(keys.astype(np.uint64))[rows] + steps))
+    return as_uniform(scramble(scramble(keys.astype(np.uint64))[rows] + steps))
 
 
-def _as_uniform(bits: np.ndarray) -> np.ndarray:
+def as_uniform(bits: np.ndarray) -> np.ndarray:
     return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 

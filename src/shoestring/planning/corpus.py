@@ -74,18 +74,20 @@ def _opened(request: Request, tokenizer: Tokenizer | None) -> tuple[Request, Cor
 def _fit(request: Request, corpus: Corpus, measure: Measure, runs: float = 1) -> Fitted:
     from shoestring.planning.sizing import Resources, size_run
 
-    def sized(size: float) -> tuple[Settings, Resources]:
-        resources = measure(request, Resources(max(1, size / _SIZING_BYTES_PER_TOKEN)))
+    def sized(size: float, novelty: float = 0) -> tuple[Settings, Resources]:
+        text = Resources(max(1, size / _SIZING_BYTES_PER_TOKEN), novelty=novelty)
+        resources = measure(request, text)
         return size_run(request, resources), resources
 
     if "data.max_bytes" in request.fixed:
         identity, size = corpus.read(request.settings.data.max_bytes)
-        settings, resources = sized(size)
+        is_open = "data.vocab_size" not in request.fixed
+        settings, resources = sized(size, corpus.novelty() if is_open else 0)
     else:
         needed = runs * _tokens_needed(*sized(min(corpus.likely_bytes(), _ENDLESS)))
         limit = _with_spare(needed * _BYTES_PER_TOKEN)
         identity, size = corpus.read(limit)
-        settings, resources = sized(size)
+        settings, resources = sized(size, corpus.novelty())
         for _ in range(_CORRECTIONS):
             supply = corpus.likely_tokens(settings.data.vocab_size)
             if not supply or _LEAST_SPARE <= supply / needed <= _MOST_SPARE:

@@ -1,4 +1,4 @@
-"""A plan for hardware and text that are not here, from the card's stated speed and memory."""
+"""A plan for text that is not here, or for cards that are not."""
 
 import logging
 import math
@@ -13,25 +13,37 @@ from shoestring.checkpoint.load_model import outline
 from shoestring.data.corpus import open_corpus
 from shoestring.data.token_store import TokenStore, is_token_store
 from shoestring.devices import CUDA
+from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.objectives.base import objective_spec, with_heads_of
 from shoestring.planning.cards import Card, share_of_peak
+from shoestring.planning.memory import memory_shortage
 from shoestring.planning.notices import (
     AMPLE_TOKENS,
     BYTES_PER_TOKEN,
     warn_of_memory,
     warn_of_repetition,
 )
-from shoestring.planning.pretrain import Plan, fitted_to, forecast, fresh, repays_compiling
+from shoestring.planning.pretrain import (
+    Plan,
+    fitted_to,
+    forecast,
+    fresh,
+    measured,
+    repays_compiling,
+)
 from shoestring.planning.published import as_trained
+from shoestring.planning.reference_time import for_prices
 from shoestring.planning.sizing import (
     Resources,
     device_memory,
     mean_flops_per_token,
+    novelty_of_prose,
     size_run,
     tokens_bought,
     with_micro_batch,
 )
+from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import SMALLEST_VOCABULARY, TOKENIZER_KINDS, Settings
@@ -99,13 +111,7 @@ def estimate(request: Request, count: int, card: Card, corpus_tokens: float | No
     """Nothing is timed or tokenized."""
     if request.settings.device != "auto":
         log.warning(f"Setting device={request.settings.device} has no effect with --hardware.")
-    source = tokenizer = None
-    if name := request.settings.from_model:
-        source = as_trained(outline(name, request.settings), request.settings)
-        tokenizer = open_tokenizer(name_tokenizer(name))
-        request = fitted_to(request, source, tokenizer)
-    else:
-        request = fresh(request)
+    request, source, tokenizer = _with_model(request)
     request, corpus_tokens, about_text = _text(request, corpus_tokens, tokenizer)
     asked = request.settings.precision
     cluster = _Cluster(count, card, card.precision if asked == "auto" else asked)
@@ -125,6 +131,34 @@ def estimate(request: Request, count: int, card: Card, corpus_tokens: float | No
     )
 
 
+def estimate_here(request: Request, hardware: Hardware, corpus_tokens: float) -> Plan:
+    """Plan for this machine, which is timed, and for a text of that size, which is not read."""
+    if request.settings.prices:
+        request = for_prices(request)
+    request, source, tokenizer = _with_model(request)
+    request, corpus_tokens, _ = _text(request, corpus_tokens, tokenizer)
+    text = Resources(corpus_tokens, novelty=novelty_of_prose(corpus_tokens))
+    resources = measured(hardware, request, text)
+    settings = size_run(request, resources)
+    config = with_heads_of(objective_spec(settings), source or settings.architecture())
+    settings = with_micro_batch(settings, request, resources, config)
+    if shortage := memory_shortage(settings, config, hardware):
+        log.warning(shortage)
+    plan = forecast(settings, config, resources, str(hardware))
+    warn_of_repetition(request, settings, resources, plan.epochs, speed=0)
+    return plan
+
+
+def _with_model(request: Request) -> tuple[Request, Architecture | None, Tokenizer | None]:
+    """Fit the request to the model that it starts from, if any, without loading the weights."""
+    name = request.settings.from_model
+    if not name:
+        return fresh(request), None, None
+    source = as_trained(outline(name, request.settings), request.settings)
+    tokenizer = open_tokenizer(name_tokenizer(name))
+    return fitted_to(request, source, tokenizer), source, tokenizer
+
+
 def _sized(request: Request, cluster: _Cluster, corpus_tokens: float) -> tuple[Settings, Resources]:
     """Speed depends on size and size on speed, so each is worked out from the other in turn."""
     resources = Resources(
@@ -133,6 +167,7 @@ def _sized(request: Request, cluster: _Cluster, corpus_tokens: float) -> tuple[S
         flops_per_second=cluster.count * cluster.card.peak(cluster.precision) / 2,
         device_bytes=1e9 * cluster.card.gigabytes,
         precision=cluster.precision,
+        novelty=novelty_of_prose(corpus_tokens),
     )
     for _ in range(4 if request.settings.required_budget().unit == "seconds" else 1):
         settings = size_run(request, resources)

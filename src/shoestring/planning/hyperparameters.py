@@ -13,17 +13,12 @@ from shoestring.utils.units import clamp, rounded
 
 _UNIT_TABLES = ("speedrun", "fan_in", "t5")  # first weights whose table has a deviation of 1
 _CONTINUED = 0.1  # of a fresh model's rate
-LARGE_WIDTH = 256  # our own sweeps stop well below it
 NANOCHAT_WIDTH, NANOCHAT_BATCH = 768, 2**19  # at which it was tuned, in tokens per update
 
 
-def follows_nanochat(chosen: Flat, asked: Settings) -> bool:
-    """Whether the run is beyond our sweeps, and of the kind that nanochat measured."""
-    return (
-        chosen["model.width"] >= LARGE_WIDTH
-        and _is_speedrun(chosen, asked)
-        and objective_spec(asked).token_head
-    )
+def suits_nanochat(chosen: Flat, asked: Settings) -> bool:
+    """Tell whether a run is of the kind that nanochat measured, whose rules a large one follows."""
+    return _is_speedrun(chosen, asked) and objective_spec(asked).token_head
 
 
 def _is_speedrun(chosen: Flat, asked: Settings) -> bool:
@@ -31,10 +26,10 @@ def _is_speedrun(chosen: Flat, asked: Settings) -> bool:
     return is_fresh and optimizer_spec(asked.optimizer).spectral
 
 
-def rates(chosen: Flat, steps: float, asked: Settings) -> Flat:
+def rates(chosen: Flat, steps: float, asked: Settings, is_large: bool) -> Flat:
     optimizer, design, width = asked.optimizer, DESIGNS[asked.model.design], chosen["model.width"]
     spec = optimizer_spec(optimizer)
-    narrowness, is_large = 128 / width, follows_nanochat(chosen, asked)
+    narrowness = 128 / width
     adam = 0.003 * min(2, narrowness**0.75)  # a matrix's rate falls as it gets wider
     adam /= 3 if design.has("post_norm") else 1
     # The rates of the other roles under AdamW. Published designs use one rate for all.
@@ -65,7 +60,7 @@ def rates(chosen: Flat, steps: float, asked: Settings) -> Flat:
     if is_large:  # a narrower model takes the same rates at a smaller batch, as in our sweeps
         usual_batch = NANOCHAT_BATCH * min(1, width / NANOCHAT_WIDTH) ** 2
         lr *= math.sqrt(chosen["batch.size"] * chosen["data.length"] / usual_batch)
-    schedule = _schedule(chosen, steps, asked)
+    schedule = _schedule(chosen, steps, asked, is_large)
     if "rsqrt_decay" in asked.schedule.name.split("*"):  # whose peak is 1/√W
         lr *= math.sqrt((schedule | chosen)["schedule.warmup_steps"])
     return {
@@ -77,13 +72,15 @@ def rates(chosen: Flat, steps: float, asked: Settings) -> Flat:
     }
 
 
-def regularization(chosen: Flat, steps: float, epochs: float, asked: Settings) -> Flat:
+def regularization(
+    chosen: Flat, steps: float, epochs: float, asked: Settings, is_large: bool
+) -> Flat:
     """Dropout and weight decay. Weights that decay within an epoch cannot memorize the text."""
     repeats_per_step = max(0, epochs - 1) / steps
     matrix_rate = chosen["optimizer.lr"]
     for_matrices = for_head = min(0.1, 0.05 * (1000 / steps) ** 0.5)
     for_embedding = 0.0
-    if follows_nanochat(chosen, asked):  # it holds rate × decay × updates the same at any size
+    if is_large:  # it holds rate × decay × updates the same at any size
         for_matrices, for_head, for_embedding = 3.5 / max(35, matrix_rate * steps), 0.01, 0.001
     head_rate, table_rate = (
         matrix_rate * chosen[f"optimizer.{role}_scale"] for role in ("head", "embedding")
@@ -94,20 +91,25 @@ def regularization(chosen: Flat, steps: float, epochs: float, asked: Settings) -
         return rounded(least + (shrink_per_step / rate if rate else 0))
 
     dropout = round(min(0.3, 0.05 * math.log2(epochs / 2)), 2) if epochs > 5 else 0.0
+    head_decay = embedding_decay = 3.0
+    if chosen.get("objective.rename"):  # which does much of their work
+        dropout = round(clamp(0, 0.07 * math.log2(epochs / 10), 0.35), 2)
+        head_decay = clamp(1, 3 * (chosen["data.vocab_size"] / 16_384) ** 0.4, 3)
+        if not DESIGNS[asked.model.design].bigrams:  # a table of pairs can memorize any text
+            embedding_decay = head_decay
     if chosen.get("from_model"):  # weight decay would erase what it knows
         return {"model.dropout": dropout}
     decays = {
         "optimizer.weight_decay": decay(0.4, matrix_rate, for_matrices),
-        "optimizer.head_decay": decay(3.0, head_rate, for_head),
+        "optimizer.head_decay": decay(head_decay, head_rate, for_head),
     }
     if chosen["model.init"] == "speedrun":
-        decays["optimizer.embedding_decay"] = decay(3.0, table_rate, for_embedding)
+        decays["optimizer.embedding_decay"] = decay(embedding_decay, table_rate, for_embedding)
     return {"model.dropout": dropout} | ({} if "optimizer.weight_decay" in chosen else decays)
 
 
-def _schedule(chosen: Flat, steps: float, asked: Settings) -> Flat:
+def _schedule(chosen: Flat, steps: float, asked: Settings, is_large: bool) -> Flat:
     name = asked.schedule.name
-    is_large = follows_nanochat(chosen, asked)
     if _is_speedrun(chosen, asked) and name != "inverse_root":
         warmup = rounded(min(0.1, 40 / steps)) if is_large else 0.0
     else:

@@ -5,11 +5,11 @@ import math
 from dataclasses import replace
 
 from shoestring.objectives.base import objective_spec, text_tokens
-from shoestring.planning.hyperparameters import LARGE_WIDTH
 from shoestring.planning.sizing import (
     USEFUL_EPOCHS,
     Resources,
     device_memory,
+    most_epochs,
     rows_that_fit,
     size_run,
     tokens_bought,
@@ -35,8 +35,8 @@ def warn_of_repetition(
 
     `speed` is the FLOPs per second to expect of a larger model, if more than this one's.
     """
-    useful = USEFUL_EPOCHS / objective_spec(settings).sizing.target_share
-    if epochs <= 2 * useful:
+    useful = most_epochs(resources) / objective_spec(settings).sizing.target_share
+    if epochs <= useful:
         return
     budget, text = settings.required_budget(), ""
     share = useful / epochs
@@ -51,29 +51,18 @@ def warn_of_repetition(
         enough = f"{format_count(math.ceil(budget.size * share))}{budget.unit}"
     if budget.unit != "epochs" and not settings.max_steps:
         speed = max(0 if "model.width" in request.fixed else speed, resources.flops_per_second)
-        ample = replace(resources, corpus_tokens=AMPLE_TOKENS, flops_per_second=speed)
+        ample = replace(resources, corpus_tokens=AMPLE_TOKENS, novelty=0, flops_per_second=speed)
         roomy = size_run(request, ample)
         tokens = tokens_bought(roomy, ample) * text_tokens(roomy) / roomy.data.length
         text = (
             f" To use all of {budget}, bring about {format_count(tokens)} tokens "
             f"({rounded(BYTES_PER_TOKEN * tokens / 1e9):,g} GB) for a single pass, or at least "
-            f"{format_count(tokens / useful)}."
+            f"{format_count(tokens / USEFUL_EPOCHS)}."
         )
     log.warning(
-        f"This budget reads the corpus {epochs:,.0f} times. Passes after about {useful:.0f} add "
-        f"little: more text would help more than more compute. For this text, --budget {enough} "
-        f"would do.{text}"
+        f"This budget reads the corpus {epochs:,.0f} times. Passes after about {useful:.0f} gain "
+        f"nothing: only more text would. For this text, --budget {enough} would do.{text}"
     )
-
-
-def warn_of_a_dense_head(request: Request, settings: Settings, resources: Resources) -> None:
-    """A width that the user chose can cost far more than its weights suggest."""
-    has_changed = settings.optimizer.tables != request.settings.optimizer.tables
-    if has_changed and "model.width" in request.given and not resources.accelerators:
-        log.info(
-            f"From width {LARGE_WIDTH} the recipe drops its short cuts, so a CPU reads far fewer "
-            "tokens. --set optimizer.tables=rows --set softmax.sampled_until=1 keeps the main ones."
-        )
 
 
 def warn_of_memory(

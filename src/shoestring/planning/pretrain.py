@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -23,7 +23,6 @@ from shoestring.planning.memory import memory_shortage, run_memory
 from shoestring.planning.methods import cost_of_methods
 from shoestring.planning.notices import (
     AMPLE_TOKENS,
-    warn_of_a_dense_head,
     warn_of_memory,
     warn_of_repetition,
 )
@@ -46,6 +45,7 @@ from shoestring.planning.published import (
 )
 from shoestring.planning.reference_time import at_reference_speed, checked_prices, for_prices
 from shoestring.planning.sizing import (
+    USEFUL_EPOCHS,
     Resources,
     mean_flops_per_token,
     passes_per_update,
@@ -66,6 +66,10 @@ from shoestring.utils.units import counted, format_count, format_duration
 log = logging.getLogger(__name__)
 
 _COMPILE_SECONDS = 90
+_LIMITS = {
+    "time": "time: a larger budget would buy a better model",
+    "text": "text: more of it would buy more than a larger budget",
+}
 
 # Steps in proportion to each weight suit a model of any origin. The short cuts would harm it.
 _GENTLE = {
@@ -91,6 +95,7 @@ class Plan:
     steps: int
     epochs: float
     flops: float
+    limit: Literal["time", "text"]  # more of which would help the most
     memory_bytes: int | None = None  # on each device: from a trained model, or in an estimate
     seconds: float | None = None  # only in an estimate for other hardware
     assumptions: tuple[str, ...] | None = None
@@ -117,7 +122,7 @@ class Plan:
             f"{settings.optimizer.lr:g}, weight decay {settings.optimizer.weight_decay:g}, "
             f"dropout {model.dropout:g}\n"
             f"Forecast  {counted(self.steps, 'update')}, {format_count(self.tokens)} tokens: "
-            f"{text}{caveat}{self._estimate()}"
+            f"{text}{caveat}\nLimit     {_LIMITS[self.limit]}{self._estimate()}"
         )
 
     def _start(self) -> str:
@@ -191,7 +196,6 @@ def plan_pretraining(
     with recording(None):
         speed = _usual_speed(hardware) if resources.accelerators else 0
         warn_of_repetition(request, settings, resources, plan.epochs, speed)
-        warn_of_a_dense_head(request, settings, resources)
         warn_of_memory(request, settings, config, resources)
     return Planned(plan.settings, config, PretrainDataModule(store), identity, plan)
 
@@ -235,6 +239,8 @@ def forecast(settings: Settings, config: Architecture, resources: Resources, har
     passes = passes_per_update(settings) if unit == "tokens" else 1  # an extra one is charged
     steps, trained = count_updates(settings, tokens / passes, settings.max_steps or math.inf)
     tokens = trained * passes * per_token
+    epochs = tokens * text_tokens(settings) / settings.data.length / resources.corpus_tokens
+    repeats = epochs * resources.repetition_factor * objective_spec(settings).sizing.target_share
     return Plan(
         settings=settings,
         hardware=hardware,
@@ -243,8 +249,9 @@ def forecast(settings: Settings, config: Architecture, resources: Resources, har
         corpus_tokens=round(resources.corpus_tokens),
         tokens=round(tokens),
         steps=steps,
-        epochs=tokens * text_tokens(settings) / settings.data.length / resources.corpus_tokens,
+        epochs=epochs,
         flops=trained * passes * per_flop * mean_flops_per_token(settings),
+        limit="text" if repeats > USEFUL_EPOCHS else "time",
     )
 
 

@@ -92,7 +92,8 @@ def kept_by(config: Architecture, request: Request) -> Flat:
 
 def as_trained(config: Architecture, settings: Settings) -> Architecture:
     config = config.with_characters(None)  # it will see more
-    return replace(config, dropout=settings.model.dropout, lora=settings.lora.record())
+    dropout, lora = settings.model.dropout, settings.lora.record()
+    return replace(config, dropout=dropout, hashed_dropout=False, lora=lora)
 
 
 def objective_for(config: Architecture, tokenizer: Tokenizer) -> Flat:

@@ -1,7 +1,7 @@
 """Budget in, model out. docs/sizing.md gives the sweeps and the laws behind each constant.
 
-Every rule is a function of one number, the tokens that the run will read. That number is in turn
-what the budget buys for the model that the rules give, so `size_run` solves for both.
+Every rule is a function of the text, and of the tokens that the run will read. That number is in
+turn what the budget buys for the model that the rules give, so `size_run` solves for both.
 """
 
 import math
@@ -12,14 +12,14 @@ from statistics import fmean
 from shoestring.budget.flops import head_flops, row_flops
 from shoestring.budget.plans import count_updates, sample_plans
 from shoestring.events import UpdatePlan
+from shoestring.models.induction import can_hold_induction
 from shoestring.objectives.base import Sizing, objective_spec, text_tokens
 from shoestring.optim.build import optimizer_spec
 from shoestring.planning.hyperparameters import (
-    LARGE_WIDTH,
     NANOCHAT_BATCH,
-    follows_nanochat,
     rates,
     regularization,
+    suits_nanochat,
 )
 from shoestring.planning.memory import micro_batch_for, peak_memory
 from shoestring.settings.architecture import DESIGNS, Architecture, Design
@@ -28,7 +28,7 @@ from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import recording
 from shoestring.settings.validators import LARGEST, SMALLEST
-from shoestring.utils.units import clamp, power_of_two
+from shoestring.utils.units import clamp, power_of_two, rounded
 
 Shape = tuple[int, int]  # width and layers
 # Each has roughly 1.3 to 2 times the weights of the one before.
@@ -38,7 +38,10 @@ SHAPES = [
     (1152, 18), (1280, 20), (1408, 22), (1536, 24), (1664, 26), (1792, 28), (2048, 32), (2560, 40),
     (3072, 48), (4096, 48),
 ]  # fmt: skip
-USEFUL_EPOCHS = 16  # beyond these, more passes add next to nothing
+USEFUL_EPOCHS = 16  # beyond these, each further pass adds less
+_LATER_EPOCHS = 0.3  # they count for this power of their number
+_LARGE_WIDTH, _LARGE_WIDTH_ON_CPU = 256, 768  # from which the recipes drop their short cuts
+_WHOLE_WORDS = 16_384  # a vocabulary from which most words are one token
 _NANOCHAT_TOKENS = 1.3e9  # that it trains on at the size where it was tuned
 
 
@@ -52,6 +55,12 @@ class Resources:
     repetition_factor: float = 1.0  # a weighted mixture repeats some of its text sooner
     device_bytes: float = math.inf  # free on each accelerator
     precision: str = "bf16"  # on it
+    novelty: float = 0.0  # the chance that a word of new text is not in the corpus
+
+
+def novelty_of_prose(tokens: float) -> float:
+    """Guess `Resources.novelty` from a text's size, by Heaps' law as English prose has it."""
+    return 0.033 * (2e5 / tokens) ** 0.58
 
 
 def size_run(request: Request, resources: Resources) -> Settings:
@@ -149,22 +158,91 @@ def settings_for(
     needs = objective_spec(request.settings).sizing
     epochs = tokens / resources.corpus_tokens * resources.repetition_factor * needs.target_share
     useful = tokens * min(1, USEFUL_EPOCHS / epochs)
-    chosen = _model(useful, request.fixed, needs, request.settings, shapes) | request.fixed
-    is_large = chosen["model.width"] >= LARGE_WIDTH
+    learning = min(1, most_epochs(resources) / epochs)  # the share of the run that gains anything
+    most_words = _most_vocabulary(request, resources)
+    if _is_own_decoder(request.settings):
+        useful *= max(1, learning * epochs / USEFUL_EPOCHS) ** _LATER_EPOCHS
+        needs = _for_vocabulary(needs, request.fixed.get("data.vocab_size", most_words), tokens)
+    chosen = _model(useful, resources, request.fixed, needs, request.settings, shapes)
+    chosen |= request.fixed
+    large_width = _LARGE_WIDTH if resources.accelerators else _LARGE_WIDTH_ON_CPU
+    is_large = chosen["model.width"] >= large_width
     request = request.at_large_scale() if is_large else request
+    request = _with_copying(request, chosen, resources, is_large)
     asked, chosen = request.settings, chosen | request.fixed
     if is_large or resources.accelerators:  # sampling costs the host time, and changes shapes
         chosen.setdefault("softmax.sampled_until", 0.0)
-    chosen = _data(useful, resources, needs, chosen, asked) | chosen
-    chosen = _batch(tokens, chosen, needs, resources, asked) | chosen
+    chosen = _data(useful, resources, needs, chosen, asked, most_words) | chosen
+    is_nanochat = is_large and suits_nanochat(chosen, asked)
+    if not _can_idle(asked):
+        learning = 1
+    chosen = _batch(learning * tokens, chosen, needs, resources, asked, is_nanochat) | chosen
     steps = _updates(request.filled(chosen), tokens)
-    chosen = rates(chosen, steps, asked) | chosen
+    paced = rates(chosen, steps, asked, is_nanochat)
+    if learning < 1:  # a slower cool-down would only fit the text more closely
+        paced["schedule.cooldown"] = rounded(learning * asked.schedule.cooldown)
+    chosen = paced | chosen
+    decays = regularization(chosen, learning * steps, learning * epochs, asked, is_nanochat)
     # A decay is divided by its rate, which may be next to nothing, or huge.
     regularizers = {
-        key: min(value, LARGEST) if value >= SMALLEST else 0.0
-        for key, value in regularization(chosen, steps, epochs, asked).items()
+        key: min(value, LARGEST) if value >= SMALLEST else 0.0 for key, value in decays.items()
     }
     return request.filled(regularizers | chosen)
+
+
+def most_epochs(resources: Resources) -> float:
+    """Return the passes over a text after which a run has nothing more to gain from it."""
+    return 56 * max(1, resources.corpus_tokens / 2e4) ** 0.25
+
+
+def _can_idle(asked: Settings) -> bool:
+    """Tell whether a run stays as it is at its peak rate, where decay undoes what it memorizes."""
+    is_new = not asked.from_model and asked.data.rules > 1
+    return is_new and asked.schedule.name == "trapezoid" and objective_spec(asked).token_head
+
+
+def _is_own_decoder(asked: Settings) -> bool:
+    """Tell whether this is a new `gpt` or `gpt-max`, to which the rules of copying were fitted."""
+    is_new = not (asked.from_model or asked.model.config or asked.model.module)
+    return is_new and DESIGNS[asked.model.design].has("qk_norm") and asked.data.rules > 1
+
+
+def _most_vocabulary(request: Request, resources: Resources) -> float:
+    """Where new text has new words, their pieces must be common enough to be learnt."""
+    if not (resources.novelty and _is_own_decoder(request.settings)):
+        return math.inf
+    by_words = 1800 * (0.033 / resources.novelty) ** 1.2
+    return max(512, by_words, resources.corpus_tokens / 400)
+
+
+def _for_vocabulary(needs: Sizing, vocab_size: float, tokens: float) -> Sizing:
+    """A model that spells its words knows them in its blocks, and needs longer rows."""
+    spelling = clamp(1, math.sqrt(_WHOLE_WORDS / vocab_size), 4)
+    if spelling < 2:
+        return needs._replace(tokens_per_parameter=needs.tokens_per_parameter / spelling)
+    return needs._replace(
+        tokens_per_parameter=needs.tokens_per_parameter / spelling,
+        least_layers=2,
+        length=2 * needs.length if tokens > 3e6 else needs.length,
+    )
+
+
+def _with_copying(request: Request, chosen: Flat, resources: Resources, is_large: bool) -> Request:
+    """Give a decoder an induction head, and the more renaming the shorter its text is."""
+    if not _is_own_decoder(request.settings):
+        return request
+    width, layers, heads = (chosen[f"model.{key}"] for key in ("width", "layers", "heads"))
+    head_width = chosen.get("model.head_width") or width // heads
+    rename = clamp(0, 0.2 * math.log(2e6 / resources.corpus_tokens), 0.4)
+    induction = can_hold_induction(width, layers, heads, head_width) and (rename or not is_large)
+    if DESIGNS[request.settings.model.design].has("pointer_width"):  # it copies more readily
+        rename, induction = rename / 3, False
+    elif not induction:
+        rename = 0
+    copying: Flat = {"objective.rename": round(rename, 2), "model.induction": bool(induction)}
+    if rename or request.given.get("model.induction", induction):
+        copying["batch.short_until"] = 0  # short rows hold so little to copy that it is forgotten
+    return request.fixing({key: v for key, v in copying.items() if key not in request.given})
 
 
 def tokens_wanted(width: int, layers: int) -> float:
@@ -174,7 +252,9 @@ def tokens_wanted(width: int, layers: int) -> float:
     return min(swept, 12 * (weights + 32_768 * width))  # nanochat's ratio counts the head
 
 
-def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked: Settings) -> Flat:
+def _data(
+    tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked: Settings, most: float
+) -> Flat:
     targets = tokens * needs.target_share
     vocab_size, uses = 16_384 if targets < 4e6 else 32_768.0, 32  # of an entry, on average
     if asked.optimizer.tables == "rows" and not resources.accelerators:  # an idle row costs nothing
@@ -183,6 +263,8 @@ def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked
         vocab_size = clamp(4096, 4096 * (tokens / 4e6) ** 0.4, 32_768)
     length = clamp(needs.length, needs.length * (tokens / 3e7) ** 0.4, needs.longest)
     length = needs.longest if tokens >= 1e9 else length
+    if fixed.get("objective.rename"):  # an epoch needs many rows, and an update several
+        length = min(length, max(128, resources.corpus_tokens / 128))
     longest = (
         fixed.get("model.positions")
         if fixed.get("from_model") or fixed.get("model.config")
@@ -190,7 +272,7 @@ def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked
     )
     return {
         "data.vocab_size": power_of_two(
-            max(512, min(vocab_size, resources.corpus_tokens / 16, targets / uses))
+            max(512, min(vocab_size, most, resources.corpus_tokens / 16, targets / uses))
         ),
         "data.length": min(
             power_of_two(max(16, min(length, resources.corpus_tokens / 16))), longest or math.inf
@@ -199,7 +281,12 @@ def _data(tokens: float, resources: Resources, needs: Sizing, fixed: Flat, asked
 
 
 def _model(
-    tokens: float, fixed: Flat, needs: Sizing, asked: Settings, shapes: Sequence[Shape]
+    tokens: float,
+    resources: Resources,
+    fixed: Flat,
+    needs: Sizing,
+    asked: Settings,
+    shapes: Sequence[Shape],
 ) -> Flat:
     def around_fixed(width: int, layers: int) -> Shape:
         if "model.width" in fixed:
@@ -215,18 +302,19 @@ def _model(
     width, layers = min((around_fixed(*config) for config in shapes), key=misfit)
     design, head_width = DESIGNS[asked.model.design], 64 if width < 768 else 128
     is_causal = asked.model.family_spec.causal
-    if width < LARGE_WIDTH and (asked.model.spelling or not is_causal):
+    if width < _LARGE_WIDTH and (asked.model.spelling or not is_causal):
         head_width = 32 if width >= 64 else 16
     unit = 2 if width % 16 else 16  # whole vectors for the attention kernel
     divisors = (heads for heads in range(1, width // unit + 1) if width % (unit * heads) == 0)
     table = design.table_limit and clamp(min(width, 64), width // 2, design.table_limit)
+    pairs = min(tokens / 4, resources.corpus_tokens / 16)
     return {
         "model.width": width,
         "model.layers": layers,
         "model.heads": min(divisors, key=lambda heads: abs(math.log(width / heads / head_width))),
         "model.feed_forward": _feed_forward(width, design),
         "model.embedding_width": table,
-        "model.pair_rows": power_of_two(clamp(1024, tokens / 4, 2**26 / width)),
+        "model.pair_rows": power_of_two(clamp(1024, pairs, 2**26 / width)),
         # A step that is a share of the weight would take long to leave zero.
         "model.init": "fan_in"
         if optimizer_spec(asked.optimizer).relative(asked.optimizer)
@@ -235,22 +323,29 @@ def _model(
 
 
 def _batch(
-    tokens: float, chosen: Flat, needs: Sizing, resources: Resources, asked: Settings
+    tokens: float,
+    chosen: Flat,
+    needs: Sizing,
+    resources: Resources,
+    asked: Settings,
+    is_nanochat: bool,
 ) -> Flat:
     length, table = chosen["data.length"], asked.batch.accumulation
     per_update = max(min(2048, tokens / 100), 0.58 * tokens**0.571)
     is_timed = asked.required_budget().unit == "seconds"
-    if is_timed and asked.model.spelling and asked.model.family_spec.causal and tokens > 1.5e6:
+    has_large_tables = asked.model.spelling and chosen["data.vocab_size"] > _WHOLE_WORDS / 4
+    if is_timed and has_large_tables and asked.model.family_spec.causal and tokens > 1.5e6:
         per_update = max(per_update, min(8192, 1.5 * per_update))  # each also has a fixed cost
     # Under a budget of steps, a batch in proportion to the tokens would buy itself more of them.
-    if follows_nanochat(chosen, asked) and asked.required_budget().unit != "steps":
+    if is_nanochat and asked.required_budget().unit != "steps":
         ratio = tokens / _NANOCHAT_TOKENS  # a shorter run keeps its 2,500 updates
         per_update = max(per_update, NANOCHAT_BATCH * min(ratio, ratio**0.383))
     if table or asked.batch.ramp_until:
         per_update *= 2  # it is the size at the end
     if resources.accelerators and is_timed:
         per_update = max(per_update, 16_384 * resources.accelerators)  # less takes a GPU as long
-    per_update = min(per_update, 2**22, resources.corpus_tokens / 16)
+    least_updates = 32 if chosen.get("objective.rename") else 16  # in an epoch
+    per_update = min(per_update, 2**22, resources.corpus_tokens / least_updates)
     size = power_of_two(max(1, per_update / length))
     if table and "batch.micro" in chosen and asked.schedule.steps is None:
         size = chosen["batch.micro"] * table[-1][1]  # the table then counts micro-batches

@@ -85,12 +85,14 @@ class Architecture:
     design: str = "llama"
     family: Family = "decoder"
     dropout: float = 0.0
+    hashed_dropout: bool = False  # by a kernel, whose masks are not those that torch would draw
     decoder_layers: int = 0  # of an encoder-decoder
     start_id: int | None = None  # that a published model's decoder expects before any text
 
     embedding_width: int | None = None  # if there is a map from it to the width
     embedding_norm: Literal["learned", "folded"] | None = None  # an export folds it into the table
     spelling: bool = False  # an export folds it into the table and the head
+    induction: bool = False  # its head shares the embedding, which an export folds in too
     pair_rows: int = 0
     segments: int = 0
     positions: Literal["rotary", "learned", "sinusoid", "relative"] = "rotary"

@@ -37,7 +37,8 @@ DEFAULTS = as_flat(Settings())
 SIZED = [
     f"{section}.{key}"
     for section, keys in {
-        "model": "width layers heads feed_forward embedding_width pair_rows dropout init",
+        "model": "width layers heads feed_forward embedding_width pair_rows dropout init induction",
+        "objective": "rename",
         "data": "vocab_size length max_bytes",
         "batch": "size micro short_length ramp_step",
         "optimizer": "lr embedding_scale head_scale vector_scale beta1 beta2 epsilon "

@@ -35,7 +35,7 @@ _SELECT_RECIPE = ("recipe", "task.name", "model.size", "optimizer.name", "schedu
 _WORKED_OUT = (
     *("schedule.steps", "schedule.warmup_steps", "schedule.decay_steps", "schedule.decay_every"),
     *("parallel.processes", "model.positions", "data.tokenizer", "data.weights", "compile"),
-    "schedule.cooldown",
+    *("schedule.cooldown", "batch.short_until", "data.rules"),
 )
 _RECIPES = Path(__file__).parent / "recipes"
 
@@ -57,6 +57,9 @@ class Request:
         overrides = flatten(overrides or {})
         require_known(overrides, "--set")
         given = {} if config is None else read_settings(Path(config).expanduser())
+        if _lists_everything(given) and "data.rules" not in given:
+            log.info(f"{config} is from a run of release 0.1.0, which data.rules=1 repeats.")
+            given["data.rules"] = 1
         given |= {key: value for key, value in flags.items() if value not in (None, ())}
         given |= overrides
         given = spelt_out(given)
@@ -96,7 +99,7 @@ class Request:
 
     def _chosen(self) -> list[str]:
         """A run's config.yaml lists every setting, and most of them were nobody's choice."""
-        if len(self.given) < len(DEFAULTS) / 2:
+        if not _lists_everything(self.given):
             return [*self.given]
         preset = DEFAULTS | _recipe_under(
             {k: v for k, v in self.given.items() if k in _SELECT_RECIPE}
@@ -110,6 +113,11 @@ class Request:
 
     def filled(self, choices: Mapping[str, Any]) -> Settings:
         return build({**choices, **self.fixed})
+
+
+def _lists_everything(given: Flat) -> bool:
+    """Tell a run's own config.yaml from settings that somebody wrote."""
+    return len(given) >= len(DEFAULTS) / 2
 
 
 def recipe_summaries() -> dict[str, str]:

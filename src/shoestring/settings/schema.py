@@ -82,6 +82,8 @@ class ModelSettings(Section):
     """Channels of the token table, in the `albert` and `minigpt` recipes."""
     spelling: bool = False
     """Subword embeddings: tokens spelt alike share part of a vector. Not where the head is tied."""
+    induction: bool = False
+    """Start with an [induction head](fast-path.md#copying), so that a decoder can copy at once."""
     pair_rows: Annotated[int, within(1, 2**32)] = 65_536
     """Rows of the table of token pairs, in the `gpt-max` recipe."""
     positions: Annotated[int, within(1, 2**32)] | None = None
@@ -159,6 +161,8 @@ class ObjectiveSettings(Section):
     """Also predict whether two runs of sentences were swapped. For `bert` and `albert`."""
     span: Annotated[float, within(1, 1e9)] = 3.0
     """Mean tokens in each of an encoder-decoder's corrupted spans."""
+    rename: Share = 0.0
+    """Share of a row's repeated rare tokens that a decoder sees [renamed](fast-path.md#copying)."""
     restart_every: Count | None = None
     """At every so many places, a decoder reads a paragraph's end as the start of a text."""
 
@@ -529,6 +533,8 @@ class Settings(Section):
         model, ordering = self.model, self.objective.sentence_order
         if ordering and not DESIGNS[model.design].sentence_order:
             raise ValueError("objective.sentence_order needs a bert or an albert. Leave it out.")
+        if model.induction and not DESIGNS[model.design].has("qk_norm"):
+            raise ValueError("model.induction is for the recipes gpt and gpt-max. Leave it out.")
         if sum(map(bool, (model.config, model.module, self.from_model))) > 1:
             raise ValueError("model.config, model.module and --from each name a model. Give one.")
         if self.depth.policy == "stack" and self.from_model:
@@ -557,6 +563,8 @@ class Settings(Section):
             else None,
             "decoder_layers": model.layers if model.family_spec.has_decoder else 0,
             "spelling": not design.has("tied") and model.spelling,
+            "induction": model.induction,
+            "hashed_dropout": model.dropout > 0 and self.data.rules > 1,
             "pair_rows": model.pair_rows if design.bigrams else 0,
             "window": model.window if design.sliding_window else None,
             "pooler": ordering,

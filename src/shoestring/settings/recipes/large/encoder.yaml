@@ -1,4 +1,4 @@
-# From width 256 on: without the short cuts that were measured only in narrower models.
+# From width 256 on a GPU, and 768 on a CPU: without the short cuts of narrower models.
 model: {spelling: false, window: null}
 batch: {short_until: 0}
 optimizer: {rounds: 5, tables: dense}
