@@ -129,6 +129,7 @@ def finetune(base, task, settings=None):
         write_rows(name, task_spec(task).examples * 2) for name in ("a.jsonl", "b.jsonl")
     )
     settings = QUIET | {"batch.size": 4, "task.max_answer": 2} | (settings or {})
+    settings["optimizer.loss_scale"] = 1024  # an overflow is checked for with a second wait
     return shoestring.finetune(
         base, task, data, "2steps", valid=valid, settings=settings, quiet=True
     )

@@ -3,10 +3,7 @@
 import pytest
 import torch
 
-from shoestring.kernels.build import available
 from shoestring.kernels.dropout import hashed_dropout
-
-pytestmark = pytest.mark.skipif(not available(torch.float32), reason="needs a C compiler")
 
 
 def test_it_drops_its_share_independently_and_scales_the_rest():
@@ -27,3 +24,13 @@ def test_its_gradients_use_the_same_mask_and_a_seed_repeats_it():
     y.backward(outer)
     torch.testing.assert_close(y, residual + x * mask)
     torch.testing.assert_close((x.grad, residual.grad), (outer * mask, outer))
+
+
+def test_the_mask_is_the_same_without_the_kernel(monkeypatch):
+    def drop():
+        torch.manual_seed(2)
+        return hashed_dropout(torch.ones(5, 7, 37), 0.3, torch.ones(5, 7, 37))
+
+    expected = drop()
+    monkeypatch.setenv("SHOESTRING_KERNELS", "0")
+    torch.testing.assert_close(drop(), expected)

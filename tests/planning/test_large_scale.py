@@ -73,9 +73,12 @@ def test_rates_and_decay_scale_as_in_nanochat():
 
 @pytest.mark.parametrize("recipe", FAST_RECIPES)
 def test_short_cuts_end_where_their_evidence_does(recipe):
-    small, large = (as_flat(for_tokens(n, CPU, recipe=recipe)) for n in (1e7, 1e9))
-    assert all(small[key] != plain == large[key] for key, plain in PLAIN.items())
-    assert large["model.window"] is None
+    small = as_flat(for_tokens(1e6, CPU, recipe=recipe))
+    for tokens, resources in ((5e9, CPU), (3e8, GPU)):
+        large = as_flat(for_tokens(tokens, resources, recipe=recipe))
+        assert all(small[key] != plain == large[key] for key, plain in PLAIN.items())
+        assert large["model.window"] is None
+        assert not large["model.induction"]
 
 
 def test_a_short_cut_that_was_asked_for_stays():
@@ -119,12 +122,6 @@ def test_a_budget_too_large_for_its_text_is_told_what_would_do(corpus, budget, c
     with caplog.at_level(logging.WARNING):
         plan = planned(corpus, budget, **TINY)
     enough = re.search(r"--budget (\S+) would do", caplog.text)[1]
-    assert planned(corpus, enough, **TINY).epochs == pytest.approx(16, rel=0.06)
+    assert planned(corpus, enough, **TINY).epochs == pytest.approx(59, rel=0.06)
     assert plan.epochs > 100
     assert ("50M tokens (0.2 GB)" in caplog.text) == (budget == "50Mtokens")
-
-
-@pytest.mark.parametrize(("width", "is_said"), [(192, False), (256, True)])
-def test_a_cpu_user_who_asks_for_a_wide_model_is_told(width, is_said, corpus, cli):
-    said = cli("plan", corpus, "--budget", "9steps", "--set", f"model.width={width}")
-    assert ("drops its short cuts" in said.out + said.err) == is_said

@@ -23,9 +23,9 @@ def test_novelty_is_the_share_of_words_that_occur_once():
 
 
 def test_a_word_of_one_part_counts_for_less_than_one_from_all_over():
-    parts = [" and" * 6 + " so" * 4 for _ in range(31)] + [" and" * 2 + " Bob" * 8]
+    parts = [" and" * 60 + " so" * 40] * 31 + [" and" * 60 + " Bob" * 39]
     words = [*weigh_by_spread(parts)]
-    assert words.count(" and") == pytest.approx(188, abs=8)
+    assert words.count(" and") == 32 * 60
     assert words.count(" Bob") == 1
 
 

@@ -77,8 +77,8 @@ def test_training_goes_on_from_its_export(run):
     Path("valid.txt").write_text("\n\n".join(paragraphs[1::2]), encoding="utf-8")
     before = shoestring.evaluate(run, "valid.txt")["loss"]
     arguments = {"valid": "valid.txt", "from_model": run, "settings": {"batch.size": 16}}
-    shoestring.train("more.txt", "12steps", out="more", pause_after="5steps", **arguments)
-    more = shoestring.train("more.txt", "12steps", out="more", **arguments)
+    shoestring.train("more.txt", "20steps", out="more", pause_after="5steps", **arguments)
+    more = shoestring.train("more.txt", "20steps", out="more", **arguments)
     assert before - 0.5 < more.summary["valid"]["loss"] < before
     again = shoestring.evaluate(more, "valid.txt")["loss"]
     assert more.summary["valid"]["loss"] == pytest.approx(again, rel=1e-4)

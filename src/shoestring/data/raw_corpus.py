@@ -195,7 +195,7 @@ class RawCorpus:
 
         # A large vocabulary has room for every word, and a long text has names of all kinds.
         is_short = vocab_size <= _SMALL_VOCABULARY and split_bytes(self._whole) <= _SHORT_TEXT
-        is_short = is_short and data.rules > 1
+        by_spread = is_short and data.spread and data.rules > 1
 
         def sample(size: int) -> chain[str]:
             parts = zip(self._whole.values(), self._shares, strict=True)
@@ -204,7 +204,7 @@ class RawCorpus:
         def write(folder: Path) -> None:
             log.info("Training the tokenizer.")
             texts: Iterable[str] = sample(sample_bytes(data.tokenizer, vocab_size))
-            if is_short:
+            if by_spread:
                 texts = weigh_by_spread(texts)
             train_tokenizer(texts, vocab_size, data.tokenizer, normalise).save(
                 folder / "tokenizer.json"
@@ -213,7 +213,7 @@ class RawCorpus:
 
         if normalise == "ascii":
             warn_of_deletions(sample(500_000))
-        how = data.weights, data.tokenizer, vocab_size, normalise, is_short
+        how = data.weights, data.tokenizer, vocab_size, normalise, by_spread
         folder = entry(data, "tokenizers", self._text, *how)
         return cached(folder, _load_tokenizer, write)
 

@@ -38,15 +38,14 @@ def can_hold_induction(width: int, layers: int, heads: int, head_width: int) -> 
 
 
 @torch.no_grad()
-def build_induction(
-    table: Tensor, first: SelfAttention, second: SelfAttention, config: Architecture
-) -> None:
-    """Overwrite some of the fresh weights of the embedding's table and two attention layers."""
+def build_induction(table: Tensor, layers: list[SelfAttention], config: Architecture) -> None:
+    """Overwrite some of the fresh weights of the embedding and the first two attention layers."""
     if not can_hold_induction(config.width, config.layers, config.heads, config.head_width):
         raise InputError(
             "Setting model.induction needs two layers, and two heads of 16 channels or more that "
             "fill the width. Leave it out."
         )
+    first, second = layers[:2]
     code = config.head_width // 2  # channels that stand for a token
     constant = config.width - code - 1
     table[:, -code:] = 0

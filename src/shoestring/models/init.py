@@ -31,8 +31,8 @@ def init_model(config: Architecture, init: Init = "normal") -> Transformer:
         if isinstance(layer, Projection) and layer.bias is not None:
             layer.bias.zero_()
     if config.induction:
-        blocks = [block for block in model.blocks() if isinstance(block, Block)]
-        build_induction(model.table, blocks[0].attention, blocks[1].attention, config)
+        layers = [block.attention for block in model.blocks() if isinstance(block, Block)]
+        build_induction(model.table, layers, config)
     return model
 
 

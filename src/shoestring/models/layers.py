@@ -63,14 +63,14 @@ def make_norm(config: Architecture, width: int | None = None) -> nn.Module:
 
 
 class Dropout(nn.Dropout):
-    """Dropout, and the sum with any residual: by a kernel, if the model is made for one."""
+    """Dropout, and the sum with any residual: on a CPU by a hash, if the model is made for it."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__(config.dropout)
         self._is_hashed = config.hashed_dropout
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self._is_hashed and self.training and x.dtype == torch.float32 and serve(x):
+        if self._is_hashed and self.training and x.is_cpu and not torch.compiler.is_compiling():
             return hashed_dropout(x, self.p, residual)
         dropped = super().forward(x)
         return dropped if residual is None else residual + dropped

@@ -95,10 +95,10 @@ class Plan:
     steps: int
     epochs: float
     flops: float
-    limit: Literal["time", "text"]  # more of which would help the most
     memory_bytes: int | None = None  # on each device: from a trained model, or in an estimate
     seconds: float | None = None  # only in an estimate for other hardware
     assumptions: tuple[str, ...] | None = None
+    limit: Literal["time", "text"] = "time"  # more of which would help the most
 
     def as_json(self) -> dict[str, Any]:
         known = {name: value for name, value in vars(self).items() if value is not None}

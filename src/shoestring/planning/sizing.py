@@ -240,7 +240,8 @@ def _with_copying(request: Request, chosen: Flat, resources: Resources, is_large
     elif not induction:
         rename = 0
     copying: Flat = {"objective.rename": round(rename, 2), "model.induction": bool(induction)}
-    if rename or request.given.get("model.induction", induction):
+    wants_short_rows = request.given.keys() & {"batch.short_length", "batch.length_ramp"}
+    if (rename or request.given.get("model.induction", induction)) and not wants_short_rows:
         copying["batch.short_until"] = 0  # short rows hold so little to copy that it is forgotten
     return request.fixing({key: v for key, v in copying.items() if key not in request.given})
 

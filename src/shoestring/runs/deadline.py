@@ -54,6 +54,9 @@ class Deadline:
             request = request.fixing({"task.folds": 1})  # only the last fit could be cut short
         if request.settings.compile == "auto" and not self.allows_compiling():
             request = request.fixing({"compile": False})
+        if budget.unit != "seconds" and request.settings.schedule.name == "trapezoid":
+            # Sizing would shorten it for the whole budget, of which little may be spent.
+            request = request.fixing({"schedule.cooldown": request.settings.schedule.cooldown})
         if budget.unit == "seconds" and not request.settings.prices and budget.size > 0.75 * left:
             return request.fixing({"budget": str(parse_budget(f"{0.75 * left:.1f}s"))})
         return request

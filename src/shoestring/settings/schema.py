@@ -203,6 +203,8 @@ class DataSettings(Section):
     """Tokens in a row, and so the model's context."""
     tokenizer: str = "bpe"
     """`bpe`, `wordpiece` or `unigram` to train one; or a file, folder or Hub name to use one."""
+    spread: bool = False
+    """In a short text, a word that stands in few parts counts for less in a small vocabulary."""
     text_field: str | None = None
     """The field or column with the text, such as `body` or `meta.body`; `null` to find it."""
     encoding: Annotated[str, AfterValidator(known_encoding)] | None = None
