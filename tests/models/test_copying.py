@@ -35,9 +35,13 @@ def test_before_any_training_it_continues_a_sequence_that_repeats(width, heads):
     assert accuracy(True) > 0.3
 
 
-def test_its_export_is_a_stock_model_with_the_same_logits(corpus):
-    run = train_tiny(corpus, settings={"checkpoint.keep": 2})
-    assert run.settings.model.induction and run.settings.objective.rename
+def test_it_resumes_bit_for_bit_and_exports_a_stock_model_with_the_same_logits(corpus):
+    settings = {"checkpoint.keep": 2, "model.induction": True, "model.dropout": 0.1}
+    run = train_tiny(corpus, settings=settings)
+    assert run.settings.objective.rename
+    train_tiny(corpus, out="parts", settings=settings, pause_after="4steps")
+    resumed = train_tiny(corpus, out="parts", settings=settings)
+    assert resumed.summary["weights_sha256"] == run.summary["weights_sha256"]
     assert_same_logits(latest_model(RunFolder(run.folder))[0], stock_model(run.model, "decoder"))
 
 

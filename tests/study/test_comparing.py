@@ -76,7 +76,7 @@ def test_jobs_share_a_search_and_the_runs_after_it(cli, corpus):
         "--out",
         "c",
         "--json",
-        *flags(TINY | {"model.induction": False}),  # or the best rate would be within reach
+        *flags(TINY),
     ]
     results = [cli(*words, "--part", part) for part in ("1/2", "2/2", "1/2", "2/2")]
     assert [result.status for result in results] == [75, 75, 75, 0]

@@ -100,6 +100,7 @@ class Sizing(NamedTuple):
 
     tokens_per_parameter: float = 1  # a factor
     least_layers: int = 1
+    least_width: int = 0
     length: int = 256
     longest: int = 2048
     shortest: int = 64

@@ -41,6 +41,7 @@ SHAPES = [
 USEFUL_EPOCHS = 16  # beyond these, each further pass adds less
 _LATER_EPOCHS = 0.3  # they count for this power of their number
 _LARGE_WIDTH, _LARGE_WIDTH_ON_CPU = 256, 768  # from which the recipes drop their short cuts
+_COPYING_WIDTH, _FEW_TOKENS = 64, 2e5
 _WHOLE_WORDS = 16_384  # a vocabulary from which most words are one token
 _NANOCHAT_TOKENS = 1.3e9  # that it trains on at the size where it was tuned
 
@@ -168,7 +169,8 @@ def settings_for(
     large_width = _LARGE_WIDTH if resources.accelerators else _LARGE_WIDTH_ON_CPU
     is_large = chosen["model.width"] >= large_width
     request = request.at_large_scale() if is_large else request
-    request = _with_copying(request, chosen, resources, is_large)
+    if _is_own_decoder(request.settings) and _repays_copying(tokens, chosen):
+        request = _with_copying(request, chosen, resources, is_large)
     asked, chosen = request.settings, chosen | request.fixed
     if is_large or resources.accelerators:  # sampling costs the host time, and changes shapes
         chosen.setdefault("softmax.sampled_until", 0.0)
@@ -223,14 +225,21 @@ def _for_vocabulary(needs: Sizing, vocab_size: float, tokens: float) -> Sizing:
     return needs._replace(
         tokens_per_parameter=needs.tokens_per_parameter / spelling,
         least_layers=2,
+        least_width=_COPYING_WIDTH
+        if tokens > _FEW_TOKENS
+        else 0,  # a narrower one is hardly faster
         length=2 * needs.length if tokens > 3e6 else needs.length,
     )
 
 
+def _repays_copying(tokens: float, chosen: Flat) -> bool:
+    """An induction head takes channels and early updates, which the smallest runs cannot spare."""
+    is_worthwhile = tokens > _FEW_TOKENS and chosen["model.width"] >= _COPYING_WIDTH
+    return is_worthwhile or chosen.get("model.induction", False)
+
+
 def _with_copying(request: Request, chosen: Flat, resources: Resources, is_large: bool) -> Request:
     """Give a decoder an induction head, and the more renaming the shorter its text is."""
-    if not _is_own_decoder(request.settings):
-        return request
     width, layers, heads = (chosen[f"model.{key}"] for key in ("width", "layers", "heads"))
     head_width = chosen.get("model.head_width") or width // heads
     rename = clamp(0, 0.2 * math.log(2e6 / resources.corpus_tokens), 0.4)
@@ -290,6 +299,7 @@ def _model(
     shapes: Sequence[Shape],
 ) -> Flat:
     def around_fixed(width: int, layers: int) -> Shape:
+        width = max(width, needs.least_width)
         if "model.width" in fixed:
             width = fixed["model.width"]
             layers = min(layers, max(2, width // 32))
