@@ -34,11 +34,11 @@ from shoestring.planning.pretrain import (
 )
 from shoestring.planning.published import as_trained
 from shoestring.planning.reference_time import for_prices
+from shoestring.planning.short_text import novelty_of_prose
 from shoestring.planning.sizing import (
     Resources,
     device_memory,
     mean_flops_per_token,
-    novelty_of_prose,
     size_run,
     tokens_bought,
     with_micro_batch,

@@ -5,11 +5,10 @@ import math
 from dataclasses import replace
 
 from shoestring.objectives.base import objective_spec, text_tokens
+from shoestring.planning.short_text import USEFUL_EPOCHS, most_epochs
 from shoestring.planning.sizing import (
-    USEFUL_EPOCHS,
     Resources,
     device_memory,
-    most_epochs,
     rows_that_fit,
     size_run,
     tokens_bought,
@@ -35,7 +34,7 @@ def warn_of_repetition(
 
     `speed` is the FLOPs per second to expect of a larger model, if more than this one's.
     """
-    useful = most_epochs(resources) / objective_spec(settings).sizing.target_share
+    useful = most_epochs(resources.corpus_tokens) / objective_spec(settings).sizing.target_share
     if epochs <= useful:
         return
     budget, text = settings.required_budget(), ""

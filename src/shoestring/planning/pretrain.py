@@ -44,8 +44,8 @@ from shoestring.planning.published import (
     rows_per_pass,
 )
 from shoestring.planning.reference_time import at_reference_speed, checked_prices, for_prices
+from shoestring.planning.short_text import USEFUL_EPOCHS
 from shoestring.planning.sizing import (
-    USEFUL_EPOCHS,
     Resources,
     mean_flops_per_token,
     passes_per_update,

@@ -12,9 +12,9 @@ from statistics import fmean
 from shoestring.budget.flops import head_flops, row_flops
 from shoestring.budget.plans import count_updates, sample_plans
 from shoestring.events import UpdatePlan
-from shoestring.models.induction import can_hold_induction
 from shoestring.objectives.base import Sizing, objective_spec, text_tokens
 from shoestring.optim.build import optimizer_spec
+from shoestring.planning import short_text
 from shoestring.planning.hyperparameters import (
     NANOCHAT_BATCH,
     rates,
@@ -38,11 +38,7 @@ SHAPES = [
     (1152, 18), (1280, 20), (1408, 22), (1536, 24), (1664, 26), (1792, 28), (2048, 32), (2560, 40),
     (3072, 48), (4096, 48),
 ]  # fmt: skip
-USEFUL_EPOCHS = 16  # beyond these, each further pass adds less
-_LATER_EPOCHS = 0.3  # they count for this power of their number
 _LARGE_WIDTH, _LARGE_WIDTH_ON_CPU = 256, 768  # from which the recipes drop their short cuts
-_COPYING_WIDTH, _FEW_TOKENS = 64, 2e5
-_WHOLE_WORDS = 16_384  # a vocabulary from which most words are one token
 _NANOCHAT_TOKENS = 1.3e9  # that it trains on at the size where it was tuned
 
 
@@ -57,11 +53,6 @@ class Resources:
     device_bytes: float = math.inf  # free on each accelerator
     precision: str = "bf16"  # on it
     novelty: float = 0.0  # the chance that a word of new text is not in the corpus
-
-
-def novelty_of_prose(tokens: float) -> float:
-    """Guess `Resources.novelty` from a text's size, by Heaps' law as English prose has it."""
-    return 0.033 * (2e5 / tokens) ** 0.58
 
 
 def size_run(request: Request, resources: Resources) -> Settings:
@@ -156,28 +147,28 @@ def settings_for(
     tokens: float, request: Request, resources: Resources, shapes: Sequence[Shape] = SHAPES
 ) -> Settings:
     """Each group of rules sees the choices before it, and gives way to whatever is fixed."""
-    needs = objective_spec(request.settings).sizing
-    epochs = tokens / resources.corpus_tokens * resources.repetition_factor * needs.target_share
-    useful = tokens * min(1, USEFUL_EPOCHS / epochs)
-    learning = min(1, most_epochs(resources) / epochs)  # the share of the run that gains anything
-    most_words = _most_vocabulary(request, resources)
-    if _is_own_decoder(request.settings):
-        useful *= max(1, learning * epochs / USEFUL_EPOCHS) ** _LATER_EPOCHS
-        needs = _for_vocabulary(needs, request.fixed.get("data.vocab_size", most_words), tokens)
-    chosen = _model(useful, resources, request.fixed, needs, request.settings, shapes)
-    chosen |= request.fixed
+    asked, text = request.settings, resources.corpus_tokens
+    needs = objective_spec(asked).sizing
+    epochs = tokens / text * resources.repetition_factor * needs.target_share
+    useful = tokens * short_text.count_useful_epochs(epochs, text, asked) / epochs
+    most_words = short_text.most_vocabulary(resources.novelty, text, asked)
+    is_decoder, is_short = short_text.is_own_decoder(asked), text < short_text.SHORT_TOKENS
+    if is_decoder and is_short:
+        vocab_size = request.fixed.get("data.vocab_size", most_words)
+        needs = short_text.adapt_to_vocabulary(needs, vocab_size, tokens)
+    chosen = _model(useful, resources, request.fixed, needs, asked, shapes) | request.fixed
     large_width = _LARGE_WIDTH if resources.accelerators else _LARGE_WIDTH_ON_CPU
     is_large = chosen["model.width"] >= large_width
+    is_plain = is_large or resources.accelerators > 0
     request = request.at_large_scale() if is_large else request
-    if _is_own_decoder(request.settings) and _repays_copying(tokens, chosen):
-        request = _with_copying(request, chosen, resources, is_large)
+    if is_decoder and (is_short or not is_plain):
+        request = short_text.add_copying(request, chosen, tokens, text)
     asked, chosen = request.settings, chosen | request.fixed
-    if is_large or resources.accelerators:  # sampling costs the host time, and changes shapes
+    if is_plain:  # sampling costs the host time, and changes shapes
         chosen.setdefault("softmax.sampled_until", 0.0)
     chosen = _data(useful, resources, needs, chosen, asked, most_words) | chosen
     is_nanochat = is_large and suits_nanochat(chosen, asked)
-    if not _can_idle(asked):
-        learning = 1
+    learning = short_text.share_that_learns(epochs, text, asked)
     chosen = _batch(learning * tokens, chosen, needs, resources, asked, is_nanochat) | chosen
     steps = _updates(request.filled(chosen), tokens)
     paced = rates(chosen, steps, asked, is_nanochat)
@@ -190,69 +181,6 @@ def settings_for(
         key: min(value, LARGEST) if value >= SMALLEST else 0.0 for key, value in decays.items()
     }
     return request.filled(regularizers | chosen)
-
-
-def most_epochs(resources: Resources) -> float:
-    """Return the passes over a text after which a run has nothing more to gain from it."""
-    return 56 * max(1, resources.corpus_tokens / 2e4) ** 0.25
-
-
-def _can_idle(asked: Settings) -> bool:
-    """Tell whether a run stays as it is at its peak rate, where decay undoes what it memorizes."""
-    is_new = not asked.from_model and asked.data.rules > 1
-    return is_new and asked.schedule.name == "trapezoid" and objective_spec(asked).token_head
-
-
-def _is_own_decoder(asked: Settings) -> bool:
-    """Tell whether this is a new `gpt` or `gpt-max`, to which the rules of copying were fitted."""
-    is_new = not (asked.from_model or asked.model.config or asked.model.module)
-    return is_new and DESIGNS[asked.model.design].has("qk_norm") and asked.data.rules > 1
-
-
-def _most_vocabulary(request: Request, resources: Resources) -> float:
-    """Where new text has new words, their pieces must be common enough to be learnt."""
-    if not (resources.novelty and _is_own_decoder(request.settings)):
-        return math.inf
-    by_words = 1800 * (0.033 / resources.novelty) ** 1.2
-    return max(512, by_words, resources.corpus_tokens / 400)
-
-
-def _for_vocabulary(needs: Sizing, vocab_size: float, tokens: float) -> Sizing:
-    """A model that spells its words knows them in its blocks, and needs longer rows."""
-    spelling = clamp(1, math.sqrt(_WHOLE_WORDS / vocab_size), 4)
-    if spelling < 2:
-        return needs._replace(tokens_per_parameter=needs.tokens_per_parameter / spelling)
-    return needs._replace(
-        tokens_per_parameter=needs.tokens_per_parameter / spelling,
-        least_layers=2,
-        least_width=_COPYING_WIDTH
-        if tokens > _FEW_TOKENS
-        else 0,  # a narrower one is hardly faster
-        length=2 * needs.length if tokens > 3e6 else needs.length,
-    )
-
-
-def _repays_copying(tokens: float, chosen: Flat) -> bool:
-    """An induction head takes channels and early updates, which the smallest runs cannot spare."""
-    is_worthwhile = tokens > _FEW_TOKENS and chosen["model.width"] >= _COPYING_WIDTH
-    return is_worthwhile or chosen.get("model.induction", False)
-
-
-def _with_copying(request: Request, chosen: Flat, resources: Resources, is_large: bool) -> Request:
-    """Give a decoder an induction head, and the more renaming the shorter its text is."""
-    width, layers, heads = (chosen[f"model.{key}"] for key in ("width", "layers", "heads"))
-    head_width = chosen.get("model.head_width") or width // heads
-    rename = clamp(0, 0.2 * math.log(2e6 / resources.corpus_tokens), 0.4)
-    induction = can_hold_induction(width, layers, heads, head_width) and (rename or not is_large)
-    if DESIGNS[request.settings.model.design].has("pointer_width"):  # it copies more readily
-        rename, induction = rename / 3, False
-    elif not induction:
-        rename = 0
-    copying: Flat = {"objective.rename": round(rename, 2), "model.induction": bool(induction)}
-    wants_short_rows = request.given.keys() & {"batch.short_length", "batch.length_ramp"}
-    if (rename or request.given.get("model.induction", induction)) and not wants_short_rows:
-        copying["batch.short_until"] = 0  # short rows hold so little to copy that it is forgotten
-    return request.fixing({key: v for key, v in copying.items() if key not in request.given})
 
 
 def tokens_wanted(width: int, layers: int) -> float:
@@ -344,7 +272,7 @@ def _batch(
     length, table = chosen["data.length"], asked.batch.accumulation
     per_update = max(min(2048, tokens / 100), 0.58 * tokens**0.571)
     is_timed = asked.required_budget().unit == "seconds"
-    has_large_tables = asked.model.spelling and chosen["data.vocab_size"] > _WHOLE_WORDS / 4
+    has_large_tables = asked.model.spelling and chosen["data.vocab_size"] > 4096
     if is_timed and has_large_tables and asked.model.family_spec.causal and tokens > 1.5e6:
         per_update = max(per_update, min(8192, 1.5 * per_update))  # each also has a fixed cost
     # Under a budget of steps, a batch in proportion to the tokens would buy itself more of them.

@@ -1,0 +1,98 @@
+"""The rules for a text that is too short for its budget. docs/sizing.md gives their sweeps.
+
+They were fitted by the loss on whole documents that a run never saw.
+"""
+
+import math
+
+from shoestring.models.induction import can_hold_induction
+from shoestring.objectives.base import Sizing, objective_spec
+from shoestring.settings.architecture import DESIGNS
+from shoestring.settings.keys import Flat
+from shoestring.settings.request import Request
+from shoestring.settings.schema import Settings
+from shoestring.utils.units import clamp
+
+USEFUL_EPOCHS = 16  # beyond these, each further pass adds less
+SHORT_TOKENS = 2e6  # a text of fewer has so few names that a model learns them by heart
+WHOLE_WORDS = 16_384  # a vocabulary from which most words are one token
+_LATER_EPOCHS = 0.3  # they count for this power of their number
+_COPYING_WIDTH, _COPYING_TOKENS = 64, 2e5  # the least that repay an induction head
+_LONG_ROW_TOKENS = 3e6  # from which a run that spells its words gains by rows of twice the length
+
+
+def is_own_decoder(asked: Settings) -> bool:
+    """Tell whether this is a new `gpt` or `gpt-max`, to which most of these rules were fitted."""
+    is_new = not (asked.from_model or asked.model.config or asked.model.module)
+    return is_new and DESIGNS[asked.model.design].has("qk_norm") and asked.data.rules > 1
+
+
+def most_epochs(corpus_tokens: float) -> float:
+    """Return the passes over a text after which a run has nothing more to gain from it."""
+    return 56 * max(1, corpus_tokens / 2e4) ** 0.25
+
+
+def count_useful_epochs(epochs: float, corpus_tokens: float, asked: Settings) -> float:
+    """Return the passes that the model's size is chosen for."""
+    if epochs <= USEFUL_EPOCHS:
+        return epochs
+    if not is_own_decoder(asked):
+        return USEFUL_EPOCHS
+    later = min(epochs, most_epochs(corpus_tokens)) / USEFUL_EPOCHS
+    return USEFUL_EPOCHS * later**_LATER_EPOCHS
+
+
+def share_that_learns(epochs: float, corpus_tokens: float, asked: Settings) -> float:
+    """Return the share of a run that gains anything. Its batch and cool-down are for that alone.
+
+    The rest goes by at the peak rate, where weight decay undoes whatever the model memorizes.
+    """
+    is_new = not asked.from_model and asked.data.rules > 1
+    if is_new and asked.schedule.name == "trapezoid" and objective_spec(asked).token_head:
+        return min(1, most_epochs(corpus_tokens) / epochs)
+    return 1
+
+
+def novelty_of_prose(corpus_tokens: float) -> float:
+    """Guess the chance of a new word from a text's size, by Heaps' law as English prose has it."""
+    return 0.033 * (2e5 / corpus_tokens) ** 0.58
+
+
+def most_vocabulary(novelty: float, corpus_tokens: float, asked: Settings) -> float:
+    """Return the largest vocabulary whose pieces are common enough to spell new words with."""
+    if not (novelty and is_own_decoder(asked)):
+        return math.inf
+    by_words = 1800 * (0.033 / novelty) ** 1.2
+    return max(512, by_words, corpus_tokens / 400)
+
+
+def adapt_to_vocabulary(needs: Sizing, vocab_size: float, tokens: float) -> Sizing:
+    """Give larger blocks and longer rows to a model that must spell its words."""
+    spelling = clamp(1, math.sqrt(WHOLE_WORDS / vocab_size), 4)
+    needs = needs._replace(tokens_per_parameter=needs.tokens_per_parameter / spelling)
+    if spelling < 2 or tokens <= _COPYING_TOKENS:
+        return needs
+    needs = needs._replace(least_layers=2, least_width=_COPYING_WIDTH)
+    if tokens > _LONG_ROW_TOKENS:
+        return needs._replace(length=2 * needs.length)
+    return needs
+
+
+def add_copying(request: Request, shape: Flat, tokens: float, corpus_tokens: float) -> Request:
+    """Give a decoder an induction head, and the more renaming the shorter its text is."""
+    width, layers, heads = (shape[f"model.{key}"] for key in ("width", "layers", "heads"))
+    is_worthwhile = tokens > _COPYING_TOKENS and width >= _COPYING_WIDTH
+    head_width = shape.get("model.head_width") or width // heads
+    can_point = DESIGNS[request.settings.model.design].has("pointer_width")
+    has_room = can_hold_induction(width, layers, heads, head_width)
+    induction = request.given.get("model.induction", is_worthwhile and has_room and not can_point)
+    rename = clamp(0, 0.2 * math.log(SHORT_TOKENS / corpus_tokens), 0.4)
+    if can_point and is_worthwhile:  # it copies more readily
+        rename /= 3
+    elif not induction:
+        rename = 0
+    chosen: Flat = {"model.induction": induction, "objective.rename": round(rename, 2)}
+    wants_short_rows = request.given.keys() & {"batch.short_length", "batch.length_ramp"}
+    if (induction or rename) and not wants_short_rows:
+        chosen["batch.short_until"] = 0  # short rows hold so little to copy that it is forgotten
+    return request.fixing({key: value for key, value in chosen.items() if key not in request.given})
