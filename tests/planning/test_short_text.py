@@ -56,7 +56,8 @@ def test_a_longer_budget_grows_the_model_and_then_only_waits_for_the_same_cool_d
 
 
 def test_the_table_of_pairs_follows_the_text():
-    assert sized("1e15flops", PLAYS, recipe="gpt-max").model.pair_rows == 16_384
+    assert sized("3epochs", PLAYS, recipe="gpt-max").model.pair_rows == 16_384
+    assert sized("30epochs", PLAYS, recipe="gpt-max").model.pair_rows == 1024
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "gpt-max", "encoder", "seq2seq"])

@@ -78,6 +78,12 @@ def adapt_to_vocabulary(needs: Sizing, vocab_size: float, tokens: float) -> Sizi
     return needs
 
 
+def count_pair_rows(tokens: float, corpus_tokens: float) -> float:
+    """Return the rows for a table of token pairs. Over many epochs it only memorizes the text."""
+    repeats = max(1, tokens / corpus_tokens / 4)
+    return min(tokens / 4, corpus_tokens / 16) / repeats**3
+
+
 def add_copying(request: Request, shape: Flat, tokens: float, corpus_tokens: float) -> Request:
     """Give a decoder an induction head, and the more renaming the shorter its text is."""
     width, layers, heads = (shape[f"model.{key}"] for key in ("width", "layers", "heads"))

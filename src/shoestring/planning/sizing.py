@@ -246,7 +246,7 @@ def _model(
     unit = 2 if width % 16 else 16  # whole vectors for the attention kernel
     divisors = (heads for heads in range(1, width // unit + 1) if width % (unit * heads) == 0)
     table = design.table_limit and clamp(min(width, 64), width // 2, design.table_limit)
-    pairs = min(tokens / 4, resources.corpus_tokens / 16)
+    pairs = short_text.count_pair_rows(tokens, resources.corpus_tokens)
     return {
         "model.width": width,
         "model.layers": layers,
