@@ -51,8 +51,8 @@ def build_induction(table: Tensor, layers: list[SelfAttention], config: Architec
     table[:, -code:] = 0
     table[:, constant] = _CONSTANT
     for attention in (first, second):
-        for norm in (attention.query_norm, attention.key_norm):
-            torch.nn.init.constant_(norm.weight, _SHARPNESS)
+        for weight in (*attention.query_norm.parameters(), *attention.key_norm.parameters()):
+            weight.fill_(_SHARPNESS)
     _attend_to_previous(first, constant, config)
     for head in range(config.heads // 2):
         _attend_after_match(second, head, config)
