@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 import torch
 import transformers as hf
-from support import ALICE, randomise, write_rows
+from support import ALICE, randomise, train_tiny, write_rows
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 import shoestring
@@ -52,6 +52,11 @@ def assert_same_ids_and_text(model, tokens=16):
 
 def test_our_own_model_gives_the_same_ids_and_greedy_text(trained):
     assert_same_ids_and_text(trained.folder)
+
+
+def test_so_does_one_with_an_induction_head(corpus):
+    settings = {"model.width": 64, "model.induction": True}
+    assert_same_ids_and_text(train_tiny(corpus, "60steps", settings=settings).folder)
 
 
 def byte_level(*splits, use_regex=False):

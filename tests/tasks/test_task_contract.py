@@ -30,7 +30,7 @@ def test_it_learns_resumes_bit_for_bit_and_scores_as_in_training(bases, name, sc
                 continue
             settings = {"optimizer.lr": 3e-3, "task.max_answer": 8}
             arguments = {"out": out, "valid": "same.jsonl", "settings": settings, "quiet": True}
-            return shoestring.finetune(base, name, data, "40steps", **arguments, **more)
+            return shoestring.finetune(base, name, data, "60steps", **arguments, **more)
         pytest.fail("It takes neither an encoder nor a decoder.")
 
     write_rows("same.jsonl", rows)
