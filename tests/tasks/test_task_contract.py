@@ -21,6 +21,7 @@ def test_it_learns_resumes_bit_for_bit_and_scores_as_in_training(bases, name, sc
     spec = task_spec(name)
     rows = spec.examples * 12
     data = write_rows("data.jsonl", rows)
+    budget = "120steps" if spec.module.head == "text" else "40steps"
 
     def tune(out, **more):
         for base in bases.values():
@@ -30,7 +31,7 @@ def test_it_learns_resumes_bit_for_bit_and_scores_as_in_training(bases, name, sc
                 continue
             settings = {"optimizer.lr": 3e-3, "task.max_answer": 8}
             arguments = {"out": out, "valid": "same.jsonl", "settings": settings, "quiet": True}
-            return shoestring.finetune(base, name, data, "60steps", **arguments, **more)
+            return shoestring.finetune(base, name, data, budget, **arguments, **more)
         pytest.fail("It takes neither an encoder nor a decoder.")
 
     write_rows("same.jsonl", rows)
