@@ -131,7 +131,8 @@ def plot(texts: dict[str, Text], out: Path, path: Path) -> None:
     found = {name: rows for name, rows in found.items() if rows}
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
     size = (2.6 * len(found), 2.9)
-    figure, [panels] = plt.subplots(1, len(found), figsize=size, squeeze=False, layout="tight")
+    figure = plt.figure(figsize=size, layout="constrained")
+    [panels], lines = figure.subplots(1, len(found), squeeze=False), {}
     for panel, (name, rows) in zip(panels, found.items(), strict=True):
         for recipe in sorted({row["recipe"] for row in rows}):
             points = sorted((r["seconds"], r["score"]) for r in rows if r["recipe"] == recipe)
@@ -143,7 +144,8 @@ def plot(texts: dict[str, Text], out: Path, path: Path) -> None:
         panel.set_xticks(CURVE, map(str, CURVE))
         panel.set_xlim(left=8)
         panel.margins(y=0.15)
-        panel.legend(frameon=False, loc="center right")
+        lines |= {line.get_label(): line for line in panel.get_legend_handles_labels()[0]}
+    figure.legend(handles=[*lines.values()], loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
