@@ -1,7 +1,7 @@
 """An induction head that a decoder has from its first update (Olsson et al., 2022).
 
 It finds where the present token stood before, and reads the token that came next. Training forms
-one only after thousands of updates, and on a short text never, since it can memorize instead.
+one slowly: none had formed in the runs that were measured, of up to about a thousand updates.
 All of this is in ordinary weights, so the export is still a stock model.
 
     first block   one head attends to the token before, and writes its code to the last channels
