@@ -23,7 +23,7 @@ from shoestring.study.records import ComparisonSummary, Scaling
 from shoestring.study.table import scaling_points
 from shoestring.tasks.verdict import figure, verdict
 from shoestring.utils.console import printable
-from shoestring.utils.files import read_json, to_csv, write_text
+from shoestring.utils.files import column_names, read_json, to_csv, write_text
 from shoestring.utils.units import parse_budget
 
 Row = dict[str, object]  # of a table
@@ -140,7 +140,7 @@ def write_report(folders: Sequence[Path], out: Path, svg: Path | None = None) ->
     }
     body = "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items() if content)
     title = escape(", ".join(folder.resolve().name for folder in folders[:4]))
-    columns = [*dict.fromkeys(name for row in table for name in row)]
+    columns = column_names(table)
     tables = {out.with_suffix(".csv"): "\ufeff" + to_csv(columns, table)}
     if laws:
         tables[out.with_name(f"{out.stem}-scaling.csv")] = "\ufeff" + to_csv(_LAW_COLUMNS, laws)
