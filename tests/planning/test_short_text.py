@@ -55,6 +55,20 @@ def test_a_longer_budget_grows_the_model_and_then_only_waits_for_the_same_cool_d
     assert runs[2].optimizer.weight_decay == pytest.approx(runs[3].optimizer.weight_decay, 0.03)
 
 
+def test_time_that_one_model_cannot_use_goes_to_a_mean_and_then_to_teachers():
+    runs = [sized(f"{epochs}epochs", PLAYS).schedule for epochs in (3, 30, 100, 400, 10_000)]
+    assert [run.teachers for run in runs] == [0, 0, 2, 4, 8]
+    assert runs[0].average == 0
+    assert all(0 < run.average < run.cooldown for run in runs[1:])
+    for obstacle in ({"max_steps": 10}, {"depth.policy": "drop"}, {"recipe": "encoder"}):
+        assert not sized("400epochs", PLAYS, **obstacle).schedule.teachers
+
+
+@pytest.mark.parametrize("recipe", ["encoder", "seq2seq"])
+def test_a_masked_objective_gets_no_dropout_on_repeated_text(recipe):
+    assert sized("100epochs", PLAYS, recipe=recipe).model.dropout == 0
+
+
 def test_the_table_of_pairs_follows_the_text():
     assert sized("3epochs", PLAYS, recipe="gpt-max").model.pair_rows == 16_384
     assert sized("30epochs", PLAYS, recipe="gpt-max").model.pair_rows == 1024

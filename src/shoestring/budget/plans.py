@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from shoestring.budget.schedules import nominal_step, rate_factor
+from shoestring.budget.stages import stage_at
 from shoestring.events import UpdatePlan
 from shoestring.settings.schema import Settings
 
@@ -14,14 +15,21 @@ _STRIDE = 1 / 500  # of the updates so far, that a forecast takes to be alike
 
 def plan_update(settings: Settings, step: int, progress: float) -> UpdatePlan:
     rows = _rows(settings, step, progress)
+    in_stage = stage_at(settings.schedule, progress).progress
     return UpdatePlan(
         step=step,
         progress=progress,
-        rate=rate_factor(settings.schedule, step, progress),
+        rate=rate_factor(settings.schedule, step, in_stage),
         rows=rows,
         micro=min(settings.batch.micro, rows),
-        length=_length(settings, progress),
+        length=_length(settings, in_stage),
     )
+
+
+def samples_softmax(settings: Settings, progress: float) -> bool:
+    """Tell whether an update scores only a sample of the vocabulary. A student scores all of it."""
+    stage = stage_at(settings.schedule, progress)
+    return stage.progress < settings.softmax.sampled_until and not stage.is_student
 
 
 def sample_plans(settings: Settings, count: int = 100) -> list[UpdatePlan]:
@@ -56,6 +64,7 @@ def split_evenly(plan: UpdatePlan, processes: int) -> UpdatePlan:
 def _rows(settings: Settings, step: int, progress: float) -> int:
     """The ramp is min(B, b·(⌊pB/(r·b)⌋ + 1)), for a full batch B at progress r and a step b."""
     batch, rows = settings.batch, settings.batch.size
+    progress = stage_at(settings.schedule, progress).progress
     if table := batch.accumulation:
         now = nominal_step(settings.schedule, step, progress)
         parts = next(parts for first, parts in reversed(table) if first <= now)

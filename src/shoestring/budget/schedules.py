@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 
+from shoestring.budget.stages import teacher_share
 from shoestring.errors import InputError
 from shoestring.settings.schema import ScheduleSettings as Schedule
 from shoestring.utils.plugins import instance
@@ -111,7 +112,8 @@ def decay_start(s: Schedule) -> float:
     """The progress up to which a longer run would have had the same rates."""
     if s.name in ("triangle", "one_cycle") or ":" in s.name:  # rates follow the whole budget
         return 0.0
-    return max(s.warmup, 1 - s.cooldown if s.name == "trapezoid" else 0.0) - 1e-9
+    in_first_stage = max(s.warmup, 1 - max(s.cooldown, s.average) if s.name == "trapezoid" else 0.0)
+    return in_first_stage * teacher_share(s.teachers) - 1e-9
 
 
 def _rising(p: float, s: Schedule) -> float:

@@ -21,11 +21,19 @@ class OptimizersState(TypedDict):
     lookahead: dict[str, Any]
 
 
+class AverageState(TypedDict):
+    count: int
+    means: dict[str, Tensor]
+
+
 class MethodsState(TypedDict, total=False):
+    average: AverageState
     grown: int  # the depth that stacking has reached
     policy: object
     selector: object
     proxy_seconds: float
+    stage: int  # of a run that distils
+    teachers: list[dict[str, Tensor]]
 
 
 class StepState(OptimizersState):

@@ -46,6 +46,10 @@ class DivergenceGuard:
     def load(self, state: GuardState) -> None:
         self.state = state
 
+    def forget_losses(self) -> None:
+        """Expect another level of loss from here on, as when the rate returns to its peak."""
+        self.state.samples = 0
+
     def check(
         self, plan: UpdatePlan, loss: float, norm: float, optimizers: Optimizers, loss_scale: float
     ) -> Problem | None:

@@ -186,6 +186,8 @@ class Loop:
         elif status == "interrupted" or self.settings.checkpoint.enabled:
             yield from self.recovery.save()
         yield from self.recovery.finish_save()
+        if status == "finished":
+            self.core.average.replace_weights()
         if status == "finished" and self._exports_best:
             self._undo_overfitting()
         if status != "interrupted" and self.core.optimizers.is_finite():

@@ -12,6 +12,7 @@ from shoestring.budget.plans import plan_update, split_evenly
 from shoestring.checkpoint.state import Stateful, StepState
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.out_of_memory import reporting_shortage
+from shoestring.engine.distillation import WithDistillation
 from shoestring.engine.step import Step, StepResult, TrainStep
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan, Usage
@@ -40,6 +41,8 @@ class Proxy(NamedTuple):
 
 
 def with_methods(core: TrainStep, settings: Settings, proxy: Proxy | None = None) -> Step:
+    if settings.schedule.teachers:
+        return WithDistillation(core, settings)
     step: Step = core
     if selector := build_selector(settings):
         step = WithSelection(core, selector, settings, proxy)

@@ -44,6 +44,7 @@ class Optimizers:
         self._module, self._group = parallel.module, group
         self._weights = [*self._module.parameters()]
         self.peak_rates = [float(each["lr"]) for each in self._param_groups()]
+        self._decays = [each.get("weight_decay") for each in self._param_groups()]
         self._names: dict[Tensor, str] = {w: name for name, w in self._module.named_parameters()}
         self._sharded = {o: ShardedOptimizer(o, group) for o in optimizers if parallel.shards(o)}
         for sharded in self._sharded.values():
@@ -77,6 +78,12 @@ class Optimizers:
                 with sharing_shortage(self._group):
                     stack.enter_context(self._lookahead.around_step(self._weights))
             self._call(self.all, methodcaller("step"))
+
+    def scale_weight_decay(self, factor: float) -> None:
+        """Set each group's weight decay to this multiple of what it was built with."""
+        for param_group, decay in zip(self._param_groups(), self._decays, strict=True):
+            if decay:
+                param_group["weight_decay"] = decay * factor
 
     def wants_curvature(self, step: int) -> bool:
         return any(optimizer.wants_curvature(step) for optimizer in self._second_order)

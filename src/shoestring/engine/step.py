@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoestring.budget.clock import Bill
-from shoestring.checkpoint.state import StepState
+from shoestring.checkpoint.gather import unshard
+from shoestring.checkpoint.state import AverageState, StepState
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.parallelize import Parallel, parallelize
+from shoestring.engine.averaging import WeightAverage
 from shoestring.engine.batches import BatchLoader
 from shoestring.engine.evaluate import MetricSums
 from shoestring.engine.guard import DivergenceGuard
@@ -50,12 +52,14 @@ class TrainStep:
         clip: float | None,
         guard: DivergenceGuard,
         scaler: LossScaler,
+        average: WeightAverage,
     ) -> None:
         self.module, self.parallel, self.optimizers = parallel.module, parallel, optimizers
         self.hardware, self.group = hardware, hardware.group
         self.guard, self._clip = guard, clip
         self._loader = BatchLoader(self.module, hardware)
         self.scaler = scaler
+        self.average = average
         self.micro_metrics: list[dict[str, float]] | None = None  # of the latest passes, if kept
         self.micro_limit: int | None = None  # once memory has run out
 
@@ -72,6 +76,7 @@ class TrainStep:
         skipped = self.guard.check(plan, metrics["loss"], norm, self.optimizers, self.scaler.scale)
         if not skipped:
             self.optimizers.step(plan.rate)
+            self.average.note_update(plan)
         self.scaler.update(overflowed=not math.isfinite(norm))
         tokens, flops = passes * batches.tokens, passes * batches.flops
         bill = Bill(plan, self.module.active_layers(), tokens, flops, has_extra_pass=passes > 1)
@@ -164,11 +169,15 @@ class TrainStep:
 
     def state_dict(self) -> StepState:
         own = self.optimizers.state_dict()
-        return {**own, "loss_scale": self.scaler.state_dict(), "methods": {}}
+        average = unshard(self.average.state_dict(), self.group)
+        return {**own, "loss_scale": self.scaler.state_dict(), "methods": {"average": average}}
 
     def load_state_dict(self, state: StepState) -> None:
         self.optimizers.load_state_dict(state)
         self.scaler.load_state_dict(state["loss_scale"])
+        self.average.load_state_dict(
+            state["methods"].get("average", AverageState(count=0, means={}))
+        )
 
 
 class Step(Protocol):
@@ -220,7 +229,8 @@ def build_train_step(
     guard = DivergenceGuard(settings.recovery, can_roll_back)
     own = settings.optimizer
     scaler = LossScaler(own if hardware.precision == "fp16" else None)
-    step = TrainStep(parallel, optimizers, hardware, own.clip, guard, scaler)
+    average = WeightAverage(parallel.module, settings.schedule)
+    step = TrainStep(parallel, optimizers, hardware, own.clip, guard, scaler, average)
     step.micro_metrics = [] if settings.log.micro_batches else None
     return step
 

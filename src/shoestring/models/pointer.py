@@ -61,7 +61,7 @@ class PointerWeights:
 
     def mixed_into(self, logits: Tensor) -> Tensor:
         """ln p"""
-        chances = logits.softmax(dim=1).scatter_add(1, self.ids, self.weights)
+        chances = logits.float().softmax(dim=1).scatter_add(1, self.ids, self.weights)
         return chances.clamp(min=1e-37).log() - self._log_total()[:, None]
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shoestring.budget.flops import head_flops
+from shoestring.budget.plans import samples_softmax
 from shoestring.data.token_store import Stream
 from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
@@ -62,7 +63,7 @@ class Objective(TrainModule):
 
     def collates_by_row(self, plan: UpdatePlan) -> bool:
         """A sampled softmax draws its candidates for the whole update."""
-        return plan.progress >= self.settings.softmax.sampled_until
+        return not samples_softmax(self.settings, plan.progress)
 
     def added_targets(self) -> Sequence[int]:
         """Ids that are targets although the text does not hold them."""
@@ -78,9 +79,9 @@ class Objective(TrainModule):
 
     def targets(self, ids: np.ndarray, plan: UpdatePlan) -> Targets:
         """For the `ids` of a whole update."""
-        has_target, softmax, config = ids != NO_TARGET, self.settings.softmax, self.model.config
+        has_target, config = ids != NO_TARGET, self.model.config
         total = int(has_target.sum())
-        if plan.progress >= softmax.sampled_until or not total:
+        if not (total and samples_softmax(self.settings, plan.progress)):
             return Targets(ids, [], total, total * head_flops(config, config.vocab_size))
         parts = np.array_split(ids[has_target], math.ceil(total / (self._group or total)))
         drawn = [self._softmax.draw(part, plan.step, n) for n, part in enumerate(parts)]

@@ -1,7 +1,8 @@
 """Causal language modelling: predicting each next token."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,9 @@ from shoestring.budget.flops import row_flops
 from shoestring.data.token_store import Stream
 from shoestring.events import UpdatePlan
 from shoestring.models.base import Model
+from shoestring.models.transformer import Transformer
 from shoestring.objectives.base import NO_TARGET, Objective, ObjectiveSpec
-from shoestring.objectives.loss import Candidates, token_terms
+from shoestring.objectives.loss import Candidates, distillation_loss, token_terms
 from shoestring.objectives.renaming import Renaming
 from shoestring.objectives.validation import Window, Windows
 from shoestring.protocols import MicroBatches, Term, Validation
@@ -36,6 +38,7 @@ class CausalLM(Objective):
         super().__init__(model, settings, vocab, counts)
         rate = settings.objective.rename
         self._rename = Renaming(vocab, counts, rate, settings.seed) if rate else None
+        self._teach: Callable[[Tensor], Tensor] | None = None
 
     def collate(self, examples: np.ndarray, plan: UpdatePlan) -> MicroBatches:
         """`examples` are rows of length + 1 ids: all but the last in, all but the first out."""
@@ -76,8 +79,20 @@ class CausalLM(Objective):
 
         return Windows(stream, self.settings.data.length, self.settings.eval, to_batch)
 
+    @contextmanager
+    def taught_by(self, teacher: Transformer) -> Iterator[None]:
+        """Inside, the model learns this teacher's predictions as well as the text."""
+        self._teach = teacher.forward  # not the module, which would become a part of this one
+        try:
+            yield
+        finally:
+            self._teach = None
+
     def forward(self, batch: CausalBatch) -> dict[str, Term]:
         model, targets = self.model, batch.targets.flatten()
+        if self._teach is not None:
+            loss = distillation_loss(model(batch.inputs), self._teach(batch.inputs), targets)
+            return {"loss": Term(loss, len(targets))}
         if batch.target_bytes is None:
             return token_terms(self, model.token_states(batch.inputs), targets, batch.candidates)
         places = (targets != NO_TARGET).nonzero()[:, 0]

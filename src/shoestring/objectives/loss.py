@@ -18,6 +18,7 @@ from shoestring.protocols import Term
 
 _MULTIPLE = 32  # of head rows: matrix kernels are built per shape, so keep the shapes few
 _NEVER = -1e4  # the bias of a row that only pads
+_TEACHER_WEIGHT = 0.85  # in a student's target; the rest is the true token
 
 
 class Candidates(NamedTuple):
@@ -74,6 +75,13 @@ def token_terms(
     if outputs.penalty is not None:  # trained on, but left out of the figure
         loss = loss + len(targets) * (outputs.penalty - outputs.penalty.detach())
     return {"loss": Term(loss, len(targets))}
+
+
+def distillation_loss(logits: Tensor, teacher_logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the summed cross-entropy to a·(the teacher's softmax) + (1 − a)·(the true token)."""
+    wanted = teacher_logits.flatten(0, 1).float().softmax(dim=1).mul_(_TEACHER_WEIGHT)
+    wanted.scatter_(1, targets[:, None], 1 - _TEACHER_WEIGHT, reduce="add")
+    return F.cross_entropy(logits.flatten(0, 1).float(), wanted, reduction="sum")
 
 
 def _fused_loss(

@@ -91,6 +91,9 @@ def regularization(
         return rounded(least + (shrink_per_step / rate if rate else 0))
 
     dropout = round(min(0.3, 0.05 * math.log2(epochs / 2)), 2) if epochs > 5 else 0.0
+    is_masked = objective_spec(asked).sizing.target_share < 1
+    if is_masked and _is_speedrun(chosen, asked) and asked.data.rules > 1:
+        dropout = 0.0  # fresh masks do its work
     head_decay = embedding_decay = 3.0
     if chosen.get("objective.rename"):  # which does much of their work
         dropout = round(clamp(0, 0.07 * math.log2(epochs / 10), 0.35), 2)

@@ -136,6 +136,7 @@ def peak_memory(
         shards = processes if settings.parallel.strategy == "fsdp" else 1
         moments = optimizer_spec(settings.optimizer).moments
         state = (8 * (matrices + tables) + 4 * moments * matrices + 8 * tables) / shards
+        state += 4 * (matrices + tables) * _extra_copies(settings, shards)
         if config.lora:  # each pass keeps a copy of the frozen weights in its own precision
             state = (4 / shards + size % 4) * (matrices + tables)
             if config.lora.get("tokens"):  # peft copies a table for them, and takes its gradient
@@ -160,6 +161,13 @@ def run_memory(settings: Settings, config: Architecture, hardware: Hardware) -> 
         settings, config, rows, precision=hardware.precision, compiled=compiled, processes=processes
     )
     return tensors if hardware.is_accelerator else tensors + _PROCESS_BYTES
+
+
+def _extra_copies(settings: Settings, shards: int) -> float:
+    """Count the copies of the weights that one process holds for teachers and for a mean."""
+    if settings.schedule.average:
+        return settings.schedule.teachers + 1 / shards
+    return settings.schedule.teachers
 
 
 def _weights_in_blocks(config: Architecture) -> int:

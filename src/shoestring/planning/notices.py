@@ -4,8 +4,9 @@ import logging
 import math
 from dataclasses import replace
 
+from shoestring.budget.stages import teacher_share
 from shoestring.objectives.base import objective_spec, text_tokens
-from shoestring.planning.short_text import USEFUL_EPOCHS, most_epochs
+from shoestring.planning.short_text import MOST_TEACHERS, USEFUL_EPOCHS, most_epochs
 from shoestring.planning.sizing import (
     Resources,
     device_memory,
@@ -35,6 +36,8 @@ def warn_of_repetition(
     `speed` is the FLOPs per second to expect of a larger model, if more than this one's.
     """
     useful = most_epochs(resources.corpus_tokens) / objective_spec(settings).sizing.target_share
+    if settings.schedule.teachers:
+        useful /= teacher_share(MOST_TEACHERS)
     if epochs <= useful:
         return
     budget, text = settings.required_budget(), ""

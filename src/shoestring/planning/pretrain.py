@@ -120,7 +120,7 @@ class Plan:
             f"{data.length}\n{self._start()}"
             f"Updates   {counted(settings.batch.size, 'row')} each, {settings.optimizer.name} at "
             f"{settings.optimizer.lr:g}, weight decay {settings.optimizer.weight_decay:g}, "
-            f"dropout {model.dropout:g}\n"
+            f"dropout {model.dropout:g}\n{self._stages()}"
             f"Forecast  {counted(self.steps, 'update')}, {format_count(self.tokens)} tokens: "
             f"{text}{caveat}\nLimit     {_LIMITS[self.limit]}{self._estimate()}"
         )
@@ -128,6 +128,11 @@ class Plan:
     def _start(self) -> str:
         memory = self.memory_bytes if self.seconds is None else None
         return f"{describe_start(self.settings, memory)}\n" if self.settings.from_model else ""
+
+    def _stages(self) -> str:
+        if not (teachers := self.settings.schedule.teachers):
+            return ""
+        return f"Stages    {counted(teachers, 'teacher')}, then a student distilled from them\n"
 
     def _estimate(self) -> str:
         if self.seconds is None or self.memory_bytes is None:

@@ -11,12 +11,16 @@ from shoestring.settings.architecture import DESIGNS
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.utils.units import clamp
+from shoestring.utils.units import clamp, rounded
 
 USEFUL_EPOCHS = 16  # beyond these, each further pass adds less
 SHORT_TOKENS = 2e6  # a text of fewer has so few names that a model learns them by heart
 WHOLE_WORDS = 16_384  # a vocabulary from which most words are one token
 _LATER_EPOCHS = 0.3  # they count for this power of their number
+MOST_TEACHERS = 8
+_DISTILLING_FROM = 0.7  # of `most_epochs`
+_AVERAGING_EPOCHS = 6  # with fewer, the last weights are the best
+_AVERAGED_COOLDOWN = 0.35  # the share of the cool-down that is averaged
 _COPYING_WIDTH, _COPYING_TOKENS = 64, 2e5  # the least that repay an induction head
 _LONG_ROW_TOKENS = 3e6  # from which a run that spells its words gains by rows of twice the length
 
@@ -28,7 +32,7 @@ def is_own_decoder(asked: Settings) -> bool:
 
 
 def most_epochs(corpus_tokens: float) -> float:
-    """Return the passes over a text after which a run has nothing more to gain from it."""
+    """Return the passes over a text after which one model has nothing more to gain from it."""
     return 56 * max(1, corpus_tokens / 2e4) ** 0.25
 
 
@@ -51,6 +55,25 @@ def share_that_learns(epochs: float, corpus_tokens: float, asked: Settings) -> f
     if is_new and asked.schedule.name == "trapezoid" and objective_spec(asked).token_head:
         return min(1, most_epochs(corpus_tokens) / epochs)
     return 1
+
+
+def share_to_average(epochs: float, chosen: Flat, asked: Settings) -> float:
+    """Return the share of a model's training, at its end, whose weights are averaged."""
+    is_suited = is_own_decoder(asked) and asked.schedule.name == "trapezoid"
+    if epochs < _AVERAGING_EPOCHS or not is_suited:
+        return 0
+    cooldown = chosen.get("schedule.cooldown", asked.schedule.cooldown)
+    return rounded(_AVERAGED_COOLDOWN * cooldown)
+
+
+def count_teachers(epochs: float, corpus_tokens: float, asked: Settings) -> int:
+    """Return how many models to train and distil, with time that one model could not use."""
+    surplus = epochs / most_epochs(corpus_tokens)
+    if surplus < _DISTILLING_FROM or not is_own_decoder(asked):
+        return 0
+    if asked.max_steps or asked.obstacle_to_teachers():
+        return 0
+    return round(clamp(2, 2 * surplus**0.6, MOST_TEACHERS))
 
 
 def novelty_of_prose(corpus_tokens: float) -> float:
@@ -90,8 +113,10 @@ def add_copying(request: Request, shape: Flat, tokens: float, corpus_tokens: flo
     is_worthwhile = tokens > _COPYING_TOKENS and width >= _COPYING_WIDTH
     head_width = shape.get("model.head_width") or width // heads
     can_point = DESIGNS[request.settings.model.design].has("pointer_width")
+    if can_point:  # it gains only by the shared head, and only where text is short
+        is_worthwhile = is_worthwhile and corpus_tokens < SHORT_TOKENS
     has_room = can_hold_induction(width, layers, heads, head_width)
-    induction = request.given.get("model.induction", is_worthwhile and has_room and not can_point)
+    induction = request.given.get("model.induction", is_worthwhile and has_room)
     rename = clamp(0, 0.2 * math.log(SHORT_TOKENS / corpus_tokens), 0.4)
     if can_point and is_worthwhile:  # it copies more readily
         rename /= 3

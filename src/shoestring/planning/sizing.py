@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from shoestring.budget.flops import head_flops, row_flops
-from shoestring.budget.plans import count_updates, sample_plans
+from shoestring.budget.plans import count_updates, sample_plans, samples_softmax
+from shoestring.budget.stages import STUDENT_FLOPS, stage_at, teacher_share
 from shoestring.events import UpdatePlan
 from shoestring.objectives.base import Sizing, objective_spec, text_tokens
 from shoestring.optim.build import optimizer_spec
@@ -150,6 +151,10 @@ def settings_for(
     asked, text = request.settings, resources.corpus_tokens
     needs = objective_spec(asked).sizing
     epochs = tokens / text * resources.repetition_factor * needs.target_share
+    teachers = request.fixed.get(
+        "schedule.teachers", short_text.count_teachers(epochs, text, asked)
+    )
+    share = teacher_share(teachers)  # of the run, for which its batch and regularization are set
     useful = tokens * short_text.count_useful_epochs(epochs, text, asked) / epochs
     most_words = short_text.most_vocabulary(resources.novelty, text, asked)
     is_decoder, is_short = short_text.is_own_decoder(asked), text < short_text.SHORT_TOKENS
@@ -168,13 +173,18 @@ def settings_for(
         chosen.setdefault("softmax.sampled_until", 0.0)
     chosen = _data(useful, resources, needs, chosen, asked, most_words) | chosen
     is_nanochat = is_large and suits_nanochat(chosen, asked)
-    learning = short_text.share_that_learns(epochs, text, asked)
-    chosen = _batch(learning * tokens, chosen, needs, resources, asked, is_nanochat) | chosen
-    steps = _updates(request.filled(chosen), tokens)
+    learning = short_text.share_that_learns(share * epochs, text, asked)
+    chosen = (
+        _batch(learning * share * tokens, chosen, needs, resources, asked, is_nanochat) | chosen
+    )
+    chosen["schedule.teachers"] = teachers
+    steps = share * _updates(request.filled(chosen), tokens)
+    epochs *= share
     paced = rates(chosen, steps, asked, is_nanochat)
     if learning < 1:  # a slower cool-down would only fit the text more closely
         paced["schedule.cooldown"] = rounded(learning * asked.schedule.cooldown)
     chosen = paced | chosen
+    chosen.setdefault("schedule.average", short_text.share_to_average(epochs, chosen, asked))
     decays = regularization(chosen, learning * steps, learning * epochs, asked, is_nanochat)
     # A decay is divided by its rate, which may be next to nothing, or huge.
     regularizers = {
@@ -329,12 +339,14 @@ def _flops_per_token(settings: Settings, config: Architecture, plan: UpdatePlan)
         objective_spec(settings).targets_per_row(settings, plan.length),
         float(config.vocab_size),
     )
-    if plan.progress < settings.softmax.sampled_until:
+    if samples_softmax(settings, plan.progress):
         in_update = targets * plan.rows * settings.data.length / plan.length
         in_group = in_update / math.ceil(in_update / (settings.softmax.group or in_update))
         distinct = 1 / (1 / (3 * in_group**0.75) + 1 / rows)  # Heaps' law, as measured on prose
         rows = min(rows, distinct + settings.softmax.negatives * (1 - distinct / rows))
     flops = row_flops(config, plan.length, round(targets)) + targets * head_flops(config, rows)
+    if stage_at(settings.schedule, plan.progress).is_student:
+        flops *= STUDENT_FLOPS
     return flops / plan.length * passes_per_update(settings)
 
 

@@ -43,7 +43,7 @@ SIZED = [
         "batch": "size micro short_length ramp_step",
         "optimizer": "lr embedding_scale head_scale vector_scale beta1 beta2 epsilon "
         "weight_decay head_decay embedding_decay",
-        "schedule": "warmup",
+        "schedule": "warmup average teachers",
         "softmax": "sampled_until group negatives",
     }.items()
     for key in keys.split()

@@ -344,6 +344,10 @@ class ScheduleSettings(Section):
     """What each such fall multiplies it by."""
     cooldown: Share = 0.7
     """Share of the budget in which `trapezoid` and `inverse_root` fall to zero."""
+    average: Share = 0.0
+    """Share of the budget, at its end, whose weights are [averaged](sizing.md#averaging)."""
+    teachers: Annotated[int, within(0, 64)] = 0
+    """Decoders to train first, in turn, and to [distil](sizing.md#distilling) from."""
     floor: Share | None = None
     """Share of the peak that the rate ends at; `null` for the shape's own."""
     power: Positive = 1.0
@@ -547,12 +551,33 @@ class Settings(Section):
             raise ValueError("selection.policy and prices are for pretraining. Leave them out.")
         if self.selection.policy == "rho" and self.data.order != "random":
             raise ValueError("selection.policy=rho needs data.order=random. Leave one out.")
+        if self.schedule.teachers and (obstacle := self.obstacle_to_teachers()):
+            raise ValueError(f"schedule.teachers does not go with {obstacle}. Leave one out.")
         if self.prices and self.budget and self.budget.unit != "seconds":
             raise ValueError("prices goes with a budget of time, such as 10m. Change the budget.")
         least = 5 if ordering else model.family_spec.shortest_row
         if self.data.length < least:
             raise ValueError(f"data.length must be {least} or more, to hold the special tokens.")
         return self
+
+    def obstacle_to_teachers(self) -> str | None:
+        """Name the setting, if any, that rules out training teachers and distilling them."""
+        obstacles = {
+            "a trained model": self.from_model,
+            "model.config": self.model.config,
+            "model.module": self.model.module,
+            "a model that is no decoder": self.model.family != "decoder",
+            "objective.name": ":" in (self.objective.name or ""),
+            "optimizer.name": ":" in self.optimizer.name or self.optimizer.name == "sophia",
+            "schedule.name": self.schedule.name != "trapezoid",
+            "schedule.warmup_amount": self.schedule.warmup_amount,
+            "schedule.plateau": self.schedule.plateau,
+            "depth.policy": self.depth.policy != "fixed",
+            "selection.policy": self.selection.policy != "all",
+            "recovery.stop_above": self.recovery.stop_above is not None,
+            "prices": self.prices,
+        }
+        return next((name for name, is_set in obstacles.items() if is_set), None)
 
     def architecture(self, vocab_size: int | None = None) -> Architecture:
         """Of a fresh model."""

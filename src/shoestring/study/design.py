@@ -30,6 +30,8 @@ _WITH_WIDTH = ("model.heads", "model.feed_forward")
 _BESIDE_OPTIMIZER = ("optimizer.tables", "schedule.warmup", "schedule.cooldown")
 # A run that chose its weights by half of the held-out text would be scored on the other half alone.
 LAST_WEIGHTS = {"checkpoint.export_best": False}
+# Not every variant could have these, and each would have an effect of its own on the score.
+_ONE_MODEL = {"schedule.average": 0, "schedule.teachers": 0}
 _OVERHEAD = 5.0  # seconds for each run's set-up, scoring and export
 _FASTEST_VARIANT = 2.5  # times the baseline's tokens. All share one text, which none should repeat
 
@@ -53,7 +55,7 @@ def design(
             given = request.given | own | {"budget": budget}
             try:
                 held = _hold_beside_optimizer(baseline, given)
-                asked = LAST_WEIGHTS | inherited | held | given
+                asked = LAST_WEIGHTS | _ONE_MODEL | inherited | held | given
                 one = Request.gather({}, overrides=asked)
                 hardware = Hardware.choose(one.settings)
                 planned = plan_pretraining(one, hardware, text_for=_FASTEST_VARIANT)
