@@ -123,5 +123,5 @@ def test_a_budget_too_large_for_its_text_is_told_what_would_do(corpus, budget, c
         plan = planned(corpus, budget, **TINY)
     enough = re.search(r"--budget (\S+) would do", caplog.text)[1]
     assert planned(corpus, enough, **TINY).epochs == pytest.approx(592, rel=0.06)
-    assert plan.epochs > 100
+    assert plan.epochs > 800
     assert ("50M tokens (0.2 GB)" in caplog.text) == (budget == "50Mtokens")
