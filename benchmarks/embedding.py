@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 
-from shoestring.data.reading.sources import find_files
 from shoestring.inference.embed import Embedder
+from shoestring.readers.sources import find_files
 from shoestring.settings.request import Request
 
 _TOLERANCE = 1e-3

@@ -13,9 +13,9 @@ from measuring import measure
 
 READ = """
 import pathlib, sys, time
-from shoestring.data.reading import columnar
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.files import read_file
+from shoestring.readers import columnar
+from shoestring.readers.context import Reading
+from shoestring.readers.files import read_file
 from shoestring.settings.schema import DataSettings
 start = time.process_time()
 count = sum(1 for _ in read_file(pathlib.Path(sys.argv[1]), Reading(DataSettings())))

@@ -52,7 +52,7 @@ def trained(corpus, tmp_path_factory, _private_cache):
 @pytest.fixture
 def scoring_copies(monkeypatch):
     """Let a run score rows that it learns, for tests of whether a model can fit them at all."""
-    monkeypatch.setattr("shoestring.tasks.splitting._drop_copies", lambda _, valid, *__: valid)
+    monkeypatch.setattr("shoestring.tables.splitting._drop_copies", lambda _, valid, *__: valid)
 
 
 class Result(NamedTuple):

@@ -149,7 +149,7 @@ def slow_preparation(**arguments):
 
 
 def full_disk(**arguments):
-    with patch("shoestring.checkpoint.store.save_file", side_effect=OSError(28, "No space")):
+    with patch("shoestring.store.checkpoints.save_file", side_effect=OSError(28, "No space")):
         try:
             return train(**arguments)
         except shoestring.ShoestringError as error:

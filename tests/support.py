@@ -15,9 +15,9 @@ import transformers
 
 import shoestring
 from shoestring.data.corpus import open_corpus
-from shoestring.data.reading.sources import find_files
 from shoestring.data.token_store import TokenStore
 from shoestring.models.init import init_model
+from shoestring.readers.sources import find_files
 from shoestring.settings.keys import build
 
 ROOT = Path(__file__).parent.parent

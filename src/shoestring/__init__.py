@@ -11,8 +11,6 @@ if TYPE_CHECKING:
     from shoestring.api.inference import chat, evaluate, export, generate, predict
     from shoestring.api.study import calibrate, compare, report, results
     from shoestring.api.train import finetune, plan, prepare, recipes, train
-    from shoestring.checkpoint.run_folder import Run
-    from shoestring.data.reading.spooling import Texts
     from shoestring.errors import InputError, ShoestringError
     from shoestring.events import (
         EpochEnded,
@@ -29,7 +27,9 @@ if TYPE_CHECKING:
         Updated,
     )
     from shoestring.planning.pretrain import Plan
+    from shoestring.readers.spooling import Texts
     from shoestring.runs.trainer import Trainer
+    from shoestring.store.run_folder import Run
     from shoestring.utils.signals import Control
 
 __version__ = "0.2.0"
@@ -71,8 +71,8 @@ __all__ = [
 ]
 # The light ones first.
 _HOMES = (
-    *("errors", "utils.signals", "events", "data.reading.spooling", "api.train", "api.inference"),
-    *("api.embed", "api.study", "checkpoint.run_folder", "planning.pretrain", "runs.trainer"),
+    *("errors", "utils.signals", "events", "readers.spooling", "api.train", "api.inference"),
+    *("api.embed", "api.study", "store.run_folder", "planning.pretrain", "runs.trainer"),
 )
 
 

@@ -18,11 +18,11 @@ from support import ROOT, prepared, train_tiny, write_rows
 import shoestring
 from shoestring import InputError
 from shoestring.api.arguments import to_request
-from shoestring.data.reading import json_files
+from shoestring.readers import json_files
+from shoestring.scoring.rouge import rouge_l
 from shoestring.settings.yaml_io import read_settings
+from shoestring.tables.columns import number_of
 from shoestring.tasks.base import task_spec
-from shoestring.tasks.columns import number_of
-from shoestring.tasks.rouge import rouge_l
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import report_unknown
 
@@ -168,7 +168,7 @@ def test_limits_follow_the_data_and_travel_with_the_model(corpus, trained, caplo
         run.settings.data.length,
     )
     assert shoestring.generate(run, "Tell me ", max_tokens=0) == "Tell me\n"
-    model, tokenizer = shoestring.checkpoint.load_model.open_model(str(trained.folder))
+    model, tokenizer = shoestring.store.load_model.open_model(str(trained.folder))
     examples = load(data, "seq2seq").train
     [cut] = task_spec("seq2seq").module.encode(
         examples[:1], tokenizer, model.config, trained.settings

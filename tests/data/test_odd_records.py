@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 
 from shoestring import InputError
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.files import read_file
+from shoestring.readers.context import Reading
+from shoestring.readers.files import read_file
 from shoestring.settings.schema import DataSettings
 
 
@@ -48,7 +48,7 @@ def test_a_date_that_python_cannot_hold_is_refused_by_file():
 
 @pytest.mark.parametrize("layout", ["[{}]", "[\n{}\n]", "{}\n", "{}"])
 def test_the_limit_of_a_json_record_holds_in_every_layout(layout, monkeypatch):
-    monkeypatch.setattr("shoestring.data.reading.context.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("shoestring.readers.context.LONGEST_RECORD", 1000)
     record = {"text": "x" * 900}
     Path("a.json").write_text(layout.format(json.dumps(record)), "utf-8")
     assert rows_of("a.json") == [record]
@@ -58,8 +58,8 @@ def test_the_limit_of_a_json_record_holds_in_every_layout(layout, monkeypatch):
 
 
 def test_a_line_past_the_limit_does_not_become_two_rows(monkeypatch):
-    monkeypatch.setattr("shoestring.data.reading.context.LONGEST_RECORD", 1000)
-    monkeypatch.setattr("shoestring.data.reading.text.LONGEST_DOCUMENT", 300)
+    monkeypatch.setattr("shoestring.readers.context.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("shoestring.readers.text.LONGEST_DOCUMENT", 300)
     Path("a.txt").write_text(f"Short.\n{'word ' * 400}\nShort.\n", "utf-8")
     with pytest.raises(InputError, match=r"a\.txt, line 2"):
         rows_of("a.txt")

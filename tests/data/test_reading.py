@@ -22,8 +22,8 @@ from support import PARAGRAPHS, prepared, python, write_rows
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.files import read_file
+from shoestring.readers.context import Reading
+from shoestring.readers.files import read_file
 from shoestring.settings.schema import DataSettings
 
 DOCUMENTS = [
@@ -173,7 +173,7 @@ def test_code_pages(encoding, text):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_text_survives_any_format(seed, monkeypatch):
     rng = random.Random(seed)
-    monkeypatch.setattr("shoestring.data.reading.unpacking.BLOCK", rng.choice([4096, 2**20]))
+    monkeypatch.setattr("shoestring.readers.unpacking.BLOCK", rng.choice([4096, 2**20]))
     parts = [
         *",;|\t\n\"'\\ []{}",
         '""',
@@ -255,8 +255,8 @@ def test_what_is_unclear_is_refused(name, content, message):
 
 
 def test_limits(monkeypatch):
-    monkeypatch.setattr("shoestring.data.reading.context.LONGEST_RECORD", 1000)
-    monkeypatch.setattr("shoestring.data.reading.context.FREE_EXPANSION", 1000)
+    monkeypatch.setattr("shoestring.readers.context.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("shoestring.readers.context.FREE_EXPANSION", 1000)
     packed = LINES.encode()
     for _ in range(5):
         packed = gzip.compress(packed)
@@ -325,7 +325,7 @@ def test_streamed_datasets(monkeypatch, tmp_path):
 def test_importing_the_readers_changes_no_global_state():
     result = python(
         "-c",
-        "import codecs, csv, shoestring.data.reading.files; print(csv.field_size_limit()); "
+        "import codecs, csv, shoestring.readers.files; print(csv.field_size_limit()); "
         "codecs.lookup_error('shoestring.mark')",
     )
     assert int(result.stdout) == 131_072 and "LookupError" in result.stderr

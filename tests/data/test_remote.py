@@ -47,7 +47,7 @@ def test_a_download_may_take_any_time(site, monkeypatch):
 
 
 def test_a_silent_server_is_given_up(site, monkeypatch):
-    monkeypatch.setattr("shoestring.data.reading.remote._PATIENCE", 0.2)
+    monkeypatch.setattr("shoestring.readers.remote._PATIENCE", 0.2)
     with pytest.raises(ShoestringError, match=r"Cannot read .*Timeout"):
         prepared(f"{site}/200/2/a.txt")
 

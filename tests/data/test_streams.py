@@ -159,7 +159,7 @@ def test_a_new_revision_is_read_and_the_last_one_serves_offline(hub):
     hub.server_close()
     assert "Cannot ask the Hub" in hub.prepare("offline").stderr
     assert documents("offline") == rows
-    asking = "from shoestring.data.reading.hub_datasets import revisions as r; print(r({}))"
+    asking = "from shoestring.readers.hub_datasets import revisions as r; print(r({}))"
     answer = hub.run(asking.format(["hf:us/set", "hf:new", "sample"])).stdout
     assert answer.strip() == str({"hf:us/set": hub.commit})
 

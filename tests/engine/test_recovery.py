@@ -11,10 +11,10 @@ from support import TINY, checkpoint_steps, flags, metrics, random_decoder, trai
 
 import shoestring
 from shoestring import ShoestringError
-from shoestring.checkpoint.store import Checkpoints
 from shoestring.engine.step import TrainStep
 from shoestring.objectives.causal_lm import CausalLM
 from shoestring.protocols import Term
+from shoestring.store.checkpoints import Checkpoints
 
 OFTEN = {"checkpoint.every": "4steps", "checkpoint.keep": "all"}
 STORED = {

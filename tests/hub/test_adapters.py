@@ -12,8 +12,8 @@ from support import ROOT, randomise
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.find_model import model_identity
-from shoestring.checkpoint.load_model import open_model
+from shoestring.store.find_model import model_identity
+from shoestring.store.load_model import open_model
 
 IDS = torch.arange(40, 60)[None]
 CHAT = {"task.chat_template": "chatml", "device": "cpu", "eval.enabled": False}

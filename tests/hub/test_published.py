@@ -23,12 +23,12 @@ from tokenizers.processors import TemplateProcessing
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.find_model import model_identity
-from shoestring.checkpoint.load_model import open_model, outline
 from shoestring.hub.folder import load_model, save_model
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.settings.keys import build
-from shoestring.tasks.examples import Example, frame
+from shoestring.store.find_model import model_identity
+from shoestring.store.load_model import open_model, outline
+from shoestring.tables.examples import Example, frame
 from shoestring.tokenizer.train import train_tokenizer
 
 SIZES = {

@@ -18,8 +18,8 @@ from support import at_update, python, train_tiny
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.load_model import open_model
 from shoestring.hub.card import model_card, training_section
+from shoestring.store.load_model import open_model
 
 
 def test_the_card_tells_of_the_run_and_its_code_works(trained, corpus, monkeypatch, capsys):

@@ -13,8 +13,8 @@ from tokenizers.processors import TemplateProcessing
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.load_model import latest_model, open_model
-from shoestring.checkpoint.run_folder import RunFolder
+from shoestring.store.load_model import latest_model, open_model
+from shoestring.store.run_folder import RunFolder
 from shoestring.tokenizer.train import train_tokenizer
 
 pytestmark = pytest.mark.usefixtures("scoring_copies")
@@ -272,7 +272,7 @@ def test_a_model_too_large_is_refused_from_its_configuration_with_the_remedy(cor
     monkeypatch.setattr("shoestring.planning.published.host_memory", lambda: 40e9)
     with pytest.raises(InputError, match=r"at least 107\.8 GB.* lora\.rank=8 it needs 27\.0 GB"):
         tune("classify", LABELLED)
-    monkeypatch.setattr("shoestring.checkpoint.load_model.host_memory", lambda: 20e9)
+    monkeypatch.setattr("shoestring.store.load_model.host_memory", lambda: 20e9)
     with pytest.raises(InputError, match=r"takes 27\.0 GB in float32"):
         shoestring.generate("theirs")
 

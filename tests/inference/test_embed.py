@@ -104,7 +104,7 @@ def test_rows_keep_their_order_and_those_cut_or_empty_are_said(cli, monkeypatch)
 
 
 def test_lines_stay_whole_across_the_pieces_of_a_long_file(monkeypatch):
-    monkeypatch.setattr("shoestring.data.reading.text.LONGEST_DOCUMENT", 4)
+    monkeypatch.setattr("shoestring.readers.text.LONGEST_DOCUMENT", 4)
     Path("a.txt").write_text("a\nb c d e\n\nf\n", "utf-8")
     model, lines = exported(), shoestring.Texts(["a", "b c d e", "", "f"])
     assert (shoestring.embed(model, "a.txt") == shoestring.embed(model, lines)).all()

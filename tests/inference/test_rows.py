@@ -23,7 +23,7 @@ from shoestring.inference import embed as embedding
 from shoestring.inference import predict as predicting
 from shoestring.models.init import init_model
 from shoestring.settings.keys import build
-from shoestring.tasks.columns import CLASS
+from shoestring.tables.columns import CLASS
 from shoestring.tasks.tabular import load_table
 from shoestring.tokenizer.train import train_tokenizer
 

@@ -14,9 +14,9 @@ from support import ALICE, TINY, flags, train_tiny, write_rows
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.load_model import open_model
-from shoestring.inference.zero_shot_data import read_questions
 from shoestring.settings.request import Request
+from shoestring.store.load_model import open_model
+from shoestring.tables.questions import read_questions
 
 WORDS = ALICE[5000:9000].split()
 PHRASES = [" ".join(WORDS[n : n + 2 + n % 2]) for n in range(0, 360, 3)]

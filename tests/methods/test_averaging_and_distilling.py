@@ -9,9 +9,9 @@ from in_processes import run_of, together
 from support import metrics, train_tiny, train_until_killed, write_rows
 
 import shoestring
-from shoestring.checkpoint.load_model import open_model
-from shoestring.checkpoint.store import Checkpoints
 from shoestring.objectives.loss import distillation_loss
+from shoestring.store.checkpoints import Checkpoints
+from shoestring.store.load_model import open_model
 
 # With nothing to fold, the export holds the very weights that were trained.
 AVERAGED = {"recipe": "gpt2", "schedule.name": "trapezoid", "schedule.average": 0.6}

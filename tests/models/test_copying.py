@@ -5,11 +5,11 @@ import pytest
 import torch
 from support import ALICE, assert_same_logits, stock_model, tiny_settings, train_tiny
 
-from shoestring.checkpoint.load_model import latest_model
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.models.init import init_model
 from shoestring.objectives.renaming import Renaming
+from shoestring.store.load_model import latest_model
+from shoestring.store.run_folder import RunFolder
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.train import train_tokenizer
 

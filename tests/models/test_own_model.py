@@ -13,8 +13,8 @@ from support import ROOT, assert_same_logits, python, stock_model
 import shoestring
 from shoestring import InputError
 from shoestring.budget.flops import row_flops
-from shoestring.checkpoint.load_model import latest_model
-from shoestring.checkpoint.run_folder import RunFolder
+from shoestring.store.load_model import latest_model
+from shoestring.store.run_folder import RunFolder
 from shoestring.utils.plugins import load
 
 SHORT = {"data.vocab_size": 512, "data.length": 32, "batch.size": 4, "precision": "fp32"}

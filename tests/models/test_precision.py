@@ -2,8 +2,8 @@ import pytest
 import torch
 from support import tiny_settings
 
-from shoestring.checkpoint.load_model import open_model
 from shoestring.models.init import init_model
+from shoestring.store.load_model import open_model
 
 
 def gap_in_fp16(model, ids):

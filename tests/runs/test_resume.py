@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.run_folder import RunFolder
+from shoestring.store.run_folder import RunFolder
 
 EVERY_STEP = {"checkpoint.every": "1steps"}
 

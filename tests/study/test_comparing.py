@@ -12,8 +12,8 @@ from support import ALICE, TINY, flags, train_tiny, write_rows
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.settings.keys import as_flat
+from shoestring.store.run_folder import RunFolder
 from shoestring.study.statistics import catch_up, judge
 
 HOSTILE = "=<script>alert(1)</script>"

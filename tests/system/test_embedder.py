@@ -13,10 +13,10 @@ from sentence_transformers import SentenceTransformer
 from support import ALICE, metrics, randomise, stock_model, train_tiny, write_rows
 
 import shoestring
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
 from shoestring.objectives.passage_contrast import similarities
+from shoestring.store.run_folder import RunFolder
 
 WORDS = sorted({word for word in ALICE.lower().split() if word.isalpha()})[:120]
 EMBEDDER = {"recipe": "embedder", "model.layers": 1, "data.length": 64, "batch.size": 32}

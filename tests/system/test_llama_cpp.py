@@ -13,7 +13,7 @@ from support import ALICE, randomise, train_tiny, write_rows
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 import shoestring
-from shoestring.checkpoint.load_model import open_model
+from shoestring.store.load_model import open_model
 from shoestring.tokenizer.tokenizer import WORDS
 
 pytestmark = [

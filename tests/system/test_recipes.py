@@ -10,10 +10,10 @@ from support import ALICE, TINY, assert_same_logits, randomise, stock_model, tra
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.hub.folder import load_model, save_model
 from shoestring.models.embedding import SubwordEmbedding
 from shoestring.models.init import init_model
+from shoestring.store.run_folder import RunFolder
 
 RECIPES = [name for name in shoestring.recipes() if name != "embedder"]  # see test_embedder.py
 

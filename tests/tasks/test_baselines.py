@@ -15,11 +15,12 @@ from support import ALICE, tiny_settings
 import shoestring
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
-from shoestring.tasks import baselines, classification
-from shoestring.tasks.examples import Example, Fields, TaskData
-from shoestring.tasks.metrics import class_figures, confusion_table, number_metrics
+from shoestring.scoring import baselines
+from shoestring.scoring.metrics import class_figures, confusion_table, number_metrics
+from shoestring.scoring.verdict import verdict
+from shoestring.tables.examples import Example, Fields, TaskData
+from shoestring.tasks import classification
 from shoestring.tasks.text_to_text import SEQ2SEQ
-from shoestring.tasks.verdict import verdict
 from shoestring.tokenizer.train import train_tokenizer
 
 FIELDS, WORDS = Fields("text", None, "label"), sorted(set(ALICE[:9000].lower().split()))

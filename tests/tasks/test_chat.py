@@ -13,10 +13,10 @@ from support import ALICE, random_decoder, train_tiny, write_rows
 
 import shoestring
 from shoestring import InputError
-from shoestring.checkpoint.load_model import open_model
 from shoestring.hub.folder import save_model
 from shoestring.settings.keys import build
-from shoestring.tasks.conversations import load_held_out
+from shoestring.store.load_model import open_model
+from shoestring.tables.conversations import load_held_out
 from shoestring.tokenizer.chat import ChatFormat, Message, chatml, with_chatml_tokens
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.train import train_tokenizer

@@ -14,8 +14,8 @@ from support import ALICE, ROOT, random_decoder, write_rows
 import shoestring
 from shoestring import InputError
 from shoestring.settings.keys import build
+from shoestring.tables.conversations import load_held_out
 from shoestring.tasks.chat import Chat
-from shoestring.tasks.conversations import load_held_out
 from shoestring.tasks.text_to_text import SEQ2SEQ
 from shoestring.tokenizer.chat import ChatFormat, Message, RejectedError
 from shoestring.tokenizer.train import train_tokenizer

@@ -15,8 +15,8 @@ from support import ALICE, tiny_settings, write_rows
 import shoestring
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
+from shoestring.tables.examples import Example, Fields, TaskData
 from shoestring.tasks.embedding import EMBED, contrastive_loss, cosent_loss
-from shoestring.tasks.examples import Example, Fields, TaskData
 from shoestring.tokenizer.train import train_tokenizer
 
 pytestmark = pytest.mark.usefixtures("scoring_copies")

@@ -18,10 +18,10 @@ import shoestring
 from shoestring import InputError
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
-from shoestring.tasks.columns import ANSWER, CLASS, NUMBER
-from shoestring.tasks.examples import Encoded, LengthGroupedSampler
+from shoestring.scoring.metrics import class_figures, confusion_table
+from shoestring.tables.columns import ANSWER, CLASS, NUMBER
+from shoestring.tables.examples import Encoded, LengthGroupedSampler
 from shoestring.tasks.glue import GLUE
-from shoestring.tasks.metrics import class_figures, confusion_table
 from shoestring.tasks.sni import prompt
 from shoestring.tasks.tabular import load_table
 from shoestring.tasks.text_to_text import rouge_l

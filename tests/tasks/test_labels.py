@@ -11,9 +11,9 @@ import shoestring
 from shoestring import InputError
 from shoestring.api.arguments import to_request
 from shoestring.events import Scores
+from shoestring.tables.columns import label_numbers
 from shoestring.tasks.base import task_spec
 from shoestring.tasks.classification import Classification
-from shoestring.tasks.columns import label_numbers
 
 
 def rows_with(labels, count=40):

@@ -13,12 +13,12 @@ import transformers
 from support import randomise, tiny_settings, train_tiny, write_rows
 
 import shoestring
-from shoestring.checkpoint.load_model import open_model
 from shoestring.hub.convert import from_hf, to_hf
+from shoestring.scoring.tag_scores import tag_counts, tag_metrics
 from shoestring.settings.keys import build
-from shoestring.tasks.examples import Example
-from shoestring.tasks.sentences import Sentence, split_words
-from shoestring.tasks.tag_scores import tag_counts, tag_metrics
+from shoestring.store.load_model import open_model
+from shoestring.tables.examples import Example
+from shoestring.tables.sentences import Sentence, split_words
 from shoestring.tasks.tagging import TAG, Tagging
 
 ROWS = TAG.examples * 8

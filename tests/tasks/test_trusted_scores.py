@@ -16,12 +16,12 @@ import shoestring
 from shoestring.errors import InputError
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
+from shoestring.scoring.metrics import average_folds
+from shoestring.scoring.verdict import verdict
 from shoestring.settings.keys import build
+from shoestring.tables.splitting import split_into_folds
 from shoestring.tasks import classification
 from shoestring.tasks.base import task_spec
-from shoestring.tasks.metrics import average_folds
-from shoestring.tasks.splitting import split_into_folds
-from shoestring.tasks.verdict import verdict
 from shoestring.tokenizer.train import train_tokenizer
 
 WORDS = sorted(set(ALICE[:9000].lower().split()))

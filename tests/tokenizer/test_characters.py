@@ -6,7 +6,7 @@ import pytest
 from support import ALICE, train_tiny
 
 import shoestring
-from shoestring.checkpoint.load_model import open_model
+from shoestring.store.load_model import open_model
 
 TEXT = ALICE[:20_000] + " 猫 é"
 

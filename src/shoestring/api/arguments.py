@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data.cache import make_folder
-from shoestring.data.reading.spooling import Corpus, Texts, is_read_once, names_or_texts, spooled
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
+from shoestring.readers.spooling import Corpus, Texts, is_read_once, names_or_texts, spooled
 from shoestring.settings.keys import Flat, flatten
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TOKENIZER_KINDS

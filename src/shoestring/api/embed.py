@@ -4,8 +4,8 @@ import os
 from typing import TYPE_CHECKING
 
 from shoestring.api.arguments import Overrides, request_for_one_use, to_path
-from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
+from shoestring.readers.spooling import Corpus
 from shoestring.utils.files import PathLike, require_new_file
 from shoestring.utils.global_state import float32_by_default
 

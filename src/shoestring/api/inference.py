@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.api.arguments import Overrides, request_for_one_use, to_path, to_request
-from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
+from shoestring.readers.spooling import Corpus
 from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request
 from shoestring.settings.validators import LARGEST, LARGEST_COUNT, SMALLEST, Limits, one_of
@@ -68,9 +68,9 @@ def evaluate(
 
 
 def _evaluate_text_or_task(name: str, request: Request, per_token: bool) -> ScoresJSON:
-    from shoestring.checkpoint.load_model import open_model, require_token_head
     from shoestring.inference.evaluate import corpus_losses, score_text
     from shoestring.inference.score_task import score_task
+    from shoestring.store.load_model import open_model, require_token_head
 
     with request.warning_of_unread("evaluate"):
         network, tokenizer = open_model(name, asked=request.settings)
@@ -86,9 +86,9 @@ def _evaluate_text_or_task(name: str, request: Request, per_token: bool) -> Scor
 
 
 def _evaluate_zero_shot(name: str, task: str, request: Request) -> ScoresJSON:
-    from shoestring.checkpoint.load_model import open_model
-    from shoestring.inference.zero_shot import require_scorable, score_zero_shot
-    from shoestring.inference.zero_shot_data import read_questions
+    from shoestring.scoring.zero_shot import require_scorable, score_zero_shot
+    from shoestring.store.load_model import open_model
+    from shoestring.tables.questions import read_questions
 
     with request.warning_of_unread(f"--task {task}"):
         questions = read_questions(task, request)
@@ -108,8 +108,8 @@ def predict(
     with request_for_one_use(data, settings) as request:
         if not request.settings.corpus:
             raise InputError("There is nothing to label. Name a file.")
-        from shoestring.checkpoint.load_model import open_model
         from shoestring.inference.predict import predict_rows
+        from shoestring.store.load_model import open_model
 
         with request.warning_of_unread("predict"):
             name = os.fspath(model)
@@ -221,8 +221,8 @@ def export(
         require("--format gguf", "gguf")
     if not (to_path(folder) / "README.md").exists():  # else it may be this export, to push again
         require_vacant(to_path(folder), "Export to a new or empty folder.")
-    from shoestring.hub import push as hub
-    from shoestring.inference.export import export_model
+    from shoestring.exports import push as hub
+    from shoestring.exports.command import export_model
 
     if push:
         hub.require_pushable(push)

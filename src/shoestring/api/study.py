@@ -9,10 +9,10 @@ from typing import Any
 
 from shoestring.api.arguments import Overrides, to_amount, to_path, to_prices, to_request
 from shoestring.api.inference import ZERO_SHOT_TASKS, task_name
-from shoestring.data.reading.sources import HUB, absolute, matches
-from shoestring.data.reading.spooling import Corpus
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
+from shoestring.readers.sources import HUB, absolute, matches
+from shoestring.readers.spooling import Corpus
 from shoestring.settings.keys import Flat, flatten
 from shoestring.study.records import ComparisonSummary
 from shoestring.study.variants import Grid, Variants, parse_variants

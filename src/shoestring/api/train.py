@@ -14,11 +14,11 @@ from shoestring.api.arguments import (
     to_prices,
     to_request,
 )
-from shoestring.data.reading.sources import HUB, matches
-from shoestring.data.reading.spooling import Corpus
 from shoestring.errors import InputError
 from shoestring.planning.cards import parse_hardware
 from shoestring.protocols import Observer
+from shoestring.readers.sources import HUB, matches
+from shoestring.readers.spooling import Corpus
 from shoestring.settings.keys import DEFAULTS, SIZED, Flat
 from shoestring.settings.request import Request, read_recipe, recipe_summaries
 from shoestring.utils.files import PathLike
@@ -27,9 +27,9 @@ from shoestring.utils.signals import Control
 from shoestring.utils.units import parse_budget
 
 if TYPE_CHECKING:
-    from shoestring.checkpoint.run_folder import Run
     from shoestring.planning.pretrain import Plan
     from shoestring.runs.train import Command
+    from shoestring.store.run_folder import Run
 
 
 @float32_by_default()

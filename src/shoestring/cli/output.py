@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import shoestring
 from shoestring.distributed.env import is_worker
-from shoestring.tasks.verdict import figure, verdict
+from shoestring.scoring.verdict import figure, verdict
 from shoestring.utils.console import printable, say
 from shoestring.utils.files import to_json
 from shoestring.utils.units import counted, format_count, format_duration

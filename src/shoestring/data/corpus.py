@@ -10,13 +10,13 @@ from typing import Protocol
 from shoestring.data.cache import cached, entry
 from shoestring.data.overlap import remove_seen_tokens
 from shoestring.data.raw_corpus import RawCorpus, by_name
-from shoestring.data.reading.separators import DETECT, find_separator, keep_texts_apart
-from shoestring.data.reading.sources import SAMPLE
 from shoestring.data.sources import gather, locate, say_what_was_read
 from shoestring.data.token_store import Stream, TokenStore, is_token_store
 from shoestring.data.tokenize import write_token_store
 from shoestring.data.workers import Workers
 from shoestring.errors import InputError
+from shoestring.readers.separators import DETECT, find_separator, keep_texts_apart
+from shoestring.readers.sources import SAMPLE
 from shoestring.settings.schema import TOKENIZER_KINDS, CleanSettings, DataSettings, Settings
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer

@@ -14,7 +14,6 @@ import numpy as np
 from shoestring.data.cache import cached, crc32, entry
 from shoestring.data.cleaning import cleaned
 from shoestring.data.overlap import remove_seen_text
-from shoestring.data.reading.selection import listed
 from shoestring.data.sources import (
     Source,
     for_training,
@@ -29,6 +28,7 @@ from shoestring.data.token_store import Provenance, TokenStore
 from shoestring.data.tokenize import Split, split_bytes, write_token_store
 from shoestring.data.workers import Workers
 from shoestring.errors import InputError
+from shoestring.readers.selection import listed
 from shoestring.settings.schema import TOKENIZER_KINDS, Settings
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer

@@ -17,13 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data.cache import Journal, cached, entry
-from shoestring.data.reading.context import Reading, UnclearError, UnreadableError
-from shoestring.data.reading.fields import Document
-from shoestring.data.reading.files import read_file
-from shoestring.data.reading.hub_datasets import SHARD_COUNTS, Dataset
-from shoestring.data.reading.kinds import is_packed, kind_by_name
-from shoestring.data.reading.selection import by_split, listed
-from shoestring.data.reading.sources import HUB, absolute, find_files
 from shoestring.data.split import turn
 from shoestring.data.text_store import (
     FILES,
@@ -36,6 +29,13 @@ from shoestring.data.text_store import (
 from shoestring.data.token_store import MANIFEST, TokenStore, is_token_store, read_manifest
 from shoestring.data.workers import Workers, usable_cores
 from shoestring.errors import InputError
+from shoestring.readers.context import Reading, UnclearError, UnreadableError
+from shoestring.readers.fields import Document
+from shoestring.readers.files import read_file
+from shoestring.readers.hub_datasets import SHARD_COUNTS, Dataset
+from shoestring.readers.kinds import is_packed, kind_by_name
+from shoestring.readers.selection import by_split, listed
+from shoestring.readers.sources import HUB, absolute, find_files
 from shoestring.settings.schema import DataSettings
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import Meter

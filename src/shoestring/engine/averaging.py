@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from shoestring.budget.stages import stage_at
-from shoestring.checkpoint.state import AverageState
 from shoestring.distributed.dtensor import local, shard_like
 from shoestring.events import UpdatePlan
 from shoestring.settings.schema import ScheduleSettings
+from shoestring.store.state import AverageState
 
 _EVERY = 8  # updates: those in between are too alike to add anything
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoestring.checkpoint.gather import unshard
 from shoestring.distributed.dtensor import local
 from shoestring.distributed.out_of_memory import reporting_shortage, sharing_shortage
 from shoestring.engine.loop import Loop
@@ -18,6 +17,7 @@ from shoestring.engine.out_of_memory import within_memory
 from shoestring.events import EpochEnded, Event, Histogram, Inspected, Sampled, Updated
 from shoestring.models.base import Model
 from shoestring.models.train_module import eval_mode
+from shoestring.store.gather import unshard
 
 _BINS = 32
 Past = Iterable[tuple[float, dict[str, float]]]  # each update's count of epochs, and its metrics

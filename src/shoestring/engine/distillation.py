@@ -11,8 +11,6 @@ from dataclasses import replace
 from torch import Tensor
 
 from shoestring.budget.stages import STUDENT_FLOPS, stage_at
-from shoestring.checkpoint.gather import unshard
-from shoestring.checkpoint.state import StepState
 from shoestring.engine.step import StepResult, TrainStep
 from shoestring.events import UpdatePlan
 from shoestring.models.init import model_from_weights
@@ -22,6 +20,8 @@ from shoestring.objectives.causal_lm import CausalLM
 from shoestring.protocols import Examples
 from shoestring.records import MethodSummary
 from shoestring.settings.schema import Settings
+from shoestring.store.gather import unshard
+from shoestring.store.state import StepState
 
 _STUDENT_DECAY = 0.3  # of the teachers' weight decay
 _LOGITS = 2**21  # in one pass of a student, or more where the device takes more

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from shoestring.budget.plans import plan_update, split_evenly
-from shoestring.checkpoint.state import Stateful, StepState
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.out_of_memory import reporting_shortage
 from shoestring.engine.distillation import WithDistillation
@@ -31,6 +30,7 @@ from shoestring.protocols import (
 )
 from shoestring.records import MethodSummary
 from shoestring.settings.schema import Settings
+from shoestring.store.state import Stateful, StepState
 
 
 class Proxy(NamedTuple):

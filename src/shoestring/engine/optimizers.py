@@ -10,9 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoestring.checkpoint.gather import gather, unshard
-from shoestring.checkpoint.optimizer_state import OptimizerState
-from shoestring.checkpoint.state import OptimizersState
 from shoestring.distributed.dtensor import local, shard_like
 from shoestring.distributed.group import ProcessGroup
 from shoestring.distributed.out_of_memory import (
@@ -27,6 +24,9 @@ from shoestring.optim.groups import Group
 from shoestring.optim.lookahead import Lookahead
 from shoestring.protocols import UsesCurvature
 from shoestring.settings.schema import OptimizerSettings
+from shoestring.store.gather import gather, unshard
+from shoestring.store.optimizer_state import OptimizerState
+from shoestring.store.state import OptimizersState
 from shoestring.utils.sparse import coalesced
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from shoestring.budget.clock import Clock
-from shoestring.checkpoint.manager import BEST, CheckpointManager
-from shoestring.checkpoint.rng import rng_states, set_rng_states
-from shoestring.checkpoint.state import Checkpoint
 from shoestring.distributed.device import Hardware
 from shoestring.engine.guard import GuardState, Response
 from shoestring.engine.step import Step
 from shoestring.events import Event, RolledBack, Usage
+from shoestring.store.manager import BEST, CheckpointManager
+from shoestring.store.rng import rng_states, set_rng_states
+from shoestring.store.state import Checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoestring.budget.clock import Bill
-from shoestring.checkpoint.gather import unshard
-from shoestring.checkpoint.state import AverageState, StepState
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.parallelize import Parallel, parallelize
 from shoestring.engine.averaging import WeightAverage
@@ -28,6 +26,8 @@ from shoestring.optim.build import build_lookahead, build_optimizers
 from shoestring.protocols import Examples, MicroBatches
 from shoestring.records import MethodSummary
 from shoestring.settings.schema import Settings
+from shoestring.store.gather import unshard
+from shoestring.store.state import AverageState, StepState
 from shoestring.utils.global_state import configure_process
 
 log = logging.getLogger(__name__)

@@ -14,19 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoestring.checkpoint.load_model import open_sentence_encoder
-from shoestring.data.reading.context import Reading
-from shoestring.data.reading.sources import find_files
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError, ShoestringError
 from shoestring.hub.sentence import usual_length
 from shoestring.models.transformer import pool
+from shoestring.readers.context import Reading
+from shoestring.readers.sources import find_files
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
+from shoestring.store.load_model import open_sentence_encoder
+from shoestring.tables.columns import Columns, find_fields, header_names, text_of
+from shoestring.tables.examples import Row
+from shoestring.tables.rows import stream_rows
 from shoestring.tasks.base import padded
-from shoestring.tasks.columns import Columns, find_fields, header_names, text_of
-from shoestring.tasks.examples import Row
-from shoestring.tasks.rows import stream_rows
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text
 from shoestring.tokenizer.unknown import Spelling
 from shoestring.utils.console import Meter

@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoestring.data.corpus import tokenize_for_scoring
-from shoestring.data.reading.separators import keep_texts_apart
 from shoestring.distributed.device import Hardware
 from shoestring.engine.evaluate import evaluate
 from shoestring.errors import InputError
 from shoestring.events import Scores
-from shoestring.inference.zero_shot_data import hint_at_task
 from shoestring.models.base import Model, TokenStates
 from shoestring.objectives.base import objective_spec
 from shoestring.planning.published import objective_for, rows_per_pass
+from shoestring.readers.separators import keep_texts_apart
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
+from shoestring.tables.questions import hint_at_task
 from shoestring.tokenizer.characters import decoded, warn_of_unseen
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start
 from shoestring.tokenizer.tokenizer import Tokenizer

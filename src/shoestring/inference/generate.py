@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from shoestring.checkpoint.load_model import open_language_model
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.hub.folder import suppressed_ids
@@ -17,6 +16,7 @@ from shoestring.models.base import Model
 from shoestring.models.generation import SamplingConfig, answers, fillings
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.request import Request
+from shoestring.store.load_model import open_language_model
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start, end_ids
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import repair_typed

@@ -11,9 +11,9 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
+from shoestring.tables.examples import Cells, Example, Row, TaskData, free_name
 from shoestring.tasks.base import fitting_eval_batch, task_of, task_spec
 from shoestring.tasks.data_module import FinetuneDataModule
-from shoestring.tasks.examples import Cells, Example, Row, TaskData, free_name
 from shoestring.tasks.tabular import read_table_inputs
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import Spelling

@@ -4,20 +4,20 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.distributed.device import Hardware
 from shoestring.engine.evaluate import evaluate
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
 from shoestring.inference.predict import settings_for_task
 from shoestring.models.base import Model
+from shoestring.scoring.baselines import keep_error_of
 from shoestring.settings.request import Request
 from shoestring.settings.usage import recording
+from shoestring.store.run_folder import RunFolder
+from shoestring.tables.columns import label_numbers
+from shoestring.tables.examples import Example, TaskData
 from shoestring.tasks.base import TaskSpec, task_of, task_spec
-from shoestring.tasks.baselines import keep_error_of
-from shoestring.tasks.columns import label_numbers
 from shoestring.tasks.data_module import FinetuneDataModule
-from shoestring.tasks.examples import Example, TaskData
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import muting_log
 from shoestring.utils.units import counted

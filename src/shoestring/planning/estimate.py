@@ -8,8 +8,6 @@ from statistics import fmean
 
 from shoestring.budget.flops import block_weights
 from shoestring.budget.plans import sample_plans
-from shoestring.checkpoint.find_model import name_tokenizer
-from shoestring.checkpoint.load_model import outline
 from shoestring.data.corpus import open_corpus
 from shoestring.data.token_store import TokenStore, is_token_store
 from shoestring.devices import CUDA
@@ -47,6 +45,8 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import SMALLEST_VOCABULARY, TOKENIZER_KINDS, Settings
+from shoestring.store.find_model import name_tokenizer
+from shoestring.store.load_model import outline
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import format_count

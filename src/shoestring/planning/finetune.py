@@ -32,10 +32,10 @@ from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import recording
+from shoestring.tables.examples import TaskData
 from shoestring.tasks.base import fitting_eval_batch, task_of, task_spec
 from shoestring.tasks.classification import SequenceTask
 from shoestring.tasks.data_module import FinetuneDataModule
-from shoestring.tasks.examples import TaskData
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import muting_log
 from shoestring.utils.plugins import require

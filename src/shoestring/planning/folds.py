@@ -10,9 +10,9 @@ from shoestring.errors import InputError
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
+from shoestring.tables.examples import TaskData
+from shoestring.tables.splitting import count_groups
 from shoestring.tasks.base import task_spec
-from shoestring.tasks.examples import TaskData
-from shoestring.tasks.splitting import count_groups
 from shoestring.utils.units import Amount, counted
 
 log = logging.getLogger(__name__)

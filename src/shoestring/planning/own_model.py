@@ -12,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from shoestring.budget.flops import head_flops, length_terms
-from shoestring.checkpoint.load_model import new_model
 from shoestring.errors import InputError, is_out_of_memory
 from shoestring.hub.folder import read_config
 from shoestring.hub.stock import describe
@@ -22,6 +21,7 @@ from shoestring.models.user import fault
 from shoestring.settings.architecture import STOCK_DESIGNS, Architecture
 from shoestring.settings.keys import Flat
 from shoestring.settings.schema import SMALLEST_VOCABULARY, Settings
+from shoestring.store.load_model import new_model
 from shoestring.tokenizer.special_tokens import Vocabulary
 
 log = logging.getLogger(__name__)

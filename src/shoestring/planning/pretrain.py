@@ -9,7 +9,6 @@ from typing import Any, Literal
 import torch
 
 from shoestring.budget.plans import count_updates
-from shoestring.checkpoint.load_model import parameters_of, require_token_head
 from shoestring.data.sampler import require_rows, training_rows
 from shoestring.data.token_store import TokenStore
 from shoestring.distributed.device import Hardware
@@ -58,6 +57,7 @@ from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request, read_recipe
 from shoestring.settings.schema import MOST_PROXY_TOKENS, TOKENIZER_KINDS, Settings
 from shoestring.settings.usage import recording
+from shoestring.store.load_model import parameters_of, require_token_head
 from shoestring.tokenizer.characters import characters_of
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from shoestring.checkpoint.load_model import open_model, outline, parameters_of
 from shoestring.devices import host_memory
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
@@ -13,6 +12,7 @@ from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import recording
+from shoestring.store.load_model import open_model, outline, parameters_of
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import format_count, rounded

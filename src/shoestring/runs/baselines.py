@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from shoestring.checkpoint.load_model import open_model, pin_base, starting_model
 from shoestring.distributed.group import SINGLE_PROCESS
 from shoestring.engine.evaluate import evaluate
 from shoestring.engine.out_of_memory import within_memory
@@ -20,11 +19,12 @@ from shoestring.models.init import inherited, init_model
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.identity import require_same_inputs
 from shoestring.runs.setup import RunContext
+from shoestring.scoring.baselines import SECONDS, keep_error_of
+from shoestring.scoring.metrics import average_folds
+from shoestring.store.load_model import open_model, pin_base, starting_model
+from shoestring.tables.examples import TaskData
 from shoestring.tasks.base import FinetuneTask, task_spec
-from shoestring.tasks.baselines import SECONDS, keep_error_of
 from shoestring.tasks.data_module import FinetuneDataModule
-from shoestring.tasks.examples import TaskData
-from shoestring.tasks.metrics import average_folds
 from shoestring.utils.signals import Control, failing_after
 
 log = logging.getLogger(__name__)

@@ -7,15 +7,15 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
-from shoestring.checkpoint.run_folder import VERSION, RunFolder
 from shoestring.events import Evaluated, Finished, ScoresJSON, Started, Updated, Usage
 from shoestring.observers.console import report_trouble
 from shoestring.planning.folds import fold_budget
 from shoestring.protocols import Observer
 from shoestring.runs.setup import RunContext, resume_or_load, set_up_run
+from shoestring.scoring.metrics import average_folds
 from shoestring.settings.keys import updated
+from shoestring.store.run_folder import VERSION, RunFolder
 from shoestring.tasks.data_module import FinetuneDataModule
-from shoestring.tasks.metrics import average_folds
 from shoestring.utils.files import read_json, remove, write_json
 from shoestring.utils.signals import Control
 

@@ -5,13 +5,13 @@ import shutil
 
 from shoestring.budget.clock import Clock
 from shoestring.budget.schedules import decay_start
-from shoestring.checkpoint.manager import BEFORE_DECAY
-from shoestring.checkpoint.run_folder import RunFolder
-from shoestring.checkpoint.state import Checkpoint
-from shoestring.checkpoint.store import Checkpoints
 from shoestring.errors import InputError
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
+from shoestring.store.checkpoints import Checkpoints
+from shoestring.store.manager import BEFORE_DECAY
+from shoestring.store.run_folder import RunFolder
+from shoestring.store.state import Checkpoint
 from shoestring.utils.files import atomic_directory, remove
 from shoestring.utils.units import Amount, parse_budget
 

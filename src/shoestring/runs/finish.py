@@ -6,9 +6,6 @@ import time
 from dataclasses import dataclass, replace
 from functools import partial
 
-from shoestring.checkpoint.gather import unshard
-from shoestring.checkpoint.load_model import hub_name, require_same_base, trained_model
-from shoestring.checkpoint.run_folder import VERSION, RunFolder
 from shoestring.distributed.group import SINGLE_PROCESS
 from shoestring.distributed.out_of_memory import reporting_shortage
 from shoestring.engine.loop import Loop
@@ -25,6 +22,9 @@ from shoestring.runs.cross_validation import CrossValidation
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.setup import RunContext
 from shoestring.settings.schema import Settings
+from shoestring.store.gather import unshard
+from shoestring.store.load_model import hub_name, require_same_base, trained_model
+from shoestring.store.run_folder import VERSION, RunFolder
 from shoestring.tasks.base import FinetuneTask
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.utils.files import file_sha256, write_json

@@ -6,13 +6,13 @@ from operator import attrgetter
 from pathlib import Path
 
 from shoestring.budget.prices import Prices
-from shoestring.checkpoint.find_model import model_identity
-from shoestring.checkpoint.load_model import pin_base
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.settings.keys import Flat, as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TOKENIZER_KINDS, Settings
+from shoestring.store.find_model import model_identity
+from shoestring.store.load_model import pin_base
+from shoestring.store.run_folder import RunFolder
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.utils.files import NEW_FOLDER, fingerprint
 from shoestring.utils.units import parse_budget

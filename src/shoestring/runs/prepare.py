@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoestring.data.reading.hub_datasets import SHARD_COUNTS
 from shoestring.data.sampler import training_rows
 from shoestring.data.token_store import (
     FILES,
@@ -19,6 +18,7 @@ from shoestring.data.token_store import (
 )
 from shoestring.errors import InputError
 from shoestring.planning.corpus import Fitted, fit_corpus, tokenize_corpus
+from shoestring.readers.hub_datasets import SHARD_COUNTS
 from shoestring.settings.request import Request
 from shoestring.utils.files import NEW_FOLDER, atomic_directory, require_vacant, writing
 

@@ -8,9 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from shoestring.budget.prices import Prices
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.data.corpus import open_corpus
-from shoestring.data.reading.hub_datasets import revisions
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.group import ProcessGroup
 from shoestring.errors import InputError
@@ -18,6 +16,7 @@ from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.finetune import plan_finetuning
 from shoestring.planning.plan import DataModule
 from shoestring.planning.pretrain import plan_pretraining
+from shoestring.readers.hub_datasets import revisions
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.extend import complete_extension, extend
 from shoestring.runs.identity import (
@@ -32,6 +31,7 @@ from shoestring.runs.setup import RunContext
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
+from shoestring.store.run_folder import RunFolder
 from shoestring.tasks.base import task_spec
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.utils.files import NEW_FOLDER, require_vacant, sync, write_json

@@ -9,16 +9,6 @@ import torch
 from shoestring.budget.clock import Clock, ReplayClock
 from shoestring.budget.plans import sample_plans
 from shoestring.budget.prices import Prices, ReferenceClock
-from shoestring.checkpoint.load_model import (
-    new_model,
-    open_model,
-    pin_base,
-    require_same_base,
-    starting_model,
-)
-from shoestring.checkpoint.manager import CheckpointManager
-from shoestring.checkpoint.run_folder import RunFolder
-from shoestring.checkpoint.store import Checkpoints
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.dtensor import local
 from shoestring.engine.compile import compile_step
@@ -39,6 +29,16 @@ from shoestring.protocols import Examples, Validation
 from shoestring.runs.identity import require_same_inputs
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
+from shoestring.store.checkpoints import Checkpoints
+from shoestring.store.load_model import (
+    new_model,
+    open_model,
+    pin_base,
+    require_same_base,
+    starting_model,
+)
+from shoestring.store.manager import CheckpointManager
+from shoestring.store.run_folder import RunFolder
 from shoestring.utils.signals import Control
 
 log = logging.getLogger(__name__)

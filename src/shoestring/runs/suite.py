@@ -6,7 +6,6 @@ import shutil
 from dataclasses import replace
 from statistics import fmean, median
 
-from shoestring.checkpoint.run_folder import VERSION, Run, RunFolder
 from shoestring.distributed.group import init_process_group
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
@@ -14,6 +13,7 @@ from shoestring.records import Summary, TaskSummary
 from shoestring.runs.identity import default_folder
 from shoestring.runs.train import Command, train_run
 from shoestring.settings.request import Request
+from shoestring.store.run_folder import VERSION, Run, RunFolder
 from shoestring.tasks.base import task_spec
 from shoestring.utils.files import NEW_FOLDER, require_vacant, write_json
 

@@ -10,7 +10,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from shoestring.checkpoint.run_folder import Run, RunFolder
 from shoestring.distributed.group import init_process_group, reporting_lost_contact
 from shoestring.engine.diagnostics import Diagnostics
 from shoestring.engine.loop import Loop
@@ -32,6 +31,7 @@ from shoestring.runs.setup import RunContext, resume_or_load, set_up_run
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.usage import Reads, recording
+from shoestring.store.run_folder import Run, RunFolder
 from shoestring.utils.files import NEW_FOLDER, require_vacant
 from shoestring.utils.signals import Control, failing_after, stopping_on_signals
 from shoestring.utils.units import Amount

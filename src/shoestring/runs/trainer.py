@@ -9,8 +9,6 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from shoestring.checkpoint.run_folder import AS_RELEASED, RunFolder
-from shoestring.checkpoint.store import Checkpoints
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.group import init_process_group
 from shoestring.engine.diagnostics import Diagnostics
@@ -28,6 +26,8 @@ from shoestring.settings.keys import DEFAULTS, build, flatten, require_known
 from shoestring.settings.request import Request, spelt_out
 from shoestring.settings.schema import Settings
 from shoestring.settings.usage import Reads, recording
+from shoestring.store.checkpoints import Checkpoints
+from shoestring.store.run_folder import AS_RELEASED, RunFolder
 from shoestring.tasks.custom import CustomModule, LossFunction, RepeatedBatches, sized_batches
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.signals import Control

@@ -13,19 +13,19 @@ from typing import NamedTuple, cast
 
 from filelock import FileLock
 
-from shoestring.checkpoint.load_model import open_model
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
-from shoestring.inference.zero_shot import score_zero_shot
-from shoestring.inference.zero_shot_data import read_questions
 from shoestring.runs.resume import require_unchanged
 from shoestring.runs.suite import finetune_run
 from shoestring.runs.train import Command, train_run
+from shoestring.scoring.zero_shot import score_zero_shot
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
+from shoestring.store.load_model import open_model
+from shoestring.store.run_folder import RunFolder
 from shoestring.study.design import LAST_WEIGHTS, design
 from shoestring.study.records import ComparisonRecord, ScoresRecord
+from shoestring.tables.questions import read_questions
 from shoestring.utils.files import (
     LOCK,
     NEW_FOLDER,

@@ -4,20 +4,20 @@ import hashlib
 import math
 from operator import attrgetter
 
-from shoestring.checkpoint.find_model import model_identity
-from shoestring.checkpoint.load_model import hub_name
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
-from shoestring.inference.zero_shot import require_scorable
 from shoestring.objectives.base import objective_spec
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.pretrain import Plan, plan_pretraining
 from shoestring.planning.probe import flops_per_second
+from shoestring.scoring.zero_shot import require_scorable
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import Flat, as_flat
 from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
+from shoestring.store.find_model import model_identity
+from shoestring.store.load_model import hub_name
 from shoestring.study.records import Cell, Cells
 from shoestring.tasks.base import task_spec
 from shoestring.utils.plugins import require

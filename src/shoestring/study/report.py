@@ -12,16 +12,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.observers.files import read_metrics
 from shoestring.records import Line
+from shoestring.scoring.verdict import figure, verdict
 from shoestring.settings.keys import shareable
+from shoestring.store.run_folder import RunFolder
 from shoestring.study.charts import COLOURS, Curve, grid_chart, line_chart, scaling_charts
 from shoestring.study.compare import RECORD, Comparison
 from shoestring.study.records import ComparisonSummary, Scaling
 from shoestring.study.table import scaling_points
-from shoestring.tasks.verdict import figure, verdict
 from shoestring.utils.console import printable
 from shoestring.utils.files import column_names, read_json, to_csv, write_text
 from shoestring.utils.units import parse_budget

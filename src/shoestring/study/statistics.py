@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from shoestring.inference import zero_shot
+from shoestring.scoring import zero_shot
 from shoestring.study.compare import VERSION, Comparison, score_of, zero_shot_scores
 from shoestring.study.records import CatchUp, Change, ComparisonSummary, VariantResult, Verdict
 from shoestring.study.scaling import fit_scaling

@@ -5,9 +5,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from shoestring.checkpoint.run_folder import RunFolder
 from shoestring.errors import InputError
 from shoestring.settings.keys import as_flat
+from shoestring.store.run_folder import RunFolder
 from shoestring.study.compare import RECORD, Comparison, zero_shot_scores
 from shoestring.study.scaling import Point
 from shoestring.utils.units import parse_budget

@@ -15,12 +15,12 @@ from shoestring.events import Scores, ScoresJSON, UpdatePlan
 from shoestring.models.base import Model
 from shoestring.models.train_module import TrainModule
 from shoestring.protocols import MicroBatches
+from shoestring.scoring.metrics import with_standard_error
+from shoestring.scoring.verdict import noise_of
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.registry import TASKS, load_spec
 from shoestring.settings.schema import Settings
-from shoestring.tasks.examples import Cells, Encoded, Example, Inputs, TaskData, frame
-from shoestring.tasks.metrics import with_standard_error
-from shoestring.tasks.verdict import noise_of
+from shoestring.tables.examples import Cells, Encoded, Example, Inputs, TaskData, frame
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import column_names, to_csv, write_text

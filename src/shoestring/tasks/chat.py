@@ -19,9 +19,9 @@ from shoestring.objectives.loss import token_terms
 from shoestring.protocols import Term
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
+from shoestring.tables.conversations import load_conversations, load_held_out, read_unanswered
+from shoestring.tables.examples import Cells, Encoded, Example
 from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
-from shoestring.tasks.conversations import load_conversations, load_held_out, read_unanswered
-from shoestring.tasks.examples import Cells, Encoded, Example
 from shoestring.tasks.text_to_text import as_prediction
 from shoestring.tokenizer.chat import (
     ChatFormat,

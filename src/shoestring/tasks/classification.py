@@ -16,13 +16,13 @@ from shoestring.events import Scores, UpdatePlan
 from shoestring.models.base import Model
 from shoestring.models.transformer import Transformer, pool
 from shoestring.protocols import Examples, MicroBatches, Probe, Term
+from shoestring.scoring.baselines import CLASSIFICATION, REGRESSION
+from shoestring.scoring.metrics import class_figures, confusion_table, number_metrics
 from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.schema import Settings
+from shoestring.tables.columns import CLASS, NUMBER, label_numbers
+from shoestring.tables.examples import Cells, Encoded, Example, TaskData
 from shoestring.tasks.base import FinetuneTask, padded
-from shoestring.tasks.baselines import CLASSIFICATION, REGRESSION
-from shoestring.tasks.columns import CLASS, NUMBER, label_numbers
-from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
-from shoestring.tasks.metrics import class_figures, confusion_table, number_metrics
 from shoestring.tasks.probe import fit_classes, fit_numbers, linear_transform
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.tokenizer import Tokenizer

@@ -19,9 +19,9 @@ from shoestring.protocols import PARTS, FromSource, Part, Validation
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
+from shoestring.tables.examples import Cells, Encoded, Example, LengthGroupedSampler, TaskData
+from shoestring.tables.splitting import split_into_folds
 from shoestring.tasks.base import FinetuneTask, task_spec
-from shoestring.tasks.examples import Cells, Encoded, Example, LengthGroupedSampler, TaskData
-from shoestring.tasks.splitting import split_into_folds
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import report_unknown
 from shoestring.utils.console import muting_log

@@ -19,12 +19,12 @@ from shoestring.errors import InputError
 from shoestring.events import Scores, ScoresJSON, UpdatePlan
 from shoestring.models.transformer import pool
 from shoestring.protocols import MicroBatches, Term
+from shoestring.scoring.baselines import held_out, scored
+from shoestring.scoring.metrics import number_metrics
 from shoestring.settings.architecture import Architecture, TaskCard
 from shoestring.settings.schema import Settings
-from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
-from shoestring.tasks.baselines import held_out, scored
-from shoestring.tasks.columns import NUMBER, Columns, find_fields, header_names, to_examples
-from shoestring.tasks.examples import (
+from shoestring.tables.columns import NUMBER, Columns, find_fields, header_names, to_examples
+from shoestring.tables.examples import (
     Cells,
     Encoded,
     Example,
@@ -34,9 +34,9 @@ from shoestring.tasks.examples import (
     frame,
     keep_found,
 )
-from shoestring.tasks.metrics import number_metrics
-from shoestring.tasks.rows import read_held_out, read_splits, reader
-from shoestring.tasks.splitting import held_apart
+from shoestring.tables.rows import read_held_out, read_splits, reader
+from shoestring.tables.splitting import held_apart
+from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
 

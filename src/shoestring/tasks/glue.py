@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from shoestring.data.reading.hub_datasets import parse_name, using_datasets
-from shoestring.data.reading.selection import Split
-from shoestring.data.reading.sources import HUB, find_files, find_split
 from shoestring.errors import InputError
+from shoestring.readers.hub_datasets import parse_name, using_datasets
+from shoestring.readers.selection import Split
+from shoestring.readers.sources import HUB, find_files, find_split
+from shoestring.scoring.baselines import BINARY_CLASSIFICATION, CLASSIFICATION, REGRESSION
 from shoestring.settings.schema import Settings
+from shoestring.tables.columns import CLASS, HEADERS, NUMBER, Columns, label_of, to_examples
+from shoestring.tables.examples import Cells, Example, Fields, Row, TaskData
+from shoestring.tables.rows import reader
 from shoestring.tasks.base import TaskSpec
-from shoestring.tasks.baselines import BINARY_CLASSIFICATION, CLASSIFICATION, REGRESSION
 from shoestring.tasks.classification import PACKAGES, Classification, Regression
-from shoestring.tasks.columns import CLASS, HEADERS, NUMBER, Columns, label_of, to_examples
-from shoestring.tasks.examples import Cells, Example, Fields, Row, TaskData
-from shoestring.tasks.rows import reader
 from shoestring.tasks.tabular import as_held_out, labelled
 from shoestring.utils.files import write_text
 

@@ -11,10 +11,7 @@ from torch import Tensor
 
 from shoestring.events import Scores, ScoresJSON
 from shoestring.protocols import Term
-from shoestring.settings.architecture import Architecture
-from shoestring.settings.schema import Settings
-from shoestring.tasks.base import TaskSpec
-from shoestring.tasks.baselines import (
+from shoestring.scoring.baselines import (
     SECONDS,
     Candidate,
     Matrix,
@@ -24,10 +21,13 @@ from shoestring.tasks.baselines import (
     scored,
     tuned_guesses,
 )
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.schema import Settings
+from shoestring.tables.columns import label_numbers
+from shoestring.tables.examples import Cells, Encoded, Example, TaskData
+from shoestring.tables.label_sets import load_held_out, load_label_sets
+from shoestring.tasks.base import TaskSpec
 from shoestring.tasks.classification import LabelledBatch, SequenceTask
-from shoestring.tasks.columns import label_numbers
-from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
-from shoestring.tasks.label_sets import load_held_out, load_label_sets
 from shoestring.tasks.probe import fit_label_sets
 from shoestring.tokenizer.tokenizer import Tokenizer
 

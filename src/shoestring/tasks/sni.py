@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
+from shoestring.readers.sources import find_files
 from shoestring.settings.schema import Settings
-from shoestring.tasks.examples import Example, Fields, TaskData
+from shoestring.tables.examples import Example, Fields, TaskData
 from shoestring.tasks.tabular import as_held_out
 from shoestring.tasks.text_to_text import SEQ2SEQ, TextToText, baselines, prompt_room
 from shoestring.tokenizer.tokenizer import Tokenizer

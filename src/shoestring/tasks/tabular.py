@@ -7,14 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shoestring.data.reading.fields import plain
-from shoestring.data.reading.selection import listed
-from shoestring.data.reading.sources import find_files
 from shoestring.errors import InputError
+from shoestring.readers.fields import plain
+from shoestring.readers.selection import listed
+from shoestring.readers.sources import find_files
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
-from shoestring.tasks.base import FinetuneTask, TaskSpec, task_of, task_spec
-from shoestring.tasks.columns import (
+from shoestring.tables.columns import (
     ANSWER,
     ANSWER_BY_FIRST_RULES,
     CLASS,
@@ -27,10 +26,11 @@ from shoestring.tasks.columns import (
     to_examples,
     usable,
 )
-from shoestring.tasks.conversations import as_questions
-from shoestring.tasks.examples import Example, Fields, Inputs, Row, TaskData
-from shoestring.tasks.rows import by_class_folder, read_held_out, read_splits, reader
-from shoestring.tasks.splitting import held_apart
+from shoestring.tables.conversations import as_questions
+from shoestring.tables.examples import Example, Fields, Inputs, Row, TaskData
+from shoestring.tables.rows import by_class_folder, read_held_out, read_splits, reader
+from shoestring.tables.splitting import held_apart
+from shoestring.tasks.base import FinetuneTask, TaskSpec, task_of, task_spec
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -17,14 +17,14 @@ from shoestring.events import Scores, UpdatePlan
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.models.base import Model
 from shoestring.protocols import MicroBatches, Term
+from shoestring.scoring.tag_baselines import TAGGERS
+from shoestring.scoring.tag_scores import tag_counts, tag_metrics
 from shoestring.settings.architecture import DESIGNS, Architecture
 from shoestring.settings.schema import Settings
+from shoestring.tables.columns import label_numbers
+from shoestring.tables.examples import Cells, Encoded, Example, TaskData
+from shoestring.tables.sentences import load_held_out, load_sentences, read_untagged
 from shoestring.tasks.base import FinetuneTask, TaskSpec, padded
-from shoestring.tasks.columns import label_numbers
-from shoestring.tasks.examples import Cells, Encoded, Example, TaskData
-from shoestring.tasks.sentences import load_held_out, load_sentences, read_untagged
-from shoestring.tasks.tag_baselines import TAGGERS
-from shoestring.tasks.tag_scores import tag_counts, tag_metrics
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text
 from shoestring.tokenizer.tokenizer import Tokenizer
 

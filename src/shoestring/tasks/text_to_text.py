@@ -16,13 +16,13 @@ from shoestring.models.generation import answers
 from shoestring.objectives.base import NO_TARGET
 from shoestring.objectives.loss import token_terms
 from shoestring.protocols import Term
+from shoestring.scoring.baselines import commonest_answer, held_out, nearest_answer, scored
+from shoestring.scoring.rouge import rouge_l
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
+from shoestring.tables.columns import ANSWER
+from shoestring.tables.examples import Cells, Encoded, Example, TaskData, frame
 from shoestring.tasks.base import LONGEST_ROW, FinetuneTask, most_tokens, padded, whole_length
-from shoestring.tasks.baselines import commonest_answer, held_out, nearest_answer, scored
-from shoestring.tasks.columns import ANSWER
-from shoestring.tasks.examples import Cells, Encoded, Example, TaskData, frame
-from shoestring.tasks.rouge import rouge_l
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.chat import trim_answer
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start

@@ -1,0 +1,1 @@
+"""Writing a trained model out, with one file to a format."""

@@ -1,0 +1,1 @@
+"""Metrics, the baselines that a score stands beside, and zero-shot scoring."""

@@ -1,0 +1,187 @@
+"""Opening a trained model by its name, or as a run has it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from shoestring.devices import host_memory
+from shoestring.errors import InputError
+from shoestring.hub import adapter
+from shoestring.hub.copy import SENTENCE_FILES
+from shoestring.hub.folder import load_model, read_architecture
+from shoestring.hub.formats.base import Weights
+from shoestring.hub.sentence import Pipeline, framing_of, read_pipeline
+from shoestring.hub.stock import load_stock, random_stock, stock_from_weights, untrusted
+from shoestring.hub.user import require_trusted
+from shoestring.models.base import Model
+from shoestring.models.embedding import parameter_count
+from shoestring.models.init import init_model, meta_model, model_from_weights
+from shoestring.models.stock import StockModel
+from shoestring.models.user import UserModel
+from shoestring.settings.architecture import Architecture, Init
+from shoestring.settings.keys import updated
+from shoestring.settings.schema import Settings
+from shoestring.store.find_model import (
+    find_adapted,
+    find_configuration,
+    find_model,
+    model_identity,
+    read_latest_weights,
+)
+from shoestring.store.run_folder import RunFolder
+from shoestring.tokenizer.tokenizer import Tokenizer
+from shoestring.utils.download import without_revision
+from shoestring.utils.files import NEW_FOLDER
+
+log = logging.getLogger(__name__)
+
+
+def open_model(
+    name: str, quiet: bool = False, asked: Settings | None = None
+) -> tuple[Model, Tokenizer]:
+    """`quiet` is for a second opening, when the user has been told what is left out."""
+    found = _find_loadable(name, quiet, asked)
+    if isinstance(found, RunFolder):
+        return latest_model(found, quiet, asked)
+    return load_model(found, name, quiet, asked=asked)
+
+
+def open_language_model(name: str, asked: Settings) -> tuple[Model, Tokenizer]:
+    model, tokenizer = open_model(name, asked=asked)
+    require_token_head(model.config, name)
+    return model, tokenizer
+
+
+def outline(name: str, asked: Settings | None) -> Architecture:
+    """A model's sizes, without downloading or reading its weights."""
+    found = find_configuration(name, _code(asked))
+    if isinstance(found, Path) and adapter.is_adapter(found):
+        return outline(find_adapted(found, name), asked)
+    if isinstance(found, Path):
+        return read_architecture(found, name, asked)
+    config, is_training = found.read_architecture(), asked and asked.from_model
+    if asked and is_training and (config.stock or asked.lora.rank):
+        raise InputError(
+            f"The run in {name} has not ended. To start from it as it is, first write it out: "
+            f"shoestring export {name} FOLDER."
+        )
+    return config
+
+
+def parameters_of(config: Architecture) -> int:
+    if config.stock:
+        return config.stock["parameters"]
+    return config.module_parameters or parameter_count(meta_model(config))
+
+
+def _find_loadable(
+    name: str, quiet: bool, asked: Settings | None, extras: Sequence[str] = ()
+) -> Path | RunFolder:
+    """A model that we cannot use is refused before its large files are downloaded or read."""
+    if (size := 4 * parameters_of(outline(name, asked))) > host_memory():
+        raise InputError(
+            f"{name} takes {size / 1e9:,.1f} GB in float32, and this machine allows "
+            f"{host_memory() / 1e9:,.1f} GB. Choose a smaller model."
+        )
+    return find_model(name, quiet, extras, _code(asked))
+
+
+def _code(asked: Settings | None) -> list[str]:
+    return ["*.py"] if asked and asked.model.trust_remote_code else []
+
+
+def new_model(config: Architecture, init: Init = "normal") -> Model:
+    if config.module:
+        return UserModel(config)
+    return random_stock(config) if config.stock else init_model(config, init)
+
+
+def starting_model(
+    config: Architecture, settings: Settings, run: RunFolder | None = None
+) -> StockModel:
+    """What a run in the classes of transformers starts from, with its new heads and adapters."""
+    name = str(settings.from_model)
+    if run:
+        name = pin_base(run, name)
+    assert config.stock
+    if config.stock["has_own_code"] and not settings.model.trust_remote_code:
+        raise untrusted(name)
+    found = find_model(name, quiet=True, code=_code(settings))
+    if isinstance(found, RunFolder):
+        raise InputError(f"The model in {name}, which this run started from, is gone. Restore it.")
+    return load_stock(found, name, config)[0]
+
+
+def trained_model(
+    config: Architecture, weights: Weights, settings: Settings, run: RunFolder | None = None
+) -> Model:
+    """From the weights of a run with these settings."""
+    if not (config.needs_base or config.module):
+        return (stock_from_weights if config.stock else model_from_weights)(config, weights)
+    with torch.random.fork_rng(devices=[]):
+        model = UserModel(config) if config.module else starting_model(config, settings, run)
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+def hub_name(name: str | None) -> str | None:
+    """None for a local model, whose path is nobody else's business."""
+    if name is None or Path(name).is_absolute() or Path(name).exists():
+        return None
+    return without_revision(name)
+
+
+def require_token_head(config: Architecture, name: str) -> None:
+    if config.token_head:
+        return
+    remedy = "Name a pretrained model."
+    if config.is_embedder:
+        remedy = "It serves `shoestring embed` and `finetune`; to fill masks, train an `encoder`."
+    raise InputError(f"{name} has no head that predicts tokens. {remedy}")
+
+
+def open_sentence_encoder(name: str, asked: Settings) -> tuple[Model, Tokenizer, Pipeline]:
+    """Any model, with the steps that make a text's vector of its states."""
+    found = _find_loadable(name, False, asked, SENTENCE_FILES)
+    if isinstance(found, RunFolder):
+        return *latest_model(found, asked=asked), Pipeline()
+    pipeline = read_pipeline(found, name)
+    model, tokenizer = load_model(found, name, to_embed=True, asked=asked)
+    if model.config.causal and (found / "tokenizer.json").is_file():
+        pipeline = replace(pipeline, framing=framing_of(found / "tokenizer.json"))
+    return model, tokenizer, pipeline
+
+
+def latest_model(
+    run: RunFolder, quiet: bool = False, asked: Settings | None = None
+) -> tuple[Model, Tokenizer]:
+    step, weights = read_latest_weights(run)
+    if not quiet:
+        log.info(f"Using the checkpoint of step {step:,}.")
+    # Whoever wrote the folder does not get to decide that its code may run.
+    trust = {"model.trust_remote_code": bool(_code(asked))}
+    config, settings = run.read_architecture(), updated(run.read_settings(), trust)
+    if config.module:
+        require_trusted(config, str(run.path), asked)
+    if config.needs_base:
+        require_same_base(run, str(settings.from_model))
+    return trained_model(config, weights, settings, run), run.read_tokenizer()
+
+
+def pin_base(run: RunFolder, name: str) -> str:
+    """Return the name of the run's starting model: on the Hub, at the revision that it recorded."""
+    recorded = run.read_record().get("inputs", {}).get("from_model", "")
+    if recorded.startswith(f"{name}@"):
+        return recorded
+    return name
+
+
+def require_same_base(run: RunFolder, name: str) -> None:
+    if model_identity(pin_base(run, name)) != run.read_record()["inputs"]["from_model"]:
+        raise InputError(
+            f"The checkpoints in {run.path} belong to {name}, which has changed since the run "
+            f"began. Restore it. {NEW_FOLDER}"
+        )

@@ -1,0 +1,136 @@
+"""A run folder, and what it holds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack, cast
+
+from filelock import FileLock, Timeout
+
+from shoestring.errors import InputError
+from shoestring.readers.sources import absolute
+from shoestring.records import RunRecord, Summary
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.keys import build, updated
+from shoestring.settings.schema import Settings
+from shoestring.settings.yaml_io import read_settings, to_yaml
+from shoestring.store.checkpoints import Checkpoints
+from shoestring.tokenizer.tokenizer import END_OF_TEXT, Tokenizer
+from shoestring.utils.files import LOCK, read_json, remove, write_json, write_text
+
+VERSION = 1
+# For a run from before these settings, which must find the same text and split it the same way.
+AS_RELEASED = {"data.discovery": "basic", "data.rules": 1, "task.stratify": False}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = path / "run.json"  # written first: it marks the folder as a run
+        self.config = path / "config.yaml"  # written last: the run has begun
+        self.tokenizer = path / "tokenizer.json"
+        self.metrics = path / "metrics.jsonl"
+        self.replayed = path / "replayed.jsonl"
+        self.summary = path / "summary.json"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.prices = path / "prices.json"
+        self.proxy = path / "proxy"
+        self.folds = path / "folds"
+        self.predictions = path / "predictions"
+
+    def for_fold(self, number: int) -> "RunFolder":
+        """Return a view with the run's record, and a fold's own checkpoints and summary."""
+        view, own = RunFolder(self.path), RunFolder(self.folds / str(number))
+        view.checkpoints, view.summary = own.checkpoints, own.summary
+        view.metrics, view.replayed = own.metrics, own.replayed
+        return view
+
+    def is_run(self) -> bool:
+        return self.record.is_file() and "starts" in read_json(self.record)
+
+    def has_begun(self) -> bool:
+        return self.is_run() and self.config.is_file()
+
+    def has_trained(self) -> bool:
+        has_log = self.metrics.is_file() and self.metrics.stat().st_size > 0
+        has_results = self.model.exists() or self.folds.exists()
+        return has_log or has_results or any(Checkpoints(self.checkpoints).steps())
+
+    def is_midway(self) -> bool:
+        return bool(Checkpoints(self.checkpoints).steps()) and not self.has_ended()
+
+    def clear(self) -> None:
+        """Of a run that has not trained, so that another can begin here."""
+        for file in (self.config, self.summary, self.prices, self.replayed):
+            file.unlink(missing_ok=True)
+        remove(self.checkpoints)
+        remove(self.proxy)
+
+    def has_ended(self) -> bool:
+        if not self.summary.is_file() or "extending" in self.read_record():
+            return False
+        status = self.read_summary()["status"]
+        # A model that has gone missing is exported again, from the last checkpoint.
+        return self.model.is_dir() if status == "finished" else status != "interrupted"
+
+    def read_record(self) -> RunRecord:
+        return cast(RunRecord, read_json(self.record, VERSION))
+
+    def update_record(self, **changes: Unpack[RunRecord]) -> None:
+        """A value of None removes its key."""
+        stored = self.read_record() if self.record.exists() else {"version": VERSION}
+        record = {**stored, **changes}
+        write_json(self.record, {key: value for key, value in record.items() if value is not None})
+
+    def read_tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.tokenizer, self.read_record().get("end_token", END_OF_TEXT))
+
+    def write_tokenizer(self, tokenizer: Tokenizer) -> None:
+        self.update_record(end_token=tokenizer.end_token)
+        write_text(self.tokenizer, tokenizer.backend.to_str())
+
+    def read_architecture(self) -> Architecture:
+        stored = self.read_record()["architecture"]
+        return replace(Architecture(**stored), labels=tuple(stored["labels"]))
+
+    def read_summary(self) -> Summary:
+        return cast(Summary, read_json(self.summary, VERSION))
+
+    def read_settings(self) -> Settings:
+        return build(AS_RELEASED | read_settings(self.config))
+
+    def write_settings(self, settings: Settings) -> None:
+        texts = {key: [*map(absolute, getattr(settings, key))] for key in ("corpus", "valid")}
+        write_text(self.config, to_yaml(updated(settings, texts)))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system holds the lock for us, and drops it the moment that we die."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Wait for it to end, or stop it."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+class Run:
+    """The result of `train`. It can stand wherever a path or a MODEL can."""
+
+    def __init__(self, folder: Path, summary: Summary, settings: Settings) -> None:
+        self.folder, self.summary, self.settings = folder, summary, settings
+        self.model = RunFolder(folder).model  # the transformers folder
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.folder}: {self.summary['status']}>"

@@ -1,0 +1,1 @@
+"""Users' tables: their splits, columns and cells, decided once for every command."""
