@@ -140,7 +140,7 @@ LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
 def test_a_field_that_our_layers_cannot_obey_leaves_the_model_to_transformers(name, changes, named):
     save_hf(name, **VARIANTS[name])
     configure("theirs", **changes)
-    assert named in outline("theirs", None).stock["reason"]
+    assert named in outline("theirs", None).origin.stock["reason"]
     if "layer_types" not in changes and "rope_parameters" not in changes:  # these are incomplete
         ours = open_model("theirs")[0]
         assert_same_logits(ours, stock_model("theirs", ours.config.family))

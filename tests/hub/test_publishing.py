@@ -7,7 +7,6 @@ import re
 import shutil
 import socket
 import threading
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -51,7 +50,7 @@ def test_a_label_cannot_become_markdown_in_the_card(trained):
     model, tokenizer = open_model(str(trained.folder))
     breaks = ["\n\n", "\r\r", "\u2028", "` ", "\x0c"]
     labels = [f"a{each}# [b](c) <img src=d>" for each in breaks] + ["", *map(str, range(50))]
-    model.config = replace(model.config, labels=tuple(labels))
+    model.config = model.config.replace_head(labels=tuple(labels))
     [line] = (line for line in model_card(model, tokenizer, "").splitlines() if "[b]" in line)
     outside_code = re.sub("`[^`]+`", "", line)
     assert outside_code.endswith(f"Its outputs are {', ' * 49} and 6 more.")

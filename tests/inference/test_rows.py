@@ -7,7 +7,6 @@ import random
 import shutil
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +59,7 @@ def model(tmp_path_factory):
     """A classifier with random weights, which gives each text a confidence of its own."""
     folder = tmp_path_factory.mktemp("rows") / "model"
     config = tiny_settings(**{"model.design": "bert", "model.feed_forward": 64}).architecture(512)
-    config = replace(config, labels=("no", "yes"), token_head=False, pooler=True)
+    config = config.replace_head(labels=("no", "yes"), predicts_tokens=False, pooler=True)
     save_model(folder, randomise(init_model(config)), train_tokenizer([ALICE[:20_000]], 512))
     return folder
 

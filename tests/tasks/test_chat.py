@@ -2,7 +2,6 @@
 
 import io
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -37,7 +36,7 @@ REWORDED = [as_row(("user", ask[:-1] + "!"), ("assistant", ANSWERS[ask])) for as
 
 
 def format_of(template, tokenizer=TOKENIZER):
-    config = replace(random_decoder().config, conventions={"chat_template": template})
+    config = random_decoder().config.replace_origin(conventions={"chat_template": template})
     return ChatFormat(tokenizer, config)
 
 

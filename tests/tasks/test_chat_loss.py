@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -34,7 +33,7 @@ def looping(content="m.content", over="messages"):
 
 
 def with_template(template):
-    return replace(CONFIG, conventions={"chat_template": template})
+    return CONFIG.replace_origin(conventions={"chat_template": template})
 
 
 def show(ids, places):

@@ -51,7 +51,7 @@ def test_evaluate_refuses_numbers_for_named_labels(trained, task):
 
 
 def test_the_scores_of_3000_classes_stay_small():
-    config = SimpleNamespace(labels=[f"class {n}" for n in range(3000)])
+    config = SimpleNamespace(head=SimpleNamespace(labels=[f"class {n}" for n in range(3000)]))
     task = SimpleNamespace(model=SimpleNamespace(config=config), f1_of_second=False)
     terms = {"guess": torch.arange(3000), "truth": torch.arange(3000)}
     scores = Classification.summarise(task, Scores(3000, {"loss": 0, "accuracy": 1}, terms))

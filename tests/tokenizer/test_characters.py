@@ -19,7 +19,7 @@ def run():
 
 def test_an_export_keeps_exactly_those_of_the_text(run):
     shoestring.export(run, "copy")
-    assert open_model("copy")[0].config.characters == "".join(sorted({*TEXT}))
+    assert open_model("copy")[0].config.origin.characters == "".join(sorted({*TEXT}))
 
 
 def test_a_prompt_and_a_scored_text_are_warned_of(run, caplog):
@@ -36,4 +36,4 @@ def test_a_prompt_and_a_scored_text_are_warned_of(run, caplog):
 def test_continued_pretraining_adds_its_own(run):
     Path("more.txt").write_text("It's 犬. " * 200, "utf-8")
     more = shoestring.train("more.txt", "2steps", from_model=run, out="more", quiet=True)
-    assert {*open_model(str(more.folder))[0].config.characters} == {*TEXT, *"'犬"}
+    assert {*open_model(str(more.folder))[0].config.origin.characters} == {*TEXT, *"'犬"}

@@ -74,7 +74,9 @@ def _evaluate_text_or_task(name: str, request: Request, per_token: bool) -> Scor
 
     with request.warning_of_unread("evaluate"):
         network, tokenizer = open_model(name, asked=request.settings)
-        is_task = request.settings.task.name or network.config.labels or network.config.task
+        is_task = (
+            request.settings.task.name or network.config.head.labels or network.config.head.task
+        )
         if is_task and not per_token:
             return score_task(network, tokenizer, name, request)
         if per_token or not network.config.is_embedder:

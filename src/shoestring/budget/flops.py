@@ -5,7 +5,7 @@ from shoestring.settings.architecture import Architecture
 
 def _per_weight(config: Architecture) -> float:
     """Frozen weights get no gradient, and their adapters are too small to count."""
-    return 4.0 if config.lora else 6.0
+    return 4.0 if config.origin.lora else 6.0
 
 
 def block_weights(config: Architecture) -> int:
@@ -29,7 +29,7 @@ def length_terms(length: int, target_length: int) -> tuple[int, ...]:
 
 def row_flops(config: Architecture, length: int, target_length: int = 0) -> float:
     """Of one row, without the head. `target_length` is an encoder-decoder's."""
-    if counted := config.counted_flops:
+    if counted := config.origin.counted_flops:
         terms = zip(counted, length_terms(length, target_length), strict=False)
         return sum(factor * term for factor, term in terms)
     flops = length * stack_flops(config, config.layers, length)
@@ -45,5 +45,5 @@ def row_flops(config: Architecture, length: int, target_length: int = 0) -> floa
 
 def head_flops(config: Architecture, rows: float) -> float:
     """Per target, when that many rows of the head are scored."""
-    has_map = config.head_transform or config.embedding_width is not None
+    has_map = config.head.has_transform or config.embedding_width is not None
     return _per_weight(config) * config.table_width * (rows + (config.width if has_map else 0))

@@ -17,7 +17,7 @@ from shoestring.distributed.device import DTYPES, Hardware
 from shoestring.distributed.dtensor import local, row_shards
 from shoestring.distributed.out_of_memory import sharing_shortage
 from shoestring.models.train_module import TrainModule
-from shoestring.settings.architecture import STOCK_DESIGNS
+from shoestring.settings.designs import STOCK_DESIGNS
 from shoestring.settings.schema import ParallelSettings, Settings
 
 if TYPE_CHECKING:

@@ -70,7 +70,7 @@ def _writer(name: str, format: str, dtype: str) -> Writer:
 
 
 def _write_checkpoint(run: RunFolder, format: str, dtype: str, folder: Path) -> None:
-    if run.read_architecture().module:  # an export imports no code that a folder names
+    if run.read_architecture().origin.module:  # an export imports no code that a folder names
         raise InputError(f"{run.path} is from model.module, and has not ended. Resume it first.")
     model, tokenizer = latest_model(run)
     if format != "gguf":

@@ -70,11 +70,11 @@ def save_gguf(folder: Path, model: Model, tokenizer: Tokenizer, history: str, dt
 
 def _require_layout(config: Architecture) -> None:
     has_odd_bias = config.design == "qwen3" and config.out_bias
-    is_odd = has_odd_bias or config.activation != "silu" or not config.token_head
+    is_odd = has_odd_bias or config.activation != "silu" or not config.head.predicts_tokens
     is_odd |= bool(config.rope_stretch) and _ARCHITECTURES.get(config.design) != "llama"
     is_odd |= config.design == "qwen2" and config.heads * config.head_width != config.width
     if config.design not in _ARCHITECTURES or is_odd:
-        reason = f", and {config.stock['reason']}" if config.stock else ""
+        reason = f", and {config.origin.stock['reason']}" if config.origin.stock else ""
         raise InputError(
             "Only a language model from the gpt recipe, or a plain one of the types "
             f"{', '.join(_ARCHITECTURES)}, goes into GGUF{reason}. Use --format transformers."
@@ -94,11 +94,11 @@ def _describe_model(writer: Any, config: Architecture) -> None:
     writer.add_rope_dimension_count(config.head_width)
     writer.add_rope_freq_base(config.rope_base)
     writer.add_layer_norm_rms_eps(config.norm_eps)
-    if config.generation.get("do_sample"):
-        writer.add_sampling_temp(config.generation.get("temperature") or 1.0)
-        writer.add_sampling_top_k(config.generation.get("top_k") or 50)
-        writer.add_sampling_top_p(config.generation.get("top_p") or 1.0)
-    if penalty := config.generation.get("repetition_penalty"):
+    if config.origin.generation.get("do_sample"):
+        writer.add_sampling_temp(config.origin.generation.get("temperature") or 1.0)
+        writer.add_sampling_top_k(config.origin.generation.get("top_k") or 50)
+        writer.add_sampling_top_p(config.origin.generation.get("top_p") or 1.0)
+    if penalty := config.origin.generation.get("repetition_penalty"):
         writer.add_sampling_penalty_repeat(penalty)
 
 
@@ -132,10 +132,10 @@ def _interleaved(rows: Tensor, head_width: int) -> Tensor:
 
 def _write_instructions(folder: Path, config: Architecture, history: str) -> None:
     about, flags, template = "It holds its chat template.", "-cnv --jinja", ""
-    if not config.chat_template:
+    if not config.origin.chat_template:
         about = "It continues text, and has not been taught to chat."
-        about += " End the prompt with a newline, as fine-tuning did." if config.task else ""
-        ending, flags = "\n" if config.task else "", '-p "Once upon a time"'
+        about += " End the prompt with a newline, as fine-tuning did." if config.head.task else ""
+        ending, flags = "\n" if config.head.task else "", '-p "Once upon a time"'
         template = 'TEMPLATE """{{ .Prompt }}' + ending + '"""\n'
     write_text(
         folder / "Modelfile", f"FROM ./{_FILE}\n{template}PARAMETER num_ctx {config.length}\n"

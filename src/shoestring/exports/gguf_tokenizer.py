@@ -45,14 +45,14 @@ def describe_tokenizer(writer: Any, tokenizer: Tokenizer, config: Architecture) 
     writer.add_token_list([token or f"[PAD{index}]" for index, token in enumerate(tokens)])
     writer.add_token_types(kinds)
     start = tokenizer.backend.token_to_id(named_tokens(tokenizer, config).get("bos_token") or "")
-    start = next(index for index in (config.start_id, start, vocab.end) if index is not None)
+    start = next(index for index in (config.origin.start_id, start, vocab.end) if index is not None)
     writer.add_bos_token_id(start)
-    writer.add_add_bos_token(config.start_id is not None)
+    writer.add_add_bos_token(config.origin.start_id is not None)
     writer.add_eos_token_id(vocab.end)
     writer.add_eot_token_id(end_ids(vocab, config)[-1])
     writer.add_pad_token_id(vocab.pad)
-    if config.chat_template:
-        writer.add_chat_template(config.chat_template)
+    if config.origin.chat_template:
+        writer.add_chat_template(config.origin.chat_template)
 
 
 def _byte_level_split(parts: dict[str, Any]) -> str | None:

@@ -1,7 +1,6 @@
 """Reading a LoRA adapter in the format of peft, by merging it into a copy of its base."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ from shoestring.hub.folder import read_config
 from shoestring.hub.formats.base import Weights
 from shoestring.hub.lora import FOLDER
 from shoestring.hub.stock import describe, load_stock, write_stock
-from shoestring.settings.architecture import Architecture, TaskCard
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.head import read_task_card
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.utils.download import at_revision
 from shoestring.utils.files import read_json, write_json
@@ -122,7 +122,7 @@ def _load_merged(folder: Path, base: Path, name: str) -> Any:
 def _with_heads(config: Architecture, task_type: str | None, tensors: Weights) -> Architecture:
     """Give the base the head that the adapter was trained with."""
     if task_type == "FEATURE_EXTRACTION":
-        return replace(config, token_head=False, labels=(), task=None)
+        return config.replace_head(predicts_tokens=False, labels=(), task=None, label_kind="single")
     if task_type == "QUESTION_ANS":
         raise ValueError("its head, for question answering, is not supported")
     if task_type not in _CLASSIFIERS:
@@ -131,10 +131,13 @@ def _with_heads(config: Architecture, task_type: str | None, tensors: Weights) -
     counts = [len(tensor) for key, tensor in tensors.items() if key.endswith(outputs)]
     if not counts:
         raise ValueError("it holds no classifier")
-    if len(config.labels) == counts[0]:
+    if len(config.head.labels) == counts[0]:
         return config
-    task = TaskCard(name=_CLASSIFIERS[task_type])
-    return replace(config, token_head=False, labels=labels_in({}, counts[0]), task=task)
+
+    task, label_kind = read_task_card({"name": _CLASSIFIERS[task_type]})
+    return config.replace_head(
+        predicts_tokens=False, labels=labels_in({}, counts[0]), task=task, label_kind=label_kind
+    )
 
 
 def _make_room_for_tokens(network: Any, folder: Path) -> None:

@@ -49,8 +49,10 @@ def copy_card(hf_config: HFConfig) -> str:
 
 def model_card(model: Model, tokenizer: Tokenizer, history: str) -> str:
     config, pipeline = model.config, _pipeline(model.config)
-    if config.module:
-        loading = f"`model.safetensors` is the `state_dict` of `{_public_code(config.module)}`"
+    if config.origin.module:
+        loading = (
+            f"`model.safetensors` is the `state_dict` of `{_public_code(config.origin.module)}`"
+        )
         return f"{MODULE_CARD}\n\n{loading}, at the sizes in `config.json`.\n\n{history}"
     if isinstance(model, StockModel):
         class_name = type(model.network).__name__
@@ -60,7 +62,7 @@ def model_card(model: Model, tokenizer: Tokenizer, history: str) -> str:
     return (
         f"---\nlibrary_name: transformers\n{tag}{_OUR_TAG}---\n\n# {class_name}\n\n"
         f"Width {config.width}, layers {config.layers}, vocabulary {config.vocab_size:,}, context "
-        f"{config.length:,}.{_list_labels(config.labels)}\n\n## Loading\n\n"
+        f"{config.length:,}.{_list_labels(config.head.labels)}\n\n## Loading\n\n"
         f'```python\nNAME = "."  # this folder, or its name on the Hub\n\n'
         f"{_usage(config, tokenizer)}\n```\n\n{history}"
     ).rstrip() + "\n"
@@ -87,11 +89,11 @@ def _list_labels(labels: Sequence[str]) -> str:
 
 def _pipeline(config: Architecture) -> str | None:
     """Transformers has none for an encoder-decoder's text."""
-    if config.tags_tokens:
+    if config.head.tags_tokens:
         return "token-classification"
-    if config.labels:
+    if config.head.labels:
         return "text-classification"
-    if not config.token_head:
+    if not config.head.predicts_tokens:
         return "feature-extraction"
     if config.decoder_layers:
         return None
@@ -99,7 +101,7 @@ def _pipeline(config: Architecture) -> str | None:
 
 
 def _usage(config: Architecture, tokenizer: Tokenizer) -> str:
-    prompt = config.family_spec.prompt if config.token_head else "Your text"
+    prompt = config.family_spec.prompt if config.head.predicts_tokens else "Your text"
     pipeline = _pipeline(config)
     if pipeline is None:
         prompt = prompt.replace("[MASK]", "<extra_id_0>")
@@ -112,14 +114,18 @@ def _usage(config: Architecture, tokenizer: Tokenizer) -> str:
         )
     if tokenizer.backend.token_to_id("[MASK]") is None:
         prompt = prompt.replace("[MASK]", "<mask>")
-    code = config.stock["has_own_code"] if config.stock else FORMATS[config.design].modelling_file
+    code = (
+        config.origin.stock["has_own_code"]
+        if config.origin.stock
+        else FORMATS[config.design].modelling_file
+    )
     trust = ", trust_remote_code=True" if code else ""
-    is_chat = config.chat_template and pipeline == "text-generation"
+    is_chat = config.origin.chat_template and pipeline == "text-generation"
     given = [{"role": "user", "content": "Hello!"}] if is_chat else prompt
     limit = ", max_new_tokens=40" if pipeline == "text-generation" else ""
-    if config.tags_tokens:
+    if config.head.tags_tokens:
         limit = ', aggregation_strategy="first"'
-    elif config.is_multilabel:
+    elif config.head.is_multilabel:
         limit = ", top_k=None"
     return (
         "from transformers import pipeline\n\n"

@@ -1,7 +1,6 @@
 """What comes with a model's layers: special tokens, chat template, generation settings."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,8 @@ import tokenizers
 
 from shoestring.hub.contents import CHAT_TEMPLATES, matching, without_paths
 from shoestring.hub.sentence import has_own_pipeline
-from shoestring.settings.architecture import Architecture, Conventions
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.origin import Conventions
 from shoestring.tokenizer.load import read_published_backend
 from shoestring.utils.files import read_json
 
@@ -39,14 +39,14 @@ def with_conventions(config: Architecture, folder: Path) -> Architecture:
     single, _ = _read_framing(backend.encode("a"))
     pair, segments = _read_framing(backend.encode("a", "a"))
     if config.causal:
-        config = replace(config, start_id=int(single[0]) if single[0].isdigit() else None)
-    elif single[1:] and (config.stock or "tokenizer" in found):
+        config = config.replace_origin(start_id=int(single[0]) if single[0].isdigit() else None)
+    elif single[1:] and (config.origin.stock or "tokenizer" in found):
         found["framing"] = [single, pair]
         if config.segments > 1:
             found["second_segment"] = _find_second_segment(segments, tokens)
     if isinstance(characters := tokens.get(CHARACTERS), list):
         found["characters"] = "".join(map(str, characters))
-    return replace(config, conventions=found or None)
+    return config.replace_origin(conventions=found or None)
 
 
 def left_behind(folder: Path) -> Iterator[str]:

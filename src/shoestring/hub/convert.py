@@ -9,7 +9,9 @@ from shoestring.hub.formats.base import Format, HFConfig, Weights, older_keys
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.models.init import meta_model, model_from_weights
 from shoestring.models.transformer import Transformer
-from shoestring.settings.architecture import DESIGNS, Architecture, TaskCard
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import DESIGNS
+from shoestring.settings.head import LabelKind, read_task_card, write_task_card
 
 _TABLE, _HEAD = "embedding.tokens.weight", "head.weight"
 _TASK = "shoestring_task"
@@ -36,7 +38,7 @@ def to_hf(model: Transformer) -> tuple[HFConfig, Weights, Weights]:
         theirs = format.their_names(ours, names)
         layer = model.get_submodule(ours.rpartition(".")[0]) if len(theirs) > 1 else None
         sizes = getattr(layer, "parts", None) or len(tensor)  # a fused projection is split
-        is_extra = ours.startswith(_ORDER_PARTS) and not config.labels
+        is_extra = ours.startswith(_ORDER_PARTS) and not config.head.labels
         for name, part in zip(theirs, tensor.split(sizes), strict=True):
             (extra if is_extra else own)[name] = part.cpu().contiguous().clone()
     if "head_bias" in state and not config.tied:
@@ -48,32 +50,42 @@ def to_hf(model: Transformer) -> tuple[HFConfig, Weights, Weights]:
 
 
 def task_config(config: Architecture) -> HFConfig:
-    hf_config: HFConfig = {_TASK: config.task} if config.task else {}
-    if config.labels:
-        hf_config["id2label"] = dict(enumerate(config.labels))
-        hf_config["label2id"] = {label: number for number, label in enumerate(config.labels)}
-    if config.labels and not config.tags_tokens:
+    hf_config: HFConfig = {}
+    if card := write_task_card(config.head):
+        hf_config[_TASK] = card
+    if config.head.labels:
+        hf_config["id2label"] = dict(enumerate(config.head.labels))
+        hf_config["label2id"] = {label: number for number, label in enumerate(config.head.labels)}
+    if config.head.labels and not config.head.tags_tokens:
         hf_config["problem_type"] = _problem_type(config)
     return hf_config
 
 
 def _problem_type(config: Architecture) -> str:
-    if config.is_multilabel:
+    if config.head.is_multilabel:
         return _MULTILABEL
-    return "single_label_classification" if len(config.labels) > 1 else "regression"
+    return "single_label_classification" if len(config.head.labels) > 1 else "regression"
 
 
-def task_card(hf_config: HFConfig) -> TaskCard | None:
-    """The class and the problem type outrank our own note, which other trainers pass on."""
-    card, classes = hf_config.get(_TASK), str(hf_config.get("architectures"))
-    noted = (card or {}).get("name")
+def task_card(hf_config: HFConfig) -> HFConfig | None:
+    """Return the task card of a config.json, in its stored form.
+
+    The class and the problem type outrank our own note, which other trainers pass on unchanged.
+    """
+    classes = str(hf_config.get("architectures"))
+    label_kind: LabelKind = "single"
+    usual_card = None
     if "ForTokenClassification" in classes:
-        name = "tag"
+        label_kind = "per_token"
+        usual_card = {"name": "tag"}
     elif "ForSequenceClassification" in classes and hf_config.get("problem_type") == _MULTILABEL:
-        name = "multilabel"
-    else:
-        return None if noted in ("tag", "multilabel") else card
-    return card if noted == name else TaskCard(name=name)
+        label_kind = "set"
+        usual_card = {"name": "multilabel"}
+    noted_card = hf_config.get(_TASK)
+    _, noted_kind = read_task_card(noted_card)
+    if noted_kind == label_kind:
+        return noted_card
+    return usual_card
 
 
 def architecture_of(hf_config: HFConfig) -> Architecture:
@@ -82,9 +94,9 @@ def architecture_of(hf_config: HFConfig) -> Architecture:
         raise ValueError(f"shoestring has no layers for '{hf_config.get('model_type')}' models")
     hf_config = format.defaults | hf_config
     dropout = next((hf_config[key] for key in format.dropouts if key in hf_config), 0.0)
-    config = Architecture(**format.to_switches(hf_config), dropout=dropout)
-    config = replace(config, task=task_card(hf_config))
-    if config.tags_tokens and not DESIGNS[config.design].tags_tokens:
+    switches = format.to_switches(hf_config) | {"dropout": dropout, "task": task_card(hf_config)}
+    config = Architecture.from_flat(switches)
+    if config.head.tags_tokens and not DESIGNS[config.design].tags_tokens:
         raise ValueError(f"token classification with {config.design} is not supported")
     format.require_supported(hf_config, config)
     return config
@@ -113,21 +125,19 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
     head = find(_HEAD)
     is_tied = hf_config.get("tie_word_embeddings", config.tied or not config.causal)
     is_tied = is_tied and (head is None or torch.equal(head, gather(_TABLE)))
-    has_transform = config.head_transform and find("transform.dense.weight") is not None
+    has_transform = config.head.has_transform and find("transform.dense.weight") is not None
     is_classifier = "ForSequenceClassification" in str(hf_config.get("architectures"))
-    has_labels = is_classifier or config.tags_tokens
+    has_labels = is_classifier or config.head.tags_tokens
     labels = labels_in(hf_config, len(gather("classifier.weight"))) if has_labels else ()
-    if config.tags_tokens and hf_config.get("token_classification_bias") is False:
+    if config.head.tags_tokens and hf_config.get("token_classification_bias") is False:
         tensors[format.their_names("classifier.bias", names)[0]] = torch.zeros(len(labels))
-    has_head = (is_tied or head is not None) and has_transform == config.head_transform
-    config = replace(
-        config,
+    has_head = (is_tied or head is not None) and has_transform == config.head.has_transform
+    config = replace(config, tied=is_tied).replace_head(
         labels=labels,
-        tied=is_tied,
-        token_head=has_head and not labels,
-        head_transform=has_transform,
-        pooler=find("pooler.weight") is not None and not config.tags_tokens,
-        order_head=find("order.weight") is not None and find("pooler.weight") is not None,
+        predicts_tokens=has_head and not labels,
+        has_transform=has_transform,
+        pooler=find("pooler.weight") is not None and not config.head.tags_tokens,
+        predicts_order=find("order.weight") is not None and find("pooler.weight") is not None,
     )
     if is_classifier and (problem := hf_config.get("problem_type")) not in (
         None,

@@ -4,7 +4,6 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -54,7 +53,8 @@ def save_model(
         token_ids = write_tokenizer(fresh, tokenizer, config)
         if isinstance(model, StockModel):
             write_stock(
-                fresh, merged(model.network, config, fresh, base) if config.lora else model.network
+                fresh,
+                merged(model.network, config, fresh, base) if config.origin.lora else model.network,
             )
             hf_config = without_paths(read_json(fresh / "config.json"))
         elif isinstance(model, UserModel):
@@ -66,10 +66,12 @@ def save_model(
         write_json(fresh / "config.json", hf_config | token_ids)
         if is_sentence_encoder(config):
             write_pipeline(fresh, config)
-        if config.family_spec.generates and config.token_head:
+        if config.family_spec.generates and config.head.predicts_tokens:
             ours = token_ids | {"suppress_tokens": suppressed_ids(model, tokenizer)}
-            is_theirs = config.is_published and config.generation
-            write_json(fresh / GENERATION_FILE, ({} if is_theirs else ours) | config.generation)
+            is_theirs = config.origin.is_published and config.origin.generation
+            write_json(
+                fresh / GENERATION_FILE, ({} if is_theirs else ours) | config.origin.generation
+            )
         write_text(fresh / CARD, model_card(model, tokenizer, history))
 
 
@@ -121,9 +123,11 @@ def load_model(
     """
     name = name or str(folder)
     config = read_architecture(folder, name, asked)
-    if config.module:
+    if config.origin.module:
         return load_user(folder, config), open_tokenizer(str(folder))
-    model, dropped = _load_stock(folder, name, config) if config.stock else _load_own(folder, name)
+    model, dropped = (
+        _load_stock(folder, name, config) if config.origin.stock else _load_own(folder, name)
+    )
     model.config = with_conventions(model.config, folder)
     tokenizer = open_tokenizer(str(folder))
     if tokenizer.size > model.config.vocab_size:
@@ -156,11 +160,11 @@ def _load_stock(folder: Path, name: str, config: Architecture) -> tuple[Model, l
     """Only the tensors tell whether it has a head that predicts tokens."""
     with torch.random.fork_rng(devices=[]):
         model, dropped = load_stock(folder, name, config)
-        if model.fresh and config.labels:
+        if model.fresh and config.head.labels:
             raise _damaged(folder, KeyError(min(model.fresh)))
         if model.fresh:
             del model
-            return load_stock(folder, name, replace(config, token_head=False))
+            return load_stock(folder, name, config.replace_head(predicts_tokens=False))
     return model, dropped
 
 
@@ -177,8 +181,8 @@ def _warn_of_ignored(folder: Path, name: str, model: Model, dropped: list[str]) 
     if dropped:
         more = f" and {len(dropped) - 6} more" if len(dropped) > 6 else ""
         log.warning(f"These tensors of {name} are left out: {', '.join(dropped[:6])}{more}.")
-    if config.stock:
-        log.info(f"{name} runs in the classes of transformers: {config.stock['reason']}.")
+    if config.origin.stock:
+        log.info(f"{name} runs in the classes of transformers: {config.origin.stock['reason']}.")
     elif unknown := FORMATS[config.design].unknown_keys(hf_config, config):
         log.warning(f"These keys in the config.json of {name} are ignored: {', '.join(unknown)}.")
 

@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,30 +24,30 @@ def with_token_rows(config: Architecture, tokenizer: Tokenizer) -> Architecture:
     Pretraining may have left such a row like those of all the unused tokens. Adapters can then
     never single it out, and the model cannot stop.
     """
-    card = config.task or {}
-    if not (config.lora and config.causal and "max_answer" in card):
+    card = config.head.task or {}
+    if not (config.origin.lora and config.causal and "max_answer" in card):
         return config
     tokens = {tokenizer.end_id}
     if card["name"] == "chat":
         ids, _ = ChatFormat(tokenizer, config).taught(GREETING)
         tokens = set(ids) & set(tokenizer.special_ids)
-    lora = config.lora.copy()
+    lora = config.origin.lora.copy()
     lora["tokens"] = sorted(tokens)
-    return replace(config, lora=lora)
+    return config.replace_origin(lora=lora)
 
 
 def adapted(network: Any, config: Architecture, fresh: Collection[str]) -> Any:
     """Add adapters. Only they, `fresh` weights, a classifier and some tokens' rows then learn."""
     import peft
 
-    assert config.lora
+    assert config.origin.lora
     layers = {name.rpartition(".")[0] for name in fresh}
-    if config.labels:
+    if config.head.labels:
         children = dict(network.named_children())
         heads = {name for name in children if [*children[name].parameters()]}
         heads -= {network.base_model_prefix}
         layers = heads | {name for name in layers if name.split(".")[0] not in heads}
-    for target in config.lora["targets"]:
+    for target in config.origin.lora["targets"]:
         if not _find_layers(network, [target]):
             kinds = {name.rpartition(".")[2] for name, w in network.named_modules() if _is_map(w)}
             raise InputError(
@@ -61,10 +60,10 @@ def adapted(network: Any, config: Architecture, fresh: Collection[str]) -> Any:
             "adapter on it could not be merged. Name other layers."
         )
     options = peft.LoraConfig(
-        r=config.lora["rank"],
-        lora_alpha=config.lora["alpha"],
-        lora_dropout=config.lora["dropout"],
-        target_modules=config.lora["targets"] or "all-linear",
+        r=config.origin.lora["rank"],
+        lora_alpha=config.origin.lora["alpha"],
+        lora_dropout=config.origin.lora["dropout"],
+        target_modules=config.origin.lora["targets"] or "all-linear",
         modules_to_save=sorted(layers) or None,
         trainable_token_indices=_choose_token_rows(network, config) or None,
     )
@@ -103,11 +102,11 @@ def _find_layers(network: Any, targets: Collection[str]) -> list[Any]:
 
 def _choose_token_rows(network: Any, config: Architecture) -> dict[str, list[int]]:
     """Map the table and the head to their rows that learn. peft keeps tied ones alike."""
-    assert config.lora
-    if not (tokens := config.lora.get("tokens")):
+    assert config.origin.lora
+    if not (tokens := config.origin.lora.get("tokens")):
         return {}
     table, head = network.get_input_embeddings(), network.get_output_embeddings()
-    targeted = _find_layers(network, config.lora["targets"])
+    targeted = _find_layers(network, config.origin.lora["targets"])
     if head in targeted:  # its adapter has a row for each token
         return {}
     layers = [table, head]
@@ -120,11 +119,11 @@ def _choose_token_rows(network: Any, config: Architecture) -> dict[str, list[int
 
 def _adapts_shared_table(network: Any, config: Architecture) -> bool:
     """Tell whether `lora.targets` names a layer whose weight another layer uses too."""
-    assert config.lora
+    assert config.origin.lora
     owners = Counter(
         id(weight) for layer in network.modules() for weight in layer.parameters(recurse=False)
     )
-    targeted = _find_layers(network, config.lora["targets"])
+    targeted = _find_layers(network, config.origin.lora["targets"])
     return any(owners[id(weight)] > 1 for layer in targeted for weight in layer.parameters())
 
 
@@ -141,9 +140,9 @@ def _untie_weights(network: Any) -> None:
 
 
 def _task_type(config: Architecture) -> str | None:
-    if config.labels:
-        return "TOKEN_CLS" if config.tags_tokens else "SEQ_CLS"
-    return _TASK_TYPES.get(config.family) if config.token_head else "FEATURE_EXTRACTION"
+    if config.head.labels:
+        return "TOKEN_CLS" if config.head.tags_tokens else "SEQ_CLS"
+    return _TASK_TYPES.get(config.family) if config.head.predicts_tokens else "FEATURE_EXTRACTION"
 
 
 def _is_map(layer: Any) -> bool:

@@ -78,15 +78,15 @@ class _Module(NamedTuple):
 
 def is_sentence_encoder(config: Architecture) -> bool:
     """Whether its export is one: a pretrained encoder, or a model fine-tuned to embed."""
-    if config.task:
-        return config.task.get("name") == "embed"
-    return not config.family_spec.generates and not config.labels
+    if config.head.task:
+        return config.head.task.get("name") == "embed"
+    return not config.family_spec.generates and not config.head.labels
 
 
 def usual_length(config: Architecture) -> int:
     """A fine-tuned model reads as much as in training, and local attention a whole document."""
-    if config.task and "length" in config.task:
-        return config.task["length"]
+    if config.head.task and "length" in config.head.task:
+        return config.head.task["length"]
     if config.window:
         return max(config.length, _WHOLE_DOCUMENT)
     return config.length

@@ -17,7 +17,10 @@ from shoestring.hub.formats.base import HFConfig, Weights, dropouts_in, is_dropo
 from shoestring.hub.lora import adapted
 from shoestring.models.base import blocks_of
 from shoestring.models.stock import StockModel, classifier_of, quietly
-from shoestring.settings.architecture import STOCK_DESIGNS, Architecture, Family, Stock
+from shoestring.settings.architecture import Architecture, Family
+from shoestring.settings.designs import STOCK_DESIGNS
+from shoestring.settings.head import Head, read_task_card
+from shoestring.settings.origin import Origin, Stock
 from shoestring.utils.plugins import require
 
 _LANGUAGE_MODELS: dict[Family, str] = {
@@ -45,24 +48,25 @@ def describe(folder: Path, name: str, reason: str, trust: bool, stored: HFConfig
     sizes, idle_weights = _sizes(network, family)
     parameters = sum(weight.numel() for weight in network.parameters())
     is_classifier = re.search("For(Sequence|Token)Classification", str(stored.get("architectures")))
+    task, label_kind = read_task_card(task_card(stored))
+    labels = labels_in(stored, hf_config.num_labels) if is_classifier else ()
+    start_id = getattr(hf_config, "decoder_start_token_id", None) if family == "seq2seq" else None
+    stock = Stock(
+        reason=reason,
+        config=stored,
+        parameters=parameters,
+        idle_weights=idle_weights,
+        has_own_code=has_own_code,
+    )
     return Architecture(
         **sizes,
         design=STOCK_DESIGNS[family],
         family=family,
         dropout=max(dropouts_in(hf_config.get_text_config().to_dict()).values(), default=0.0),
-        start_id=getattr(hf_config, "decoder_start_token_id", None)
-        if family == "seq2seq"
-        else None,
-        token_head=not is_classifier,
-        labels=labels_in(stored, hf_config.num_labels) if is_classifier else (),
-        task=task_card(stored),
-        stock=Stock(
-            reason=reason,
-            config=stored,
-            parameters=parameters,
-            idle_weights=idle_weights,
-            has_own_code=has_own_code,
+        head=Head(
+            predicts_tokens=not is_classifier, labels=labels, label_kind=label_kind, task=task
         ),
+        origin=Origin(start_id=start_id, stock=stock),
     )
 
 
@@ -75,8 +79,8 @@ def untrusted(name: str) -> InputError:
 
 def load_stock(folder: Path, name: str, config: Architecture) -> tuple[StockModel, list[str]]:
     """With the heads, dropout and adapters of `config`. Also the tensors that have no place."""
-    assert config.stock
-    has_own_code = config.stock["has_own_code"]
+    assert config.origin.stock
+    has_own_code = config.origin.stock["has_own_code"]
     weight_files(folder)
     if (folder / "adapter_config.json").is_file():
         raise InputError(f"{name} holds both a model and an adapter. Merge them, or remove one.")
@@ -97,12 +101,12 @@ def load_stock(folder: Path, name: str, config: Architecture) -> tuple[StockMode
         raise InputError(
             f"Cannot load {name}: {lacking[0]} is missing or misshapen. Restore its weights."
         )
-    if config.labels and not _has_same_labels(config):
+    if config.head.labels and not _has_same_labels(config):
         head = classifier_of(network)
         nn.init.normal_(head.weight, std=0.02)
         fresh |= {key for key, weight in weights.items() if weight is head.weight}
     network = _with_generation(network, config)
-    if config.lora:
+    if config.origin.lora:
         with _explaining(name):
             network = adapted(network, config, fresh)
     return StockModel(network, config, fresh).eval(), sorted(report["unexpected_keys"])
@@ -139,12 +143,12 @@ def write_stock(folder: Path, network: Any) -> None:
 
 def class_for(config: Architecture, name: str) -> Any:
     """The one of transformers' Auto classes that has the heads of `config`."""
-    assert config.stock
-    auto = _LANGUAGE_MODELS[config.family] if config.token_head else "AutoModel"
-    if config.labels:
-        auto = f"AutoModelFor{'Token' if config.tags_tokens else 'Sequence'}Classification"
-    stored = config.stock["config"]
-    if not config.stock["has_own_code"] and not _holds(auto, _hf_config(stored)):
+    assert config.origin.stock
+    auto = _LANGUAGE_MODELS[config.family] if config.head.predicts_tokens else "AutoModel"
+    if config.head.labels:
+        auto = f"AutoModelFor{'Token' if config.head.tags_tokens else 'Sequence'}Classification"
+    stored = config.origin.stock["config"]
+    if not config.origin.stock["has_own_code"] and not _holds(auto, _hf_config(stored)):
         raise InputError(
             f"{name} is a {stored['model_type']} model, and transformers has no {auto} for those. "
             "Choose another model or task."
@@ -229,31 +233,33 @@ def _length(network: Any) -> int:
 
 
 def _configured(config: Architecture, code: Path | None = None) -> Any:
-    assert config.stock
-    hf_config = _hf_config(config.stock["config"], code)
+    assert config.origin.stock
+    hf_config = _hf_config(config.origin.stock["config"], code)
     text = hf_config.get_text_config()
     fields = text.to_dict()
     if config.dropout != max(dropouts_in(fields).values(), default=0.0):
         if not (keys := [key for key, value in fields.items() if is_dropout(key, value)]):
             raise InputError("Setting model.dropout: this model has no dropout. Leave it out.")
         text.update(dict.fromkeys(keys, config.dropout))
-    hf_config.update(task_config(config) | (config.conventions or {}).get("token_ids", {}))
+    hf_config.update(task_config(config) | (config.origin.conventions or {}).get("token_ids", {}))
     return hf_config
 
 
 def _has_same_labels(config: Architecture) -> bool:
     """As the model came with."""
-    assert config.stock
-    stored, kind = config.stock["config"], "Token" if config.tags_tokens else "Sequence"
+    assert config.origin.stock
+    stored, kind = config.origin.stock["config"], "Token" if config.head.tags_tokens else "Sequence"
     count = len(stored.get("id2label", "01"))
     has_head = f"For{kind}Classification" in str(stored.get("architectures"))
-    return has_head and labels_in(stored, count) == config.labels
+    return has_head and labels_in(stored, count) == config.head.labels
 
 
 def _with_generation(network: Any, config: Architecture) -> Any:
-    if config.generation and network.can_generate():
+    if config.origin.generation and network.can_generate():
         with _explaining("its generation settings"):
-            network.generation_config = _auto("GenerationConfig").from_dict(config.generation)
+            network.generation_config = _auto("GenerationConfig").from_dict(
+                config.origin.generation
+            )
     return network
 
 

@@ -1,7 +1,6 @@
 """The tokenizer as transformers should use it: framing each text as in training."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,8 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from shoestring.hub.conventions import CHARACTERS, TEMPLATE_FILE
-from shoestring.settings.architecture import Architecture, Conventions
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.origin import Conventions
 from shoestring.tokenizer.special_tokens import (
     Vocabulary,
     decoder_start,
@@ -24,17 +24,17 @@ from shoestring.utils.files import write_json, write_text
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) -> dict[str, Any]:
     """Returns the special ids that belong in the model's configuration."""
-    vocab, conventions = Vocabulary.of(tokenizer), config.conventions or {}
+    vocab, conventions = Vocabulary.of(tokenizer), config.origin.conventions or {}
     ids = special_ids(vocab, config)
     names = {role: str(tokenizer.backend.id_to_token(index)) for role, index in ids.items()}
     segment_ids = ["token_type_ids"] if config.segments > 1 else []
     tokens = named_tokens(tokenizer, config)
-    if not config.is_published:
+    if not config.origin.is_published:
         # As in training, text never becomes a control id. But masks and turns have to be typed.
-        is_plain = config.causal and not config.chat_template
+        is_plain = config.causal and not config.origin.chat_template
         tokens |= {"end_token": tokenizer.end_token, "split_special_tokens": is_plain}
-    if config.characters:
-        tokens[CHARACTERS] = [config.characters]  # a list, which is never taken for a path
+    if config.origin.characters:
+        tokens[CHARACTERS] = [config.origin.characters]  # a list, which is never taken for a path
     write_json(
         folder / "tokenizer_config.json",
         {
@@ -46,8 +46,8 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) ->
             **tokens,
         },
     )
-    if config.chat_template:
-        write_text(folder / TEMPLATE_FILE, config.chat_template)
+    if config.origin.chat_template:
+        write_text(folder / TEMPLATE_FILE, config.origin.chat_template)
     framed = _copy(tokenizer) if config.causal else with_typed_gaps(tokenizer)
     single, pair = (
         [names.get(word, word) for word in template(config, two)] for two in (False, True)
@@ -69,12 +69,14 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) ->
 def with_classifier_ids(config: Architecture, tokenizer: Tokenizer) -> Architecture:
     """A stock classifier finds the end of each row by these, so they must be those of our rows."""
     if not (
-        config.labels and config.family_spec.generates and (config.stock or config.is_published)
+        config.head.labels
+        and config.family_spec.generates
+        and (config.origin.stock or config.origin.is_published)
     ):
         return config
-    vocab, conventions = Vocabulary.of(tokenizer), config.conventions or {}
+    vocab, conventions = Vocabulary.of(tokenizer), config.origin.conventions or {}
     ids = conventions.get("token_ids", {}) | {"pad_token_id": vocab.pad, "eos_token_id": vocab.end}
-    return replace(config, conventions=conventions | Conventions(token_ids=ids))
+    return config.replace_origin(conventions=conventions | Conventions(token_ids=ids))
 
 
 def with_typed_gaps(tokenizer: Tokenizer) -> tokenizers.Tokenizer:

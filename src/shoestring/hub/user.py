@@ -1,6 +1,5 @@
 """The export of a model from `model.module`: its weights, and the import path of its class."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -22,7 +21,7 @@ def to_files(model: UserModel) -> tuple[HFConfig, Weights]:
     return {
         "model_type": MODEL_TYPE,
         "version": _VERSION,
-        "architecture": asdict(model.config),
+        "architecture": model.config.to_flat(),
     }, weights
 
 
@@ -32,9 +31,11 @@ def require_trusted(config: Architecture, name: str, asked: Settings | None) -> 
         raise InputError(
             f"{name} is from model.module, and cannot be trained further. Use --extend."
         )
-    if not (asked and (asked.model.module == config.module or asked.model.trust_remote_code)):
+    if not (
+        asked and (asked.model.module == config.origin.module or asked.model.trust_remote_code)
+    ):
         raise InputError(
-            f"{name} needs the class {config.module}. To let it be imported, add "
+            f"{name} needs the class {config.origin.module}. To let it be imported, add "
             "--set model.trust_remote_code=true."
         )
 
@@ -44,7 +45,7 @@ def read_user_architecture(hf_config: HFConfig, name: str) -> Architecture:
         raise InputError(
             f"{name} has format version {hf_config.get('version')}. Upgrade shoestring."
         )
-    return Architecture(**hf_config["architecture"] | {"labels": ()})
+    return Architecture.from_flat(hf_config["architecture"] | {"labels": ()})
 
 
 def load_user(folder: Path, config: Architecture) -> UserModel:
@@ -53,6 +54,6 @@ def load_user(folder: Path, config: Architecture) -> UserModel:
         model.network.load_state_dict(load_file(folder / WEIGHTS))
     except (OSError, RuntimeError, SafetensorError) as error:
         raise InputError(
-            f"{config.module} does not fit the weights in {folder}: {error}"
+            f"{config.origin.module} does not fit the weights in {folder}: {error}"
         ) from error
     return model.eval()

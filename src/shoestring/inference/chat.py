@@ -29,12 +29,12 @@ class Conversation:
         max_tokens: int,
         sampling: SamplingConfig,
     ) -> None:
-        if not (model.config.causal and model.config.chat_template):
+        if not (model.config.causal and model.config.origin.chat_template):
             raise InputError(
                 f"{name} has no chat template. Use `generate`, or teach it to chat with "
                 "`finetune --task chat`."
             )
-        model.config = with_template(model.config, tokenizer, model.config.chat_template)
+        model.config = with_template(model.config, tokenizer, model.config.origin.chat_template)
         self._model, self._tokenizer = model, tokenizer
         self._format = ChatFormat(tokenizer, model.config)
         self._max_tokens, self._sampling = max_tokens, sampling

@@ -51,7 +51,10 @@ def score_text(model: Model, tokenizer: Tokenizer, request: Request) -> Scores:
         data = keep_texts_apart(data)
     stream = tokenize_for_scoring(settings.corpus, tokenizer, data)
     warn_of_unseen(config, decoded(stream.tokens, tokenizer), "the scored text")
-    heads: Flat = {"objective.sentence_order": config.order_head, "model.embedding_width": None}
+    heads: Flat = {
+        "objective.sentence_order": config.head.predicts_order,
+        "model.embedding_width": None,
+    }
     heads |= {"objective.name": "passage_contrast"} if config.is_embedder else {}
     heads |= {} if "objective.name" in request.given else objective_for(config, tokenizer)
     settings = updated(settings, {"data.length": length, "model.design": config.design} | heads)

@@ -42,7 +42,7 @@ def generate_text(
     vocab, config = Vocabulary.of(tokenizer), model.config
     before, after = around_text(vocab, config)
     if config.causal:
-        if (config.task or {}).get("name") in ("seq2seq", "sni"):  # as fine-tuning ended it
+        if (config.head.task or {}).get("name") in ("seq2seq", "sni"):  # as fine-tuning ended it
             prompt = prompt.rstrip() + "\n"
         ids = [*before, *tokenizer.encode(prompt)]
         written = write(model, tokenizer, ids or [vocab.end], max_tokens, sampling)
@@ -52,7 +52,7 @@ def generate_text(
     elif vocab.has_mask:
         prompt = _MASK.sub(str(tokenizer.backend.id_to_token(vocab.mask)), prompt)
     row = [*before, *with_typed_gaps(tokenizer).encode(prompt).ids, *after]
-    if config.stock:
+    if config.origin.stock:
         _require_room(row, config)
     answer = write(model, tokenizer, row, max_tokens, sampling)
     return tokenizer.backend.decode(answer, skip_special_tokens="<extra_id_" not in prompt)
@@ -94,14 +94,16 @@ def sampling_for(
     top_p: float | None,
 ) -> SamplingConfig:
     """What the user left open follows the model's own generation settings, and then `usual`."""
-    own = {key: value for key, value in config.generation.items() if value is not None}
+    own = {key: value for key, value in config.origin.generation.items() if value is not None}
     if own.get("do_sample"):  # what it leaves out is as in transformers
         usual = replace(usual, temperature=own.get("temperature", 1.0), top_p=1.0)
     elif "do_sample" in own:
         usual = replace(usual, temperature=0.0)
-    ignored = ("num_beams",) if config.stock else _ONLY_IN_TRANSFORMERS
+    ignored = ("num_beams",) if config.origin.stock else _ONLY_IN_TRANSFORMERS
     if keys := ", ".join(key for key in ignored if own.get(key, 1) not in (0, 1)):
-        remedy = "" if config.stock else " --set model.implementation=transformers applies most."
+        remedy = (
+            "" if config.origin.stock else " --set model.implementation=transformers applies most."
+        )
         log.warning(f"These generation settings of the model are not applied: {keys}.{remedy}")
     from_model = {key: own[key] for key in ("top_k", "top_p") if key in own}
     asked = {"temperature": temperature, "top_k": top_k, "top_p": top_p}

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 def predict_rows(model: Model, tokenizer: Tokenizer, name: str, request: Request) -> list[Cells]:
     """Each row with its own cells, and a `prediction` that is None if it has no text."""
     config = model.config
-    if not (config.labels or config.task or config.chat_template):
+    if not (config.head.labels or config.head.task or config.origin.chat_template):
         other = "embed" if config.is_embedder else "generate"
         raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `{other}`.")
     settings = settings_for_task(request, config, name, task_of(config))
@@ -91,6 +91,6 @@ def settings_for_task(request: Request, config: Architecture, name: str, task: s
     settings = settings if rows == settings.eval.batch else updated(settings, {"eval.batch": rows})
     return (
         updated(settings, rows_per_pass(config, settings, ["eval.batch"]))
-        if config.stock
+        if config.origin.stock
         else settings
     )

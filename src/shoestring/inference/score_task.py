@@ -59,7 +59,7 @@ def score_task(model: Model, tokenizer: Tokenizer, name: str, request: Request) 
     if learnt is None:
         return scores
     scored = data_module.as_scored(module, scores["examples"])
-    return scores | _score_baselines(spec, learnt, scored, config.labels)
+    return scores | _score_baselines(spec, learnt, scored, config.head.labels)
 
 
 def _read_training_data(name: str, task: str) -> TaskData | None:

@@ -90,7 +90,7 @@ class Embedding(nn.Module):
         )
         self.dropout = Dropout(config)
         self.widen = (
-            Projection(width, config.width, bias=config.transform_bias)
+            Projection(width, config.width, bias=config.head.transform_bias)
             if config.embedding_width
             else nn.Identity()
         )

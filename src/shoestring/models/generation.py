@@ -95,7 +95,7 @@ def answers(
         return _decode(_EncoderDecoderBatch(model, rows, start, max(limits)), limits, ends, choose)
 
     start, *ends = bounds
-    if model.config.stock and not model.config.causal:  # its positions may be learned
+    if model.config.origin.stock and not model.config.causal:  # its positions may be learned
         max_tokens = min(max_tokens, model.config.length - 1)
     if not max_tokens:
         return [[] for _ in prompts]

@@ -51,7 +51,10 @@ def model_from_weights(config: Architecture, weights: Mapping[str, Tensor]) -> T
 
 def inherited(config: Architecture, source: Model) -> dict[str, Tensor]:
     """Its weights, less a classifier for other labels."""
-    is_same_task, weights = source.config.labels == config.labels, source.state_dict().items()
+    is_same_task, weights = (
+        source.config.head.labels == config.head.labels,
+        source.state_dict().items(),
+    )
     return {name: w for name, w in weights if is_same_task or not name.startswith("classifier.")}
 
 

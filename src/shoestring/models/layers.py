@@ -146,8 +146,8 @@ class HeadTransform(nn.Module):
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.dense = Projection(config.width, config.table_width, bias=config.transform_bias)
-        self.norm = make_norm(config, config.table_width) if config.head_transform else None
+        self.dense = Projection(config.width, config.table_width, bias=config.head.transform_bias)
+        self.norm = make_norm(config, config.table_width) if config.head.has_transform else None
         self._activation = ACTIVATIONS[config.activation]
 
     def forward(self, x: Tensor) -> Tensor:

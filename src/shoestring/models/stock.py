@@ -25,7 +25,7 @@ class StockModel(LogitsModel):
         super().__init__(config)
         self.network, self.fresh = network, fresh
         self._arguments = {*inspect.signature(network.forward).parameters}
-        head = classifier_of(network) if config.labels else network.get_output_embeddings()
+        head = classifier_of(network) if config.head.labels else network.get_output_embeddings()
         if head is not None:
             head.role = "head"  # for the optimizer, which cannot know every class's names
         self._leave_out_of_checkpoints()
@@ -33,7 +33,9 @@ class StockModel(LogitsModel):
     def _leave_out_of_checkpoints(self) -> None:
         """The second names of tied weights and, under LoRA, the frozen base."""
         weights = self.named_parameters()
-        kept = {name for name, weight in weights if weight.requires_grad or not self.config.lora}
+        kept = {
+            name for name, weight in weights if weight.requires_grad or not self.config.origin.lora
+        }
         self._unsaved = {name for name, _ in self.named_parameters(remove_duplicate=False)} - kept
         self.register_state_dict_post_hook(_drop_unsaved)
         self.register_load_state_dict_post_hook(_forgive_unsaved)

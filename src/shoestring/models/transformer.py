@@ -37,26 +37,28 @@ class Transformer(Model):
             if config.decoder_layers
             else None
         )
-        has_transform = config.head_transform or (config.embedding_width and config.token_head)
+        has_transform = config.head.has_transform or (
+            config.embedding_width and config.head.predicts_tokens
+        )
         self.transform = HeadTransform(config) if has_transform else nn.Identity()
         self.head = self.head_bias = self.head_spelling = self.pointer = None
-        if config.token_head and not config.tied:
+        if config.head.predicts_tokens and not config.tied:
             self.head = Head(config.table_width, config.vocab_size, is_output=True)
             self.head_spelling = (
                 SubwordEmbedding(config.vocab_size, width) if config.spelling else None
             )
-        if config.token_head and config.pointer_width:
+        if config.head.predicts_tokens and config.pointer_width:
             self.pointer = Pointer(width, config.pointer_width)
-        if config.token_head and config.head_bias:
+        if config.head.predicts_tokens and config.head_bias:
             self.head_bias = nn.Parameter(torch.zeros(config.vocab_size))
-        self.pooler = Projection(width, width, bias=True) if config.pooler else None
-        self.order = Projection(width, 2, bias=True) if config.order_head else None
+        self.pooler = Projection(width, width, bias=True) if config.head.pooler else None
+        self.order = Projection(width, 2, bias=True) if config.head.predicts_order else None
         self.losses_and_errors = losses_and_errors  # here, so that it can be compiled
         self._kept: dict[str, Tensor] | None = None
         self.classifier = None
-        if config.labels:
-            has_bias = config.tags_tokens or not config.causal
-            self.classifier = Projection(width, len(config.labels), bias=has_bias)
+        if config.head.labels:
+            has_bias = config.head.tags_tokens or not config.causal
+            self.classifier = Projection(width, len(config.head.labels), bias=has_bias)
 
     @property
     def head_weight(self) -> Tensor:
@@ -202,7 +204,7 @@ class Transformer(Model):
     ) -> Tensor:
         """[rows, width]: the states of whole rows, pooled."""
         hidden = self._last_states(ids, attention_mask, segments, decoder_ids)
-        return pool(hidden, attention_mask, self.config.pooling)
+        return pool(hidden, attention_mask, self.config.head.pooling)
 
     def summarise(self, features: Tensor) -> Tensor:
         """What the classifier reads of them."""

@@ -21,7 +21,7 @@ class UserModel(LogitsModel):
 
     def __init__(self, config: Architecture) -> None:
         super().__init__(config)
-        make = load(str(config.module), "model.module")
+        make = load(str(config.origin.module), "model.module")
         wanted = inspect.signature(make).parameters.keys() - make.keywords.keys()
         try:
             self.network = make(**{key: getattr(config, key) for key in _SIZES if key in wanted})
@@ -78,4 +78,4 @@ class UserModel(LogitsModel):
 
 
 def fault(config: Architecture, problem: str) -> InputError:
-    return InputError(f"Setting model.module: {config.module} {problem}.")
+    return InputError(f"Setting model.module: {config.origin.module} {problem}.")

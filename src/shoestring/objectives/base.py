@@ -55,7 +55,7 @@ class Objective(TrainModule):
     ) -> None:
         super().__init__(model)
         self.settings, self.vocab = settings, vocab
-        if model.config.token_head and settings.softmax.sampled_until:
+        if model.config.head.predicts_tokens and settings.softmax.sampled_until:
             negatives, self._group = settings.softmax.negatives, settings.softmax.group
             self._softmax = SampledSoftmax(counts, negatives, settings.seed, self.added_targets())
         if model.config.spelling:
@@ -149,8 +149,8 @@ def _imported(path: str) -> ObjectiveSpec:
 
 def with_heads_of(spec: ObjectiveSpec, config: Architecture) -> Architecture:
     """Without those that the objective would leave untrained."""
-    headless = replace(
-        config, token_head=False, head_transform=False, pooler=False, order_head=False
+    headless = config.replace_head(
+        predicts_tokens=False, has_transform=False, pooler=False, predicts_order=False
     )
     return config if spec.token_head else headless
 

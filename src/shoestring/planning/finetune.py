@@ -27,7 +27,9 @@ from shoestring.planning.published import (
     open_start,
     rows_per_pass,
 )
-from shoestring.settings.architecture import DESIGNS, Architecture, TaskCard
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import DESIGNS
+from shoestring.settings.head import TaskCard
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
@@ -103,18 +105,21 @@ def _architecture(
     card = TaskCard(name=task, length=length, text=text, pair=pair, label=label)
     if task_spec(task).module.head == "text":
         card["max_answer"] = settings.task.max_answer
-    config = replace(as_trained(start, settings), task=card, order_head=False)
+    config = as_trained(start, settings)
+    config = config.replace_head(task=card, label_kind="single", predicts_order=False)
     config = replace(config, length=max(config.length, length)) if config.window else config
     config = task_spec(task).module.with_head(config, data)
-    if start.labels and config.labels:
+    if start.head.labels and config.head.labels:
         is_alike = task_spec(task_of(start)).module.head == task_spec(task).module.head
-        known = {label.casefold() for label in start.labels}
+        known = {label.casefold() for label in start.head.labels}
         if is_alike and known >= {label.casefold() for label in data.labels}:
             log.info("The model keeps its head and its labels.")
-            config = replace(config, labels=start.labels)
+            config = config.replace_head(labels=start.head.labels)
         else:
-            log.info(f"A new head replaces the model's own, for {', '.join(start.labels[:12])}.")
-    if config.stock:
+            log.info(
+                f"A new head replaces the model's own, for {', '.join(start.head.labels[:12])}."
+            )
+    if config.origin.stock:
         class_for(config, str(settings.from_model))
     return with_token_rows(with_classifier_ids(config, tokenizer), tokenizer)
 
@@ -123,7 +128,7 @@ def _passes(
     settings: Settings, config: Architecture, longest: int, request: Request, hardware: Hardware
 ) -> tuple[Flat, float | None]:
     """How many rows of a published model fit in a pass, and the bytes that training then takes."""
-    if not (config.is_published or config.stock):
+    if not (config.origin.is_published or config.origin.stock):
         return {}, None
     with recording(None):
         sized = updated(settings, {"data.length": max(3, longest)})
@@ -153,10 +158,10 @@ def fitted_to_task(request: Request, config: Architecture, name: str) -> Request
     if config.window:  # its attention is local, so a whole document is like its passages
         usual = max(config.length, _WHOLE_DOCUMENT)
     defaults = {
-        "data.length": (config.task or {}).get("length", usual),
+        "data.length": (config.head.task or {}).get("length", usual),
         "batch.size": spec.batch_size,
     }
-    card = config.task or {}
+    card = config.head.task or {}
     if task == "chat":  # no answer that it learns is longer than a row
         length = request.given.get("data.length", defaults["data.length"])
         defaults["task.max_answer"] = max(length, request.settings.task.max_answer)
@@ -172,7 +177,7 @@ def _for_a_published_model(
 ) -> Flat:
     """With many short examples, the optimizer's step would cost as much as a small batch."""
     chosen: Flat = {}
-    if config.is_published:
+    if config.origin.is_published:
         some = data.train[:: len(data.train) // 256 + 1]
         texts = [f"{example.text} {example.pair or ''}" for example in some]
         rows = tokenizer.encode_enough(texts, request.settings.data.length)
@@ -194,7 +199,9 @@ def _for_a_small_encoder(model: Model, data: TaskData, request: Request) -> Flat
     if not is_small or module.head_lr(config, data) is None:
         return {}
     has_pairs, has_few = data.fields.pair is not None, len(data.train) <= _FEW_EXAMPLES
-    probes = has_few and not has_pairs and not config.labels and issubclass(module, SequenceTask)
+    probes = (
+        has_few and not has_pairs and not config.head.labels and issubclass(module, SequenceTask)
+    )
     chosen: Flat = {"task.probe": probes, "task.mask_rate": 0.1}
     # A norm follows the table, so its size is arbitrary: pretraining leaves it from 0.05 to 15.
     size, decay = _size(model.table), {}

@@ -5,7 +5,7 @@ import math
 from shoestring.objectives.base import objective_spec
 from shoestring.optim.base import ADAMW_LR
 from shoestring.optim.build import optimizer_spec
-from shoestring.settings.architecture import DESIGNS
+from shoestring.settings.designs import DESIGNS
 from shoestring.settings.keys import Flat
 from shoestring.settings.schema import Settings
 from shoestring.settings.validators import FACTORS

@@ -61,11 +61,11 @@ def _needs(settings: Settings, config: Architecture, hardware: Hardware) -> Iter
     optimizer, batch = settings.optimizer, settings.batch
     shards = hardware.group.world_size if settings.parallel.strategy == "fsdp" else 1
     per_weight = 8 / shards + 4 * optimizer_spec(optimizer).moments / hardware.group.world_size
-    per_weight = 4 / shards if config.lora else per_weight
+    per_weight = 4 / shards if config.origin.lora else per_weight
     yield _Need(per_weight * _weights_in_blocks(config), "the blocks", _BLOCKS)
 
     per_entry = 4 / shards if optimizer.tables == "rows" else per_weight
-    tables = 2 if config.token_head and not config.tied else 1
+    tables = 2 if config.head.predicts_tokens and not config.tied else 1
     entries = config.vocab_size * config.table_width * tables
     entries += config.width * (config.embedding_width or 0)
     keys = "data.vocab_size model.width model.embedding_width"
@@ -130,23 +130,25 @@ def peak_memory(
         matrices, head = _weights_in_blocks(config), config.vocab_size * config.table_width
         tables = (
             head
-            * (2 if config.token_head and not config.tied else 1)
+            * (2 if config.head.predicts_tokens and not config.tied else 1)
             * (1.5 if config.spelling else 1)
         )
         shards = processes if settings.parallel.strategy == "fsdp" else 1
         moments = optimizer_spec(settings.optimizer).moments
         state = (8 * (matrices + tables) + 4 * moments * matrices + 8 * tables) / shards
         state += 4 * (matrices + tables) * _extra_copies(settings, shards)
-        if config.lora:  # each pass keeps a copy of the frozen weights in its own precision
+        if config.origin.lora:  # each pass keeps a copy of the frozen weights in its own precision
             state = (4 / shards + size % 4) * (matrices + tables)
-            if config.lora.get("tokens"):  # peft copies a table for them, and takes its gradient
+            if config.origin.lora.get(
+                "tokens"
+            ):  # peft copies a table for them, and takes its gradient
                 state += 8 * tables
         per_token = (12 + 5 * size if compiled else 16 + 8 * size) * config.width
         per_token += (3 if compiled else 4) * size * config.feed_forward
         kept = 2 if settings.parallel.recompute else config.layers
         tokens = rows * (length * kept + targets * config.decoder_layers)
-        logits = rows * targets * config.vocab_size * config.token_head
-        if config.holds_logits:
+        logits = rows * targets * config.vocab_size * config.head.predicts_tokens
+        if config.origin.holds_logits:
             return state + per_token * tokens + logits * (size + 12)
         logits = min(logits, CUDA.logits_per_chunk)
         return state + per_token * tokens + logits * (2 * size if compiled else size + 8)
@@ -172,4 +174,6 @@ def _extra_copies(settings: Settings, shards: int) -> float:
 
 def _weights_in_blocks(config: Architecture) -> int:
     layers = 1 if config.shared_blocks else config.layers + config.decoder_layers
-    return layers * block_weights(config) + (config.stock["idle_weights"] if config.stock else 0)
+    return layers * block_weights(config) + (
+        config.origin.stock["idle_weights"] if config.origin.stock else 0
+    )

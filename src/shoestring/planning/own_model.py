@@ -18,7 +18,8 @@ from shoestring.hub.stock import describe
 from shoestring.models.base import Model
 from shoestring.models.embedding import parameter_count
 from shoestring.models.user import fault
-from shoestring.settings.architecture import STOCK_DESIGNS, Architecture
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import STOCK_DESIGNS
 from shoestring.settings.keys import Flat
 from shoestring.settings.schema import SMALLEST_VOCABULARY, Settings
 from shoestring.store.load_model import new_model
@@ -64,7 +65,7 @@ def for_a_module(settings: Settings) -> Flat:
 def own_architecture(settings: Settings, vocab: Vocabulary) -> Architecture:
     """Checked, and with its FLOPs counted."""
     if settings.model.module:
-        config = replace(settings.architecture(vocab.size), module=settings.model.module)
+        config = settings.architecture(vocab.size).replace_origin(module=settings.model.module)
     else:
         ids = {"bos_token_id": vocab.end, "eos_token_id": vocab.end, "pad_token_id": vocab.pad}
         given = read_configuration(settings)
@@ -78,10 +79,10 @@ def own_architecture(settings: Settings, vocab: Vocabulary) -> Architecture:
         torch.manual_seed(0)
         model = new_model(config).eval()
         rows = torch.randint(config.vocab_size, (2, length))
-        if config.module:
+        if config.origin.module:
             _require_sound(model, rows)
         counted = _flops(model, rows)
-    return replace(config, counted_flops=counted, module_parameters=parameter_count(model))
+    return config.replace_origin(counted_flops=counted, module_parameters=parameter_count(model))
 
 
 def _require_sound(model: Model, ids: Tensor) -> None:

@@ -52,7 +52,8 @@ from shoestring.planning.sizing import (
     tokens_bought,
     with_micro_batch,
 )
-from shoestring.settings.architecture import DESIGNS, STOCK_DESIGNS, Architecture
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import DESIGNS, STOCK_DESIGNS
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request, read_recipe
 from shoestring.settings.schema import MOST_PROXY_TOKENS, TOKENIZER_KINDS, Settings
@@ -296,7 +297,7 @@ def _architecture(
     objective_spec(settings).require_tokens(settings, vocab)
     if source:
         config = as_trained(source, settings)
-        config = replace(config, pooler=True, order_head=True) if ordering else config
+        config = config.replace_head(pooler=True, predicts_order=True) if ordering else config
     elif settings.model.config or settings.model.module:
         config = own_architecture(settings, vocab)
     else:
@@ -308,7 +309,7 @@ def _architecture(
 
 def _characters(store: TokenStore, source: Architecture | None) -> str | None:
     """All that the model will have been trained on."""
-    if (before := source.characters if source else "") is None:
+    if (before := source.origin.characters if source else "") is None:
         return None
     own = characters_of(store.train.tokens, store.counts.sum(axis=0), store.tokenizer)
     return own and "".join(sorted({*before, *own}))
@@ -352,7 +353,7 @@ def fitted_to(request: Request, config: Architecture, tokenizer: Tokenizer) -> R
     if not DESIGNS[config.design].sentence_order:
         gentle["objective.sentence_order"] = False
     request = replace(Request.gather({}, overrides=gentle | given | decided), given=given)
-    if config.labels or objective_spec(request.settings).token_head:
+    if config.head.labels or objective_spec(request.settings).token_head:
         require_token_head(config, str(name))
     return request
 

@@ -7,7 +7,8 @@ from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.models.base import Model
 from shoestring.optim.build import optimizer_spec
-from shoestring.settings.architecture import STOCK_DESIGNS, Architecture
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import STOCK_DESIGNS
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
@@ -34,8 +35,8 @@ def open_start(request: Request, hardware: Hardware) -> tuple[Model, Tokenizer]:
     config = outline(name, asked)
     with recording(None):
         _require_room(name, parameters_of(config), asked, hardware)
-    if config.stock:
-        reason = config.stock["reason"]
+    if config.origin.stock:
+        reason = config.origin.stock["reason"]
         require_plain(request, f"{name} runs in the classes of transformers: {reason}")
     return open_model(name, asked=asked)
 
@@ -82,7 +83,7 @@ def _require_room(name: str, parameters: int, asked: Settings, hardware: Hardwar
 
 def kept_by(config: Architecture, request: Request) -> Flat:
     """A published model keeps its dropout. Adapters start at zero, so their rate is absolute."""
-    chosen: Flat = {"model.dropout": config.dropout} if config.is_published else {}
+    chosen: Flat = {"model.dropout": config.dropout} if config.origin.is_published else {}
     if request.settings.lora.rank and "optimizer.name" not in request.given:
         lr = rounded(8e-4 * min(4, 768 / config.width) ** 0.75)
         scales = {f"optimizer.{role}_scale": 1.0 for role in ("embedding", "head", "vector")}
@@ -93,7 +94,7 @@ def kept_by(config: Architecture, request: Request) -> Flat:
 def as_trained(config: Architecture, settings: Settings) -> Architecture:
     config = config.with_characters(None)  # it will see more
     dropout, lora = settings.model.dropout, settings.lora.record()
-    return replace(config, dropout=dropout, hashed_dropout=False, lora=lora)
+    return replace(config, dropout=dropout, hashed_dropout=False).replace_origin(lora=lora)
 
 
 def objective_for(config: Architecture, tokenizer: Tokenizer) -> Flat:
@@ -104,7 +105,7 @@ def objective_for(config: Architecture, tokenizer: Tokenizer) -> Flat:
 
 def rows_per_pass(config: Architecture, settings: Settings, keys: list[str]) -> Flat:
     """Those of these settings that have to be lower, for a stock class's logits to fit."""
-    if not (config.holds_logits and config.token_head):
+    if not (config.origin.holds_logits and config.head.predicts_tokens):
         return {}
     rows = max(1, _MOST_LOGITS // (settings.data.length * config.vocab_size))
     usual = {"eval.batch": settings.eval.batch, "batch.micro": settings.batch.micro}

@@ -7,7 +7,7 @@ import math
 
 from shoestring.models.induction import can_hold_induction
 from shoestring.objectives.base import Sizing, objective_spec
-from shoestring.settings.architecture import DESIGNS
+from shoestring.settings.designs import DESIGNS
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings

@@ -23,7 +23,8 @@ from shoestring.planning.hyperparameters import (
     suits_nanochat,
 )
 from shoestring.planning.memory import micro_batch_for, peak_memory
-from shoestring.settings.architecture import DESIGNS, Architecture, Design
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import DESIGNS, Design
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings

@@ -141,12 +141,12 @@ def _score_untuned(context: RunContext, part: Scored, until: float) -> ScoresJSO
 def _open_untuned(context: RunContext) -> Model | None:
     """Read the starting model again, since a resumed run never held it."""
     folder, settings = context.folder, context.settings
-    config = replace(folder.read_architecture(), lora=None)
-    if config.stock:
+    config = folder.read_architecture().replace_origin(lora=None)
+    if config.origin.stock:
         stock = starting_model(config, settings, folder)
-        return None if config.labels and stock.fresh else stock
+        return None if config.head.labels and stock.fresh else stock
     start = open_model(pin_base(folder, str(settings.from_model)), quiet=True)[0]
-    if config.labels and not start.config.labels:
+    if config.head.labels and not start.config.head.labels:
         return None
     model = init_model(config)
     lacks_a_head = model.load_state_dict(inherited(config, start), strict=False).missing_keys

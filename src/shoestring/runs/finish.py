@@ -173,7 +173,7 @@ def _export(context: RunContext, loop: Loop, summary: Summary) -> str:
         own = {
             k.removeprefix("model."): w.cpu() for k, w in state.items() if k.startswith("model.")
         }
-        if module.model.config.needs_base:
+        if module.model.config.origin.needs_base:
             require_same_base(folder, str(settings.from_model))
         model = trained_model(module.model.config, own, settings, folder)
         card = training_section(settings, summary, str(hardware))
@@ -185,7 +185,7 @@ def _export(context: RunContext, loop: Loop, summary: Summary) -> str:
 
 def _warn_if_worse_than_a_guess(module: TrainModule, valid: ScoresJSON | None) -> None:
     config = module.model.config
-    if valid and config.token_head and valid["loss"] > 1.05 * math.log(config.vocab_size):
+    if valid and config.head.predicts_tokens and valid["loss"] > 1.05 * math.log(config.vocab_size):
         log.warning("The model is worse than a blind guess. Try a lower optimizer.lr.")
 
 

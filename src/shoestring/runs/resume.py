@@ -4,7 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from shoestring.budget.prices import Prices
@@ -125,7 +125,7 @@ class RunStarter:
             settings=defining_settings(settings),
             automatic=automatic,
             starts=[],
-            architecture=asdict(config),
+            architecture=config.to_flat(),
         )
         folder.write_tokenizer(data_module.tokenizer)
         if settings.prices:  # a copy, so that the run does not depend on the file

@@ -114,7 +114,10 @@ def _first_model(context: RunContext) -> Model:
     folder, settings = context.folder, context.settings
     config, init = folder.read_architecture(), settings.model.init
     has_checkpoint = Checkpoints(folder.checkpoints).steps()
-    if not (config.needs_base or (config.stock and settings.from_model and not has_checkpoint)):
+    if not (
+        config.origin.needs_base
+        or (config.origin.stock and settings.from_model and not has_checkpoint)
+    ):
         return new_model(config, "normal" if settings.from_model else init)
     with context.hardware.group.barrier():
         require_same_base(folder, str(settings.from_model))
@@ -130,7 +133,7 @@ def resume_or_load(context: RunContext, loop: Loop) -> int | None:
     if step is None and settings.from_model and not is_loaded:
         with loop.group.barrier():
             require_same_inputs(context.folder, settings, ["from_model"])
-            if model.config.stock:
+            if model.config.origin.stock:
                 weights = starting_model(model.config, settings, context.folder).state_dict()
             else:
                 base = open_model(pin_base(context.folder, settings.from_model), quiet=True)[0]

@@ -185,7 +185,7 @@ def _observers(folder: RunFolder, loop: Loop, command: Command, stack: ExitStack
 
 def _with_diagnostics(context: RunContext, loop: Loop) -> Diagnostics:
     settings, tokenizer = context.settings, context.data_module.tokenizer
-    has_samples = loop.core.module.model.config.token_head and settings.log.samples
+    has_samples = loop.core.module.model.config.head.predicts_tokens and settings.log.samples
     # Read now, so that it counts as used.
     prompt = settings.log.prompt if has_samples or ends_with_a_sample(settings) else None
     sample = partial(sample_text, tokenizer=tokenizer, prompt=prompt) if has_samples else None

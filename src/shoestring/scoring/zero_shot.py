@@ -148,7 +148,7 @@ def _causal_windows(
     candidate: Candidate, owner: int, room: int, vocab: Vocabulary, config: Architecture
 ) -> Iterator[Window]:
     """Only context is ever cut: a candidate that is itself too long is scored in pieces."""
-    ids = (vocab.end if config.start_id is None else config.start_id, *candidate.ids)
+    ids = (vocab.end if config.origin.start_id is None else config.origin.start_id, *candidate.ids)
     step = room if len(candidate.ids) - candidate.start <= room else room // 2
     for start in range(candidate.start + 1, len(ids), step):
         stop = min(start + step, len(ids))

@@ -13,15 +13,9 @@ from pydantic import (
 )
 
 from shoestring.errors import InputError
-from shoestring.settings.architecture import (
-    DESIGNS,
-    FAMILIES,
-    Architecture,
-    Family,
-    FamilySpec,
-    Init,
-    Lora,
-)
+from shoestring.settings.architecture import FAMILIES, Architecture, Family, FamilySpec, Init
+from shoestring.settings.designs import DESIGNS
+from shoestring.settings.origin import Lora
 from shoestring.settings.registry import OBJECTIVES, OPTIMIZERS, TASKS
 from shoestring.settings.validators import (
     LARGEST,
@@ -601,13 +595,13 @@ class Settings(Section):
         }
         if switches.get("tied") and switches["embedding_norm"] == "folded":
             switches["embedding_norm"] = None  # folding would untie the table
-        return Architecture(
-            vocab_size or self.data.vocab_size,
-            max(self.data.length, model.positions or 0),
-            head_width=model.head_width or model.width // model.heads,
+        sizes = {
+            "vocab_size": vocab_size or self.data.vocab_size,
+            "length": max(self.data.length, model.positions or 0),
+            "head_width": model.head_width or model.width // model.heads,
             **{name: getattr(model, name) for name in _SIZES},
-            **switches,
-        )
+        }
+        return Architecture.from_flat(sizes | switches)
 
     def required_budget(self) -> Amount:
         if self.budget is None:

@@ -63,7 +63,7 @@ def outline(name: str, asked: Settings | None) -> Architecture:
     if isinstance(found, Path):
         return read_architecture(found, name, asked)
     config, is_training = found.read_architecture(), asked and asked.from_model
-    if asked and is_training and (config.stock or asked.lora.rank):
+    if asked and is_training and (config.origin.stock or asked.lora.rank):
         raise InputError(
             f"The run in {name} has not ended. To start from it as it is, first write it out: "
             f"shoestring export {name} FOLDER."
@@ -72,9 +72,9 @@ def outline(name: str, asked: Settings | None) -> Architecture:
 
 
 def parameters_of(config: Architecture) -> int:
-    if config.stock:
-        return config.stock["parameters"]
-    return config.module_parameters or parameter_count(meta_model(config))
+    if config.origin.stock:
+        return config.origin.stock["parameters"]
+    return config.origin.module_parameters or parameter_count(meta_model(config))
 
 
 def _find_loadable(
@@ -94,9 +94,9 @@ def _code(asked: Settings | None) -> list[str]:
 
 
 def new_model(config: Architecture, init: Init = "normal") -> Model:
-    if config.module:
+    if config.origin.module:
         return UserModel(config)
-    return random_stock(config) if config.stock else init_model(config, init)
+    return random_stock(config) if config.origin.stock else init_model(config, init)
 
 
 def starting_model(
@@ -106,8 +106,8 @@ def starting_model(
     name = str(settings.from_model)
     if run:
         name = pin_base(run, name)
-    assert config.stock
-    if config.stock["has_own_code"] and not settings.model.trust_remote_code:
+    assert config.origin.stock
+    if config.origin.stock["has_own_code"] and not settings.model.trust_remote_code:
         raise untrusted(name)
     found = find_model(name, quiet=True, code=_code(settings))
     if isinstance(found, RunFolder):
@@ -119,10 +119,10 @@ def trained_model(
     config: Architecture, weights: Weights, settings: Settings, run: RunFolder | None = None
 ) -> Model:
     """From the weights of a run with these settings."""
-    if not (config.needs_base or config.module):
-        return (stock_from_weights if config.stock else model_from_weights)(config, weights)
+    if not (config.origin.needs_base or config.origin.module):
+        return (stock_from_weights if config.origin.stock else model_from_weights)(config, weights)
     with torch.random.fork_rng(devices=[]):
-        model = UserModel(config) if config.module else starting_model(config, settings, run)
+        model = UserModel(config) if config.origin.module else starting_model(config, settings, run)
     model.load_state_dict(weights)
     return model.eval()
 
@@ -135,7 +135,7 @@ def hub_name(name: str | None) -> str | None:
 
 
 def require_token_head(config: Architecture, name: str) -> None:
-    if config.token_head:
+    if config.head.predicts_tokens:
         return
     remedy = "Name a pretrained model."
     if config.is_embedder:
@@ -164,9 +164,9 @@ def latest_model(
     # Whoever wrote the folder does not get to decide that its code may run.
     trust = {"model.trust_remote_code": bool(_code(asked))}
     config, settings = run.read_architecture(), updated(run.read_settings(), trust)
-    if config.module:
+    if config.origin.module:
         require_trusted(config, str(run.path), asked)
-    if config.needs_base:
+    if config.origin.needs_base:
         require_same_base(run, str(settings.from_model))
     return trained_model(config, weights, settings, run), run.read_tokenizer()
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack, cast
 
@@ -92,8 +91,7 @@ class RunFolder:
         write_text(self.tokenizer, tokenizer.backend.to_str())
 
     def read_architecture(self) -> Architecture:
-        stored = self.read_record()["architecture"]
-        return replace(Architecture(**stored), labels=tuple(stored["labels"]))
+        return Architecture.from_flat(self.read_record()["architecture"])
 
     def read_summary(self) -> Summary:
         return cast(Summary, read_json(self.summary, VERSION))

@@ -71,10 +71,10 @@ def load_label_sets(settings: Settings, _: Tokenizer) -> TaskData:
 
 def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
     rows = rows_as_trained(settings, config, None, to_score=True)
-    names = _label_columns(rows, settings, (config.task or {}).get("label"))
+    names = _label_columns(rows, settings, (config.head.task or {}).get("label"))
     fields = fields_as_trained(_without(rows, names), settings, config, None)
-    examples, places = _labelled(rows, fields, _label_sets(rows, names, config.labels))
-    require_known(places, config.labels)
+    examples, places = _labelled(rows, fields, _label_sets(rows, names, config.head.labels))
+    require_known(places, config.head.labels)
     return TaskData(fields._replace(label=",".join(names)), [], {"dev": examples})
 
 

@@ -12,7 +12,8 @@ from shoestring.readers.conll import WORD_LINES, is_named_conll
 from shoestring.readers.fields import plain
 from shoestring.readers.selection import listed
 from shoestring.readers.sources import find_files
-from shoestring.settings.architecture import Architecture, TaskCard
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.head import TaskCard
 from shoestring.settings.schema import Settings
 from shoestring.tables.columns import Columns, label_of, list_of, text_of, usable
 from shoestring.tables.examples import Example, Fields, Row, TaskData, free_name
@@ -61,9 +62,9 @@ def load_sentences(settings: Settings, _: Tokenizer) -> TaskData:
 
 def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
     rows = read_held_out(settings, _reader(settings))
-    fields = _fields(rows, settings, config.task or {})
+    fields = _fields(rows, settings, config.head.task or {})
     examples, places = _tagged(rows, fields)
-    require_known(places, config.labels)
+    require_known(places, config.head.labels)
     return TaskData(fields, [], {"dev": examples})
 
 
@@ -72,7 +73,7 @@ def read_untagged(
 ) -> tuple[list[Row], Fields, list[Example | None]]:
     """Rows of running text gain the `tokens` that it was split into."""
     rows = _reader(settings, "any")(find_files(settings.corpus), must_match=True)
-    fields = _fields(rows, settings, config.task or {}, needs_tags=False)
+    fields = _fields(rows, settings, config.head.task or {}, needs_tags=False)
     examples = _untagged(rows, fields)
     own_tokens = free_name("tokens", {name for _, row in rows for name in row})
     for (_, row), example in zip(rows, examples, strict=True):

@@ -198,9 +198,9 @@ def task_spec(name: str | None) -> TaskSpec:
 
 def task_of(config: Architecture) -> str:
     """The one that a model was fine-tuned for. A published model tells only by its head."""
-    writing = "chat" if config.chat_template and config.causal else "seq2seq"
-    by_head = "classify" if config.labels[1:] else "regress" if config.labels else writing
-    return (config.task or {}).get("name") or by_head
+    writing = "chat" if config.origin.chat_template and config.causal else "seq2seq"
+    by_head = "classify" if config.head.labels[1:] else "regress" if config.head.labels else writing
+    return (config.head.task or {}).get("name") or by_head
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> tuple[Tensor, Tensor]:

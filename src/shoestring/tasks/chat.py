@@ -54,14 +54,14 @@ class Chat(FinetuneTask):
 
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
-        if not (config.causal and config.token_head):
+        if not (config.causal and config.head.predicts_tokens):
             raise InputError(f"{name} is no causal language model, as {task} needs. Name a gpt.")
 
     @classmethod
     def with_tokens(
         cls, config: Architecture, tokenizer: Tokenizer, settings: Settings
     ) -> tuple[Architecture, Tokenizer]:
-        asked, template = settings.task.chat_template, config.chat_template
+        asked, template = settings.task.chat_template, config.origin.chat_template
         if asked and asked.lower() != "chatml":
             try:
                 template = Path(asked).expanduser().read_text("utf-8-sig")
@@ -70,14 +70,14 @@ class Chat(FinetuneTask):
                     f"Setting task.chat_template: cannot read {asked}: {error}. Write chatml, or "
                     "name a Jinja file in UTF-8."
                 ) from error
-        elif config.is_published and not (asked or template):
+        elif config.origin.is_published and not (asked or template):
             raise InputError(
                 f"{settings.from_model} has no chat template. Start from its instruction-tuned "
                 "version, or give it one with --set task.chat_template=chatml."
             )
         elif asked or not template:
             log.info("The model gets the ChatML template.")
-            tokenizer = tokenizer if config.is_published else with_chatml_tokens(tokenizer)
+            tokenizer = tokenizer if config.origin.is_published else with_chatml_tokens(tokenizer)
             template = chatml(tokenizer)
         config = with_template(config, tokenizer, template)
         if asked:  # a model's own template is what it was trained with
@@ -92,7 +92,7 @@ class Chat(FinetuneTask):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
-        if not config.chat_template:
+        if not config.origin.chat_template:
             raise InputError("The model has no chat template. Use `finetune --task chat` first.")
         format, length = ChatFormat(tokenizer, config), settings.data.length
         encoded, skipped = [], defaultdict[str, list[str]](list)

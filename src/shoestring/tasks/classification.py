@@ -18,7 +18,8 @@ from shoestring.models.transformer import Transformer, pool
 from shoestring.protocols import Examples, MicroBatches, Probe, Term
 from shoestring.scoring.baselines import CLASSIFICATION, REGRESSION
 from shoestring.scoring.metrics import class_figures, confusion_table, number_metrics
-from shoestring.settings.architecture import DESIGNS, Architecture
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import DESIGNS
 from shoestring.settings.schema import Settings
 from shoestring.tables.columns import CLASS, NUMBER, label_numbers
 from shoestring.tables.examples import Cells, Encoded, Example, TaskData
@@ -46,7 +47,9 @@ class SequenceTask(FinetuneTask):
 
     def __init__(self, model: Model, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model, settings, tokenizer)
-        has_pairs = (model.config.task or {}).get("pair") and not model.config.family_spec.generates
+        has_pairs = (model.config.head.task or {}).get(
+            "pair"
+        ) and not model.config.family_spec.generates
         self._overlap = settings.task.overlap if has_pairs else 0
         if settings.task.probe:  # now, since the probe is on the clock and the import takes seconds
             import_module("sklearn.linear_model")
@@ -54,12 +57,11 @@ class SequenceTask(FinetuneTask):
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
         transforms = DESIGNS[config.design].transform_classifier
-        return replace(
-            config,
+        return config.replace_head(
             labels=data.labels or (str(data.fields.label),),
-            token_head=False,
-            head_transform=transforms,
-            transform_bias=transforms or config.transform_bias,
+            predicts_tokens=False,
+            has_transform=transforms,
+            transform_bias=transforms or config.head.transform_bias,
             pooler=not config.causal and not transforms,
         )
 
@@ -104,7 +106,7 @@ class SequenceTask(FinetuneTask):
             reduction="sum",
         )
         logits = model.logits(
-            model.summarise(pool(hidden, batch.attention_mask, model.config.pooling))
+            model.summarise(pool(hidden, batch.attention_mask, model.config.head.pooling))
         )
         return logits, {"overlap_loss": Term(self._overlap * losses, batch.attention_mask.sum())}
 
@@ -116,7 +118,7 @@ class SequenceTask(FinetuneTask):
             summaries.append(model.features(*to_device(batch)[:4]))
             targets.append(batch.targets)
         pooled, weights = torch.cat(summaries), {}
-        if model.config.head_transform:
+        if model.config.head.has_transform:
             weights = linear_transform(pooled.cpu())
             model.load_state_dict(weights, strict=False)
         features = model.summarise(pooled).cpu()
@@ -146,11 +148,11 @@ class Classification(SequenceTask):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
-        number_of = label_numbers(config.labels)
+        number_of = label_numbers(config.head.labels)
         if strange := {e.target for e in examples if e.target and number_of(e.target) is None}:
             raise InputError(
                 f"The model has no label '{min(strange)[:40]}'. "
-                f"It has {', '.join(config.labels[:20])}. Write the labels as it does."
+                f"It has {', '.join(config.head.labels[:20])}. Write the labels as it does."
             )
         numbered = [e._replace(target=e.target and number_of(e.target)) for e in examples]
         return super().encode(numbered, tokenizer, config, settings)
@@ -164,18 +166,23 @@ class Classification(SequenceTask):
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         config = self.model.config
-        return fit_classes(features, targets.astype(int), len(config.labels), not config.causal)
+        return fit_classes(
+            features, targets.astype(int), len(config.head.labels), not config.causal
+        )
 
     def summarise(self, scores: Scores) -> Scores:
         guesses, truths = (scores.per_example[name].numpy() for name in ("guess", "truth"))
-        labels = self.model.config.labels
+        labels = self.model.config.head.labels
         metrics = {name: scores.metrics[name] for name in ("loss", "accuracy")}
         metrics |= class_figures(truths, guesses, self.f1_of_second)
         return Scores(scores.examples, metrics, tables=confusion_table(truths, guesses, labels))
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
         chances, best = self.model.classify(*batch[:4]).softmax(dim=1).max(dim=1)
-        labels, pairs = self.model.config.labels, zip(best.tolist(), chances.tolist(), strict=True)
+        labels, pairs = (
+            self.model.config.head.labels,
+            zip(best.tolist(), chances.tolist(), strict=True),
+        )
         return [{"prediction": labels[number], "confidence": chance} for number, chance in pairs]
 
 

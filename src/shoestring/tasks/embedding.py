@@ -4,7 +4,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +20,8 @@ from shoestring.models.transformer import pool
 from shoestring.protocols import MicroBatches, Term
 from shoestring.scoring.baselines import held_out, scored
 from shoestring.scoring.metrics import number_metrics
-from shoestring.settings.architecture import Architecture, TaskCard
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.head import TaskCard
 from shoestring.settings.schema import Settings
 from shoestring.tables.columns import NUMBER, Columns, find_fields, header_names, to_examples
 from shoestring.tables.examples import (
@@ -75,7 +75,9 @@ class Embedding(FinetuneTask):
 
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
-        return replace(config, labels=(), token_head=False, head_transform=False, pooler=False)
+        return config.replace_head(
+            labels=(), predicts_tokens=False, has_transform=False, pooler=False
+        )
 
     @classmethod
     def encode(
@@ -259,7 +261,7 @@ def _load(settings: Settings, _: Tokenizer) -> TaskData:
 
 
 def _load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
-    card = config.task or TaskCard()
+    card = config.head.task or TaskCard()
     headers = _headers(settings, (card.get("text"), card.get("pair"), card.get("label")))
     rows = read_held_out(settings, reader(settings, headers))
     fields = _fields(rows, settings, card)

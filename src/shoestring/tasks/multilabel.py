@@ -36,6 +36,10 @@ class Multilabel(SequenceTask):
     head = "label sets"
 
     @classmethod
+    def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
+        return super().with_head(config, data).replace_head(label_kind="set")
+
+    @classmethod
     def encode(
         cls,
         examples: Sequence[Example],
@@ -43,7 +47,7 @@ class Multilabel(SequenceTask):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
-        number_of = label_numbers(config.labels)
+        number_of = label_numbers(config.head.labels)
         numbered = [e._replace(target=[*map(number_of, e.target or ())]) for e in examples]
         return super().encode(numbered, tokenizer, config, settings)
 
@@ -55,7 +59,7 @@ class Multilabel(SequenceTask):
             bias.detach().copy_(shares.logit())
 
     def batch(self, examples: Sequence[Encoded]) -> LabelledBatch:
-        targets = torch.zeros(len(examples), len(self.model.config.labels))
+        targets = torch.zeros(len(examples), len(self.model.config.head.labels))
         for row, example in zip(targets, examples, strict=True):
             row[example.target] = 1
         texts = super().batch([example._replace(target=None) for example in examples])
@@ -80,7 +84,7 @@ class Multilabel(SequenceTask):
         rows = self.model.classify(*batch[:4]).sigmoid().tolist()
         return [
             {"prediction": [label for label in each if each[label] > 0.5], "confidence": each}
-            for each in (dict(zip(self.model.config.labels, row, strict=True)) for row in rows)
+            for each in (dict(zip(self.model.config.head.labels, row, strict=True)) for row in rows)
         ]
 
 

@@ -44,8 +44,8 @@ def tabular_task(module: type[FinetuneTask], target: Target, metric: str, **more
         rows = rows_as_trained(settings, config, target, to_score=True)
         rows = _shaped(rows, target, settings)
         fields = fields_as_trained(rows, settings, config, target)
-        if target.is_class and config.labels:
-            require_known(_label_places(rows, fields, target), config.labels)
+        if target.is_class and config.head.labels:
+            require_known(_label_places(rows, fields, target), config.head.labels)
         return TaskData(fields, [], {"dev": labelled(rows, fields, target)})
 
     more.setdefault("follows_data", True)
@@ -119,7 +119,7 @@ def read_table_inputs(settings: Settings, config: Architecture) -> Inputs:
 
 
 def _trained_fields(config: Architecture) -> Fields:
-    card = config.task or {}
+    card = config.head.task or {}
     return Fields(*(card.get(role) for role in Fields._fields))  # type: ignore[arg-type]
 
 
@@ -131,7 +131,7 @@ def rows_as_trained(
         settings,
         (*header_names(settings, target), "#1 string", *usual),
         bare_quotes=task_spec(task_of(config)).bare_quotes,
-        class_names=not all(re.fullmatch(r"(LABEL_)?-?\d+", label) for label in config.labels),
+        class_names=not all(re.fullmatch(r"(LABEL_)?-?\d+", label) for label in config.head.labels),
         must_match=not to_score,
     )
     return read_held_out(settings, read) if to_score else read(find_files(settings.corpus))

@@ -4,7 +4,6 @@ import logging
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -19,7 +18,8 @@ from shoestring.models.base import Model
 from shoestring.protocols import MicroBatches, Term
 from shoestring.scoring.tag_baselines import TAGGERS
 from shoestring.scoring.tag_scores import tag_counts, tag_metrics
-from shoestring.settings.architecture import DESIGNS, Architecture
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import DESIGNS
 from shoestring.settings.schema import Settings
 from shoestring.tables.columns import label_numbers
 from shoestring.tables.examples import Cells, Encoded, Example, TaskData
@@ -53,7 +53,7 @@ class Tagging(FinetuneTask):
     def __init__(self, model: Model, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model, settings, tokenizer)
         self._space = tokenizer.encode(" ")
-        labels = model.config.labels
+        labels = model.config.head.labels
         outside = labels.index("O") if "O" in labels else None
         self._tags_of_spaces = (  # by the tag of the next word
             []
@@ -73,8 +73,12 @@ class Tagging(FinetuneTask):
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
         transforms = DESIGNS[config.design].transform_classifier
-        return replace(
-            config, labels=data.labels, token_head=False, head_transform=transforms, pooler=False
+        return config.replace_head(
+            labels=data.labels,
+            label_kind="per_token",
+            predicts_tokens=False,
+            has_transform=transforms,
+            pooler=False,
         )
 
     @classmethod
@@ -90,7 +94,7 @@ class Tagging(FinetuneTask):
         settings: Settings,
     ) -> list[Encoded]:
         before, after = around_text(Vocabulary.of(tokenizer), config)
-        number_of = label_numbers(config.labels)
+        number_of = label_numbers(config.head.labels)
         room = max(1, settings.data.length - len(before) - len(after))
         spelt = tokenizer.encode_with_ends([example.text for example in examples])
         encoded = []
@@ -173,7 +177,7 @@ class Tagging(FinetuneTask):
         truth, guess = (
             [x.tolist() for x in tags.cpu().split(sizes)] for tags in (targets, guesses)
         )
-        counts = torch.from_numpy(tag_counts(truth, guess, self.model.config.labels))
+        counts = torch.from_numpy(tag_counts(truth, guess, self.model.config.head.labels))
         return terms | {"counts": Term(counts.sum(), len(counts), counts)}
 
     def summarise(self, scores: Scores) -> Scores:
@@ -182,7 +186,7 @@ class Tagging(FinetuneTask):
 
     def predictions(self, batch: TaggedBatch) -> list[Cells]:
         chances, best = (each.cpu() for each in self._logits(batch).softmax(dim=1).max(dim=1))
-        labels, sizes = self.model.config.labels, batch.sizes.tolist()
+        labels, sizes = self.model.config.head.labels, batch.sizes.tolist()
         return [
             {"prediction": [labels[n] for n in tags.tolist()], "confidence": chance.tolist()}
             for tags, chance in zip(best.split(sizes), chances.split(sizes), strict=True)

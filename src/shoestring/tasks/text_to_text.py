@@ -49,7 +49,7 @@ class TextToText(FinetuneTask):
 
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
-        if not (config.family_spec.generates and config.token_head):
+        if not (config.family_spec.generates and config.head.predicts_tokens):
             raise InputError(
                 f"{name} cannot write text, as {task} needs. Name a seq2seq or gpt model."
             )
@@ -80,7 +80,7 @@ class TextToText(FinetuneTask):
         def with_answers(example: Encoded) -> Encoded:
             """One that is cut gets no end token, which would teach the model to stop there."""
             room = settings.data.length - len(example.ids) if config.causal else math.inf
-            room = config.length - 1 if config.stock and not config.causal else room
+            room = config.length - 1 if config.origin.stock and not config.causal else room
             most = int(min(settings.task.max_answer, room))
             whole = [
                 [*before, *ids, tokenizer.end_id]

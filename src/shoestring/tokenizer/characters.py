@@ -38,9 +38,9 @@ def decoded(tokens: np.ndarray, tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def warn_of_unseen(config: Architecture, texts: Iterable[str], what: str) -> None:
-    if config.characters is None:
+    if config.origin.characters is None:
         return
-    seen, unseen = dict.fromkeys(map(ord, config.characters)), Counter[str]()
+    seen, unseen = dict.fromkeys(map(ord, config.origin.characters)), Counter[str]()
     for text in texts:
         unseen.update(text.translate(seen))
     if not unseen:
@@ -50,7 +50,7 @@ def warn_of_unseen(config: Architecture, texts: Iterable[str], what: str) -> Non
     hints = "".join(
         f" That text has {' and '.join(own)}, which may stand for {typed}."
         for typed, forms in _TYPESET.items()
-        if typed in unseen and (own := [each for each in forms if each in config.characters])
+        if typed in unseen and (own := [each for each in forms if each in config.origin.characters])
     )
     log.warning(
         f"The model's training text lacks these characters of {what}, so it handles them badly: "

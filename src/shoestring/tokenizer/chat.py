@@ -8,7 +8,6 @@ import uuid
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import count
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -16,7 +15,8 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from shoestring.errors import InputError
-from shoestring.settings.architecture import Architecture, Conventions
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.origin import Conventions
 from shoestring.tokenizer.special_tokens import Vocabulary, end_ids, named_tokens
 from shoestring.tokenizer.tokenizer import Tokenizer
 
@@ -82,7 +82,7 @@ class ChatFormat:
         tokens = named_tokens(tokenizer, config)
         self._renderer = PreTrainedTokenizerFast(
             tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
-            chat_template=config.chat_template,
+            chat_template=config.origin.chat_template,
             **{key: token for key, token in tokens.items() if re.fullmatch("..._token", key)},
         )
         # The encoder finds no control string in text, so the template's own get secret aliases.
@@ -287,7 +287,7 @@ def chatml(tokenizer: Tokenizer) -> str:
 
 def add_start_token(config: Architecture, tokenizer: Tokenizer) -> Architecture:
     """Make the template begin with the token that the model expects before any text, if any."""
-    start = config.start_id
+    start = config.origin.start_id
     if start is None:
         return config
     ids, _ = ChatFormat(tokenizer, config).taught(GREETING)
@@ -295,13 +295,13 @@ def add_start_token(config: Architecture, tokenizer: Tokenizer) -> Architecture:
         return config
     token = tokenizer.backend.id_to_token(start)
     log.info(f"The chat template now begins with {token}, as all of the model's texts do.")
-    return with_template(config, tokenizer, f"{{{{ {token!r} }}}}{config.chat_template}")
+    return with_template(config, tokenizer, f"{{{{ {token!r} }}}}{config.origin.chat_template}")
 
 
 def with_template(config: Architecture, tokenizer: Tokenizer, template: str) -> Architecture:
     """Give a model the template, and let the token that ends a turn end its generation."""
-    conventions = (config.conventions or {}) | Conventions(chat_template=template)
-    config = replace(config, conventions=conventions)
+    conventions = (config.origin.conventions or {}) | Conventions(chat_template=template)
+    config = config.replace_origin(conventions=conventions)
     try:
         end = ChatFormat(tokenizer, config).end_of_turn()
     except RejectedError as error:
@@ -311,5 +311,5 @@ def with_template(config: Architecture, tokenizer: Tokenizer, template: str) -> 
         ) from error
     if end in (ends := end_ids(Vocabulary.of(tokenizer), config)):
         return config
-    generation = config.generation | {"eos_token_id": [*ends, end]}
-    return replace(config, conventions=conventions | Conventions(generation=generation))
+    generation = config.origin.generation | {"eos_token_id": [*ends, end]}
+    return config.replace_origin(conventions=conventions | Conventions(generation=generation))

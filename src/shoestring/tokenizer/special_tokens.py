@@ -121,7 +121,11 @@ def special_ids(vocab: Vocabulary, config: Architecture) -> dict[str, int]:
     if not config.family_spec.generates:
         framing = {"cls": vocab.start, "sep": vocab.separator, "mask": vocab.mask}
         return ids | framing | {"bos": vocab.start, "eos": vocab.separator}
-    return ids | ({"bos": config.start_id} if config.causal and config.start_id is not None else {})
+    return ids | (
+        {"bos": config.origin.start_id}
+        if config.causal and config.origin.start_id is not None
+        else {}
+    )
 
 
 def named_tokens(tokenizer: Tokenizer, config: Architecture) -> dict[str, Any]:
@@ -129,10 +133,10 @@ def named_tokens(tokenizer: Tokenizer, config: Architecture) -> dict[str, Any]:
     vocab, name_of = Vocabulary.of(tokenizer), tokenizer.backend.id_to_token
     ids = special_ids(vocab, config)
     tokens = {f"{role}_token": name_of(ids[role]) for role in ids if role.isalpha()}
-    if theirs := (config.conventions or {}).get("tokenizer"):
+    if theirs := (config.origin.conventions or {}).get("tokenizer"):
         tokens |= {key: value for key, value in theirs.items() if value or key == "bos_token"}
     # A classifier finds the end of a row by its padding.
-    return tokens | ({"pad_token": name_of(vocab.pad)} if config.labels else {})
+    return tokens | ({"pad_token": name_of(vocab.pad)} if config.head.labels else {})
 
 
 def around_text(vocab: Vocabulary, config: Architecture) -> tuple[list[int], list[int]]:
@@ -144,12 +148,12 @@ def around_text(vocab: Vocabulary, config: Architecture) -> tuple[list[int], lis
 
 def decoder_start(vocab: Vocabulary, config: Architecture) -> int:
     """Of an encoder-decoder's output."""
-    return vocab.pad if config.start_id is None else config.start_id
+    return vocab.pad if config.origin.start_id is None else config.origin.start_id
 
 
 def end_ids(vocab: Vocabulary, config: Architecture) -> list[int]:
     """Those that end what the model writes."""
-    named = config.generation.get("eos_token_id")
+    named = config.origin.generation.get("eos_token_id")
     others = named if isinstance(named, list) else [] if named is None else [named]
     is_special = (index for index in others if 0 <= index < vocab.size and not vocab.is_text[index])
     return [*dict.fromkeys([vocab.end, *is_special])]
@@ -161,16 +165,16 @@ def find_second_segment(config: Architecture) -> int:
     Unless a published tokenizer differs, these are the second text and one special token.
     """
     usual = len(template(config, is_pair=True)) - 2
-    return (config.conventions or {}).get("second_segment", usual)
+    return (config.origin.conventions or {}).get("second_segment", usual)
 
 
 def template(config: Architecture, is_pair: bool) -> list[str]:
     """Special tokens by their roles or as numbers, and $A and $B for the texts."""
-    if framing := (config.conventions or {}).get("framing"):
+    if framing := (config.origin.conventions or {}).get("framing"):
         return framing[is_pair]
     if config.causal:
-        first = [] if config.start_id is None else ["bos"]
-        between, last = ["eos"] if config.labels else first, []
+        first = [] if config.origin.start_id is None else ["bos"]
+        between, last = ["eos"] if config.head.labels else first, []
     elif config.family_spec.generates:
         first, between, last = [], ["eos"], ["eos"]
     else:  # RoBERTa, whose positions start late, doubles the separator

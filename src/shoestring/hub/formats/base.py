@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from shoestring.models.layers import ACTIVATIONS
-from shoestring.settings.architecture import DESIGNS, Architecture
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.designs import DESIGNS
 
 HFConfig = dict[str, Any]
 Weights = dict[str, Tensor]
@@ -54,17 +55,20 @@ class Format:
         raise NotImplementedError
 
     def class_name(self, config: Architecture) -> str:
-        if config.tags_tokens:
+        if config.head.tags_tokens:
             return f"{self.stem}ForTokenClassification"
-        if not (config.labels or config.token_head):
+        if not (config.head.labels or config.head.predicts_tokens):
             return f"{self.stem}Model"
-        return self.stem + ("ForSequenceClassification" if config.labels else _HEADS[config.family])
+        return self.stem + (
+            "ForSequenceClassification" if config.head.labels else _HEADS[config.family]
+        )
 
     def to_config(self, config: Architecture) -> HFConfig:
+        flat = config.to_flat()
         return {
             "architectures": [self.class_name(config)],
             "model_type": self.design,
-            **{theirs: getattr(config, ours) for ours, theirs in self.keys.items()},
+            **{theirs: flat[ours] for ours, theirs in self.keys.items()},
             **dict.fromkeys(self.dropouts, config.dropout),
             **self.required,
             "tie_word_embeddings": config.tied,

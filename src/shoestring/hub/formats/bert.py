@@ -70,7 +70,7 @@ class Roberta(Bert):
             "head": "lm_head.decoder",
             "head_bias": "lm_head.bias",
             "pooler": "classifier.dense",
-            "classifier": "classifier" if config.tags_tokens else "classifier.out_proj",
+            "classifier": "classifier" if config.head.tags_tokens else "classifier.out_proj",
         }
 
     def to_config(self, config: Architecture) -> HFConfig:

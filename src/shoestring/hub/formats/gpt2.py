@@ -41,11 +41,11 @@ class Gpt2(Format):
             "embedding.positions": "~wpe",
             "stack.final_norm": "~ln_f",
             "head": "lm_head",
-            "classifier": "classifier" if config.tags_tokens else "score",
+            "classifier": "classifier" if config.head.tags_tokens else "score",
         }
 
     def class_name(self, config: Architecture) -> str:
-        return super().class_name(config) if config.labels else "GPT2LMHeadModel"
+        return super().class_name(config) if config.head.labels else "GPT2LMHeadModel"
 
     def to_config(self, config: Architecture) -> HFConfig:
         return super().to_config(config) | {"max_position_embeddings": config.length}

@@ -118,7 +118,7 @@ class StableLm(Llama):
         if config.embedding_width:
             table = state["embedding.tokens.weight"]
             state["embedding.tokens.weight"] = table @ state.pop("embedding.widen.weight").T
-            if config.token_head:
+            if config.head.predicts_tokens:
                 state["head.weight"] = table @ state.pop("transform.dense.weight")
             config = replace(config, embedding_width=None, tied=False)
         return state, replace(config, norm_bias=True)

@@ -49,7 +49,7 @@ class ModernBert(Format):
         rope = {"rope_type": "default", "rope_theta": config.rope_base}
         return super().to_config(config) | {
             "classifier_activation": config.activation,
-            "classifier_pooling": "mean" if config.pooling == "mean" else "cls",
+            "classifier_pooling": "mean" if config.head.pooling == "mean" else "cls",
             "layer_types": [_SLIDING if config.window else _FULL] * config.layers,
             "rope_parameters": {_FULL: rope, _SLIDING: rope},
             **({"local_attention": 2 * config.window} if config.window else {}),

@@ -33,7 +33,7 @@ class T5(Format):
     read = ("is_gated_act",)
 
     def names(self, config: Architecture) -> dict[str, str]:
-        prefix = "~" if config.labels else ""
+        prefix = "~" if config.head.labels else ""
         up = "wi_{0,1}" if config.gated else "wi"
         names = {
             "embedding.tokens": f"{prefix}shared",
