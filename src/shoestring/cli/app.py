@@ -2,6 +2,7 @@
 
 
 def main() -> None:
+    """Run the command line, and exit with its status."""
     early_signals: list[int] = []
     try:
         import signal

@@ -30,10 +30,13 @@ def chat(
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Talk to a model. Each line of standard input is a turn, and Ctrl-D ends the conversation."""
+    """Talk to a model.
+
+    Each line of standard input is a turn, and Ctrl-D ends the conversation.
+    """
     messages = shoestring.chat(
         model,
-        _turns(),
+        _read_turns(),
         system=system,
         max_tokens=max_tokens,
         temperature=temperature,
@@ -41,17 +44,23 @@ def chat(
         top_p=top_p,
         seed=seed,
         settings=options.overrides(assignments),
-        on_text=None if as_json else lambda text: say(printable(text), sys.stdout, end=""),
+        on_text=None if as_json else _print_piece,
     )
     if as_json:
         show({"messages": messages}, "", as_json)
 
 
-def _turns() -> Iterator[str]:
+def _print_piece(text: str) -> None:
+    say(printable(text), sys.stdout, end="")
+
+
+def _read_turns() -> Iterator[str]:
+    """Yield each line of standard input that is not blank. A terminal gets a prompt for it."""
     prompt = "> " if sys.stdin.isatty() else ""
     say(prompt, sys.stderr, end="")
     for line in sys.stdin:
         if turn := line.removeprefix("\ufeff").strip():
             yield turn
         say(prompt, sys.stderr, end="")
-    say("", sys.stderr, end="\n" if prompt else "")
+    if prompt:
+        say("", sys.stderr)

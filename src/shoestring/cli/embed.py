@@ -17,7 +17,10 @@ def embed(
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a vector of unit length for each row of a file, in order."""
+    """Write a vector for each row of a file.
+
+    The vectors have unit length, and are in the order of the rows.
+    """
     from shoestring.api.embed import embed_and_count
 
     found = embed_and_count(model, file, out, options.overrides(assignments))

@@ -8,7 +8,8 @@ from typer import Argument, Option
 
 import shoestring
 from shoestring.cli import options
-from shoestring.cli.output import beside_baselines, describe_scores, show
+from shoestring.cli.output import show
+from shoestring.cli.scores import describe_baselines, describe_scores, describe_zero_shot
 from shoestring.errors import InputError
 from shoestring.utils.console import say
 from shoestring.utils.files import column_names, new_file, require_new_file, to_csv, to_json
@@ -16,6 +17,9 @@ from shoestring.utils.units import counted
 
 if TYPE_CHECKING:
     from shoestring.events import ScoresJSON
+
+_BAR_WIDTH = 20
+_SCORES_OF_EXAMPLES = {"f1", "pearson", "rouge_l", "score", "standard_error"}  # not of plain text
 
 
 def evaluate(
@@ -32,46 +36,35 @@ def evaluate(
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Score a model on text, on a zero-shot task or, if it is fine-tuned, on labelled data."""
-    names = corpus or []
+    """Score a model on text, a task or labelled data.
+
+    A pretrained model is scored on text, or zero-shot on a --task. A fine-tuned one is scored on
+    labelled rows that it has not learnt, beside its baselines.
+    """
     settings = options.overrides(assignments)
-    scores = shoestring.evaluate(model, names, task=task, per_token=per_token, settings=settings)
-    lines = [
-        f"{each['loss']:6.2f}  {'#' * min(20, round(each['loss'])):20}  {each['token']!r}"
-        for each in scores.get("tokens", [])
-    ]
-    noun = (
-        "example"
-        if scores.keys() & {"f1", "pearson", "rouge_l", "score", "standard_error"}
-        else "window"
+    scores = shoestring.evaluate(
+        model, corpus or [], task=task, per_token=per_token, settings=settings
     )
+    show(scores, "\n".join(_describe_evaluation(scores)), as_json)
+
+
+def _describe_evaluation(scores: "ScoresJSON") -> list[str]:
+    lines = [_draw_token_loss(each["token"], each["loss"]) for each in scores.get("tokens", [])]
     if "chance" in scores:
-        lines.append(_describe_zero_shot(scores))
+        lines += describe_zero_shot(scores)
+    elif scores.keys() & _SCORES_OF_EXAMPLES:
+        lines += describe_scores(scores, "example", scores.get("metric"))
     else:
-        lines.append(describe_scores(scores, noun, scores.get("metric")))
+        lines += describe_scores(scores, "window", scores.get("metric"))
     if "baselines" in scores:
-        lines += beside_baselines(scores, scores, scores["metric"])
-    show(scores, "\n".join(lines), as_json)
+        lines += describe_baselines(scores, scores, scores["metric"])
+    return lines
 
 
-def _describe_zero_shot(scores: "ScoresJSON") -> str:
-    def accuracy(part: "ScoresJSON", key: str = "accuracy", error: str = "standard_error") -> str:
-        return f"{part[key]:.1%} (standard error {part[error]:.1%}, chance {part['chance']:.1%})"
-
-    def overall(part: "ScoresJSON") -> str:
-        return f"{accuracy(part)}, over {counted(part['examples'], 'example')}"
-
-    lines = [f"accuracy {overall(scores)}"]
-    if "accuracy_norm" in scores:
-        normalised = accuracy(scores, "accuracy_norm", "accuracy_norm_standard_error")
-        lines.append(f"length-normalised accuracy {normalised}")
-    if "perplexity" in scores:
-        error = scores["perplexity_standard_error"]
-        lines.append(f"perplexity {scores['perplexity']:,.1f} (standard error {error:,.1f})")
-    fields = scores.get("fields", {})
-    width = max(map(len, fields), default=0)
-    lines += [f"  {name:{width}}  {overall(part)}" for name, part in fields.items()]
-    return "\n".join(lines)
+def _draw_token_loss(token: str, loss: float) -> str:
+    """Return a line with a token's loss as a number and as a bar."""
+    bar = "#" * min(_BAR_WIDTH, round(loss))
+    return f"{loss:6.2f}  {bar:{_BAR_WIDTH}}  {token!r}"
 
 
 def generate(
@@ -93,7 +86,10 @@ def generate(
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Continue a prompt, fill its [MASK] gaps or answer it, as the model's family does."""
+    """Continue a prompt, fill its gaps or answer it.
+
+    A decoder continues it. An encoder or encoder-decoder fills each [MASK].
+    """
     text = shoestring.generate(
         model,
         prompt,
@@ -114,11 +110,11 @@ def predict(
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Label each row of a file with a fine-tuned model, as CSV."""
+    """Label each row of a file with a fine-tuned model."""
     if out:
         require_new_file(out)
-    if out and out.suffix.lower() not in (".csv", ".jsonl"):
-        raise InputError(f"--out {out} should end in .csv or .jsonl.")
+        if out.suffix.lower() not in (".csv", ".jsonl"):
+            raise InputError(f"--out {out} should end in .csv or .jsonl.")
     rows = shoestring.predict(model, file, settings=options.overrides(assignments))
     if out:
         _write_rows(out, rows)
@@ -154,7 +150,7 @@ def export(
         str | None, Option(metavar="NAME", help="Of GGUF's matrices: f32, f16 or q8_0.")
     ] = None,
 ) -> None:
-    """Write a model to a folder that transformers or llama.cpp loads, and publish it."""
+    """Write a model out for transformers or llama.cpp."""
     written = shoestring.export(model, folder, format=format, push=push, public=public, dtype=dtype)
     result = {"folder": str(written), "format": format, "pushed": push}
     show(result, f"Exported to {written}", as_json)

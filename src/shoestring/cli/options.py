@@ -47,6 +47,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 
 
 def overrides(words: list[str] | None) -> dict[str, object]:
+    """Parse the values of --set into settings by their dotted names."""
     from shoestring.settings.yaml_io import parse_assignments
 
     return parse_assignments(words or [])

@@ -53,12 +53,14 @@ def run(words: list[str], control: Control | None = None) -> int:
         return 0
     if is_worker() and words[:1] not in (["train"], ["finetune"]):
         return 0  # the other commands are the main process's alone
-    log, notices = logging.getLogger("shoestring"), Notices()
+    log = logging.getLogger("shoestring")
+    notices = Notices()
     log.setLevel(logging.ERROR if is_worker() else logging.INFO)
     log.addHandler(notices)
+    words = words or ["--help"]
+    shared = (control or Control(), words)  # which a command finds in `context.obj`
     try:
-        words, control = words or ["--help"], control or Control()
-        return app(words, prog_name="shoestring", standalone_mode=False, obj=(control, words)) or 0
+        return app(words, prog_name="shoestring", standalone_mode=False, obj=shared) or 0
     except typer.TyperException as error:
         return _fail(f"{error.format_message().rstrip('.')}. See --help.", 2, words)
     except ShoestringError as error:
@@ -75,10 +77,12 @@ def run(words: list[str], control: Control | None = None) -> int:
 
 
 def run_as_process(early_signals: list[int]) -> int:
-    """`run` on this process's arguments, with its signals. Some may have come already."""
+    """Carry out this process's command line, and act on its signals, even those that came first."""
     configure_streams()
     gc.set_threshold(100_000)  # by default, collecting takes a third of the time to import torch
-    words, control, numbers = sys.argv[1:], Control(), stop_signals()
+    words = sys.argv[1:]
+    control = Control()
+    numbers = stop_signals()
     leaving = ExitOnSignal(control)
     sys.unraisablehook = leaving.note_unraisable
     try:
@@ -93,15 +97,12 @@ def run_as_process(early_signals: list[int]) -> int:
                 signal.signal(number, signal.SIG_IGN)  # nothing may change the exit status now
             gc.freeze()  # or Python would search every object once more on its way out
     except Signalled as error:
-        return _interrupted(error.args[0], words)
-
-
-def _interrupted(number: int, words: list[str]) -> int:
-    message = "Interrupted. Run the same command to go on."
-    return _fail(message, 128 + number, words, status="interrupted")
+        message = "Interrupted. Run the same command to go on."
+        return _fail(message, 128 + error.args[0], words, status="interrupted")
 
 
 def _fail(message: str, exit_status: int, words: list[str], **more: str) -> int:
+    """Print an error, as JSON too if the command line asks for that, and return `exit_status`."""
     if is_worker():
         # The main process has most likely failed alike. If so, torchrun ends us meanwhile.
         for number in stop_signals():

@@ -8,10 +8,12 @@ from typer import Argument, Context, Option
 
 import shoestring
 from shoestring.cli import options
-from shoestring.cli.output import show
+from shoestring.cli.output import show, unfinished_status
 
 if TYPE_CHECKING:
-    from shoestring.study.records import Estimate, Scaling, VariantResult
+    from shoestring.study.records import ComparisonSummary, Estimate, Scaling, VariantResult
+
+_LINE_WIDTH = 100
 
 
 def compare(
@@ -58,7 +60,10 @@ def compare(
     prices: options.Prices = None,
     as_json: options.Json = False,
 ) -> int:
-    """Train variants at an equal budget, and say which are better than the first."""
+    """Train variants at an equal budget, and judge them.
+
+    The verdicts say which variants are better or worse than the first.
+    """
     control, _ = context.obj
     summary = shoestring.compare(
         corpus or (),
@@ -83,58 +88,71 @@ def compare(
     )
     if summary["status"] != "finished":
         show(summary, "Some runs are still to do. The same command goes on with them.", as_json)
-        return 128 + control.signal if control.signal else 75
-    chance = f" (chance {summary['chance']:.4f})" if "chance" in summary else ""
-    measure = f"{summary['metric']}{chance}, {summary['tuning']}"
-    lines = [f"{measure}; intervals are of the difference from the first"]
-    for name, rows in summary["budgets"].items():
-        width = max(len(row["name"]) for row in rows)
-        for row in rows:
-            lines.append(f"{name}  {row['name']:{width}}  {_describe(row)}")
-            lines += _describe_changes(row, indent=len(name) + 4)
-    lines += _describe_scaling(summary["scaling"]) if "scaling" in summary else []
-    show(summary, "\n".join([*lines, f"Report: {Path(out, 'report.html')}"]), as_json)
+        return unfinished_status(control)
+    lines = [*_describe_comparison(summary), f"Report: {Path(out, 'report.html')}"]
+    show(summary, "\n".join(lines), as_json)
     return 0
 
 
-def _describe(row: "VariantResult") -> str:
-    parts = ["no score" if row["mean"] is None else f"{row['mean']:.4f}", f"{row['verdict']:9}"]
-    if "standard_error" in row:
-        parts.insert(1, f"(standard error {row['standard_error']:.4f})")
-    if row["interval"] and row["verdict"] != "baseline":
-        parts.append("[{:+.4f}, {:+.4f}]".format(*row["interval"]))
-    if needed := row["catch_up"]:
-        guess = " (extrapolated)" if needed["extrapolated"] else ""
-        parts.append(
-            f"by the means, the baseline needs {needed['factor']:.3g} times the budget{guess}"
-        )
-    if row["lr_at_edge"]:
+def _describe_comparison(summary: "ComparisonSummary") -> list[str]:
+    measure = summary["metric"]
+    if "chance" in summary:
+        measure += f" (chance {summary['chance']:.4f})"
+    lines = [f"{measure}, {summary['tuning']}; intervals are of the difference from the first"]
+    for budget, results in summary["budgets"].items():
+        width = max(len(result["name"]) for result in results)
+        for result in results:
+            lines.append(f"{budget}  {result['name']:{width}}  {_describe_result(result)}")
+            lines += _describe_changes(result, indent=len(budget) + 4)
+    if "scaling" in summary:
+        lines += _describe_scaling(summary["scaling"])
+    return lines
+
+
+def _describe_result(result: "VariantResult") -> str:
+    parts = ["no score" if result["mean"] is None else f"{result['mean']:.4f}"]
+    if "standard_error" in result:
+        parts.append(f"(standard error {result['standard_error']:.4f})")
+    parts.append(f"{result['verdict']:9}")
+    if result["interval"] and result["verdict"] != "baseline":
+        low, high = result["interval"]
+        parts.append(f"[{low:+.4f}, {high:+.4f}]")
+    if needed := result["catch_up"]:
+        parts.append(f"by the means, the baseline needs {needed['factor']:.3g} times the budget")
+        if needed["extrapolated"]:
+            parts[-1] += " (extrapolated)"
+    if result["lr_at_edge"]:
         parts.append("best rate at the edge of the search")
     return "  ".join(parts)
 
 
-def _describe_changes(row: "VariantResult", indent: int) -> list[str]:
+def _describe_changes(result: "VariantResult", indent: int) -> list[str]:
+    """Return the lines that name the settings which follow from a variant's own."""
     changes = [
         f"{change['setting']}={change['value']} (not {change['baseline']})"
-        for change in row["also_changed"]
+        for change in result["also_changed"]
     ]
     if not changes:
         return []
     text = f"With it come {', '.join(changes)}."
-    return [" " * indent + line for line in textwrap.wrap(text, 100 - indent)]
+    return [" " * indent + line for line in textwrap.wrap(text, _LINE_WIDTH - indent)]
 
 
 def _describe_scaling(fit: "Scaling") -> list[str]:
-    def figures(estimates: dict[str, "Estimate"]) -> str:
-        form = "{} {:.4g} [{:.4g}, {:.4g}]"
-        return ", ".join(form.format(k, x["value"], *x["interval"]) for k, x in estimates.items())
-
     if "problem" in fit:
         return [f"No scaling law is fitted. {fit['problem']}"]
     return [
-        f"Exponents of the budget: {figures(fit['exponents'])}",
-        f"At a budget of {fit['forecast_budget']:g}: {figures(fit['forecast'])}",
+        f"Exponents of the budget: {_list_estimates(fit['exponents'])}",
+        f"At a budget of {fit['forecast_budget']:g}: {_list_estimates(fit['forecast'])}",
     ]
+
+
+def _list_estimates(estimates: dict[str, "Estimate"]) -> str:
+    figures = []
+    for name, estimate in estimates.items():
+        low, high = estimate["interval"]
+        figures.append(f"{name} {estimate['value']:.4g} [{low:.4g}, {high:.4g}]")
+    return ", ".join(figures)
 
 
 def calibrate(
@@ -145,7 +163,10 @@ def calibrate(
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure what updates cost here, so that --prices gives the same run anywhere."""
+    """Measure what updates cost on this machine.
+
+    With that file, --prices gives the same run on any machine.
+    """
     settings = options.overrides(assignments)
     prices = shoestring.calibrate(out, budget, recipe=recipe, config=config, settings=settings)
     show(prices, f"Wrote {len(prices['prices'])} prices for {prices['machine']} to {out}", as_json)
@@ -161,9 +182,14 @@ def report(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write one HTML page with the curves, times and settings of runs."""
+    """Write an HTML page on runs or comparisons.
+
+    It has their curves, times and settings, and needs no other file.
+    """
     page = shoestring.report(runs, out, svg=svg)
     table = page.with_suffix(".csv")
-    written = [page, table, *page.parent.glob(f"{page.stem}-scaling.csv"), *filter(None, [svg])]
-    text = f"Wrote {', '.join(map(str, written[:-1]))} and {written[-1]}"
+    written = [str(path) for path in (page, table, *page.parent.glob(f"{page.stem}-scaling.csv"))]
+    if svg:
+        written.append(svg)
+    text = f"Wrote {', '.join(written[:-1])} and {written[-1]}"
     show({"report": str(page), "table": str(table)}, text, as_json)

@@ -1,17 +1,19 @@
 """The commands that train, or get ready to."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 import shoestring
 from shoestring.cli import options
+from shoestring.cli.ending import report_ending
 from shoestring.cli.launch import launch, wants_launch
-from shoestring.cli.output import conclude, show
+from shoestring.cli.output import show
 
 _TASKS = (
-    "classify, multilabel, regress, tag, embed or seq2seq on your own data; sni; glue, or one task "
-    "of it such as sst2."
+    "classify, multilabel, regress, tag, embed, seq2seq or chat on your own data; sni; glue, or "
+    "one task of it such as sst2."
 )
 
 
@@ -41,7 +43,10 @@ def train(
     ] = False,
     as_json: options.Json = False,
 ) -> int:
-    """Pretrain a model on your text within a budget, or resume the run in --out."""
+    """Pretrain a model on your text within a budget.
+
+    The same command resumes a run that was stopped, and so does --out alone.
+    """
     control, words = context.obj
     if wants_launch(devices):
         return launch(words, devices or 1)
@@ -63,7 +68,7 @@ def train(
         dry_run=dry_run,
         control=control,
     )
-    return conclude(run, control, dry_run, as_json)
+    return report_ending(run, control, as_json, dry_run)
 
 
 def finetune(
@@ -87,7 +92,10 @@ def finetune(
     devices: options.Devices = None,
     as_json: options.Json = False,
 ) -> int:
-    """Fine-tune a model on a task, for the budget or else for the task's usual epochs."""
+    """Fine-tune a model on a task.
+
+    Without --budget, it trains for the task's usual number of epochs.
+    """
     control, words = context.obj
     if wants_launch(devices):
         return launch(words, devices or 1)
@@ -106,7 +114,7 @@ def finetune(
         pause_after=pause_after,
         control=control,
     )
-    return conclude(run, control, False, as_json)
+    return report_ending(run, control, as_json)
 
 
 def plan(
@@ -127,7 +135,7 @@ def plan(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the model that train would choose, and how much it would read."""
+    """Show the model and forecast that train would choose."""
     settings = options.overrides(assignments)
     chosen = shoestring.plan(
         corpus or (),
@@ -171,25 +179,28 @@ def prepare(
         settings=options.overrides(assignments),
         show=examples,
     )
+    show(report, _describe_corpus(report), as_json)
+
+
+def _describe_corpus(report: Mapping[str, Any]) -> str:
+    """Return a table of a prepared corpus's sizes, followed by any decoded rows."""
     rows = {
         "Documents": f"{report['documents']:,}",
         "Bytes": f"{report['bytes']:,}",
         "Tokens": f"{report['tokens']:,}",
         "  held out": f"{report['valid_tokens']:,}",
-        **{
-            f"  {name}": f"{source['tokens']:,}"
-            for name, source in report.get("sources", {}).items()
-        },
-        "Bytes per token": f"{report['bytes'] / report['tokens']:.2f}",
-        "Vocabulary": f"{report['vocab_size']:,}",
-        "Held-out text seen in training": f"{report['valid_overlap'] or 0:.1%}",
-        **{f"Dropped: {reason}": f"{count:,}" for reason, count in report["dropped"].items()},
     }
+    for name, source in report.get("sources", {}).items():
+        rows[f"  {name}"] = f"{source['tokens']:,}"
+    rows["Bytes per token"] = f"{report['bytes'] / report['tokens']:.2f}"
+    rows["Vocabulary"] = f"{report['vocab_size']:,}"
+    rows["Held-out text seen in training"] = f"{report['valid_overlap'] or 0:.1%}"
+    for reason, count in report["dropped"].items():
+        rows[f"Dropped: {reason}"] = f"{count:,}"
     lines = [f"{name:32}{value:>14}" for name, value in rows.items()]
-    lines += [
-        f"\nRow {number}\n{text}" for number, text in enumerate(report.get("examples", []), 1)
-    ]
-    show(report, "\n".join(lines), as_json)
+    for number, text in enumerate(report.get("examples", []), 1):
+        lines.append(f"\nRow {number}\n{text}")
+    return "\n".join(lines)
 
 
 def recipes(

@@ -25,7 +25,10 @@ from shoestring.utils.units import format_count, format_duration
 
 log = logging.getLogger(__name__)
 
-_REDRAW_SECONDS, _LINE_SECONDS, _LINES_PER_RUN = 0.25, 60.0, 10
+_REDRAW_SECONDS = 0.25  # of the bar in a terminal
+_LINES_PER_RUN = 10  # anywhere else
+_LINE_SECONDS = 60.0  # between those lines, at most
+_TEXT_COLUMNS = 62  # beside the bar
 
 _PROBLEMS = {
     "loss": "the loss is not finite",
@@ -36,11 +39,14 @@ _PROBLEMS = {
 
 
 class ProgressDisplay:
+    """Shows progress as a bar in a terminal, and as occasional lines in a log."""
+
     def __init__(self, peak_flops: float) -> None:
         self._peak_flops = peak_flops
         self._console = Console(stderr=True, markup=False, highlight=False)
         self._live: Live | None = None
-        self._start = self._shown = Event(0.0, Usage())
+        self._start = Event(0.0, Usage())
+        self._shown = self._start
         self._shown_at = 0.0
         self._losses: list[float] = []
 
@@ -50,7 +56,8 @@ class ProgressDisplay:
 
     def _follow(self, event: Event) -> None:
         if isinstance(event, Started):
-            self._start, self._shown, self._shown_at = event, event, time.monotonic()
+            self._start = event
+            self._note_shown(event)
             if sys.stderr.isatty() and not self._console.is_dumb_terminal:
                 self._live = Live(console=self._console, auto_refresh=False, redirect_stdout=False)
                 self._live.start()
@@ -75,12 +82,19 @@ class ProgressDisplay:
         waited = time.monotonic() - self._shown_at
         if self._live:
             return waited >= _REDRAW_SECONDS
-        before, now = (int(e.progress * _LINES_PER_RUN) for e in (self._shown, event))
-        return now > before or waited >= _LINE_SECONDS
+        lines_before = int(self._shown.progress * _LINES_PER_RUN)
+        lines_now = int(event.progress * _LINES_PER_RUN)
+        return lines_now > lines_before or waited >= _LINE_SECONDS
+
+    def _note_shown(self, event: Event) -> None:
+        self._shown = event
+        self._shown_at = time.monotonic()
+        self._losses = []
 
     def _show(self, event: Event) -> None:
         """Describe the updates since the last showing."""
-        before, now = self._shown.usage, event.usage
+        before = self._shown.usage
+        now = event.usage
         seconds = now.seconds - before.seconds
         gained = max(1e-12, event.progress - self._start.progress)
         left = (now.seconds - self._start.usage.seconds) * (1 - event.progress) / gained
@@ -90,10 +104,10 @@ class ProgressDisplay:
             f"{format_count((now.tokens - before.tokens) / seconds)} tokens/s  "
             f"{(now.flops - before.flops) / seconds / self._peak_flops:.0%} of peak"
         )
-        self._shown, self._shown_at, self._losses = event, time.monotonic(), []
+        self._note_shown(event)
         if self._live:
             row = Table.grid(padding=(0, 1))
-            width = max(4, min(40, self._console.width - 62))
+            width = max(4, min(40, self._console.width - _TEXT_COLUMNS))
             row.add_row(ProgressBar(1.0, event.progress, width), Text(line, no_wrap=True))
             self._live.update(row, refresh=True)
         else:
@@ -101,6 +115,7 @@ class ProgressDisplay:
 
 
 def report_trouble(event: Event) -> None:
+    """Log a resume, a skipped update, a sample or a roll-back, even where no progress is shown."""
     if isinstance(event, Started) and event.step:
         log.info(
             f"Resuming from step {event.step:,}, with {event.progress:.0%} of the budget spent."

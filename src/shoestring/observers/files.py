@@ -28,61 +28,76 @@ VERSION = 1
 
 
 def line_of(event: Event) -> Line | None:
-    details: Line
-    if isinstance(event, Updated):
-        details = {
-            "event": "update",
-            **event.metrics,
-            "lr": event.lr,
-            "gradient_norm": event.gradient_norm,
-            "tokens_per_second": event.cost.tokens / max(1e-9, event.cost.seconds),
-            "loss_scale": event.loss_scale,
-            "layers": event.layers,
-            "skipped": event.skipped,
-            "plan": {key: value for key, value in vars(event.plan).items() if key != "step"},
-        }
-    elif isinstance(event, Evaluated):
-        details = {
-            "event": "evaluation",
-            "valid": event.scores.as_json(),
-            "final": event.final,
-            "evaluation_seconds": event.seconds,
-        }
-    elif isinstance(event, RolledBack):
-        details = {"event": "rollback", "to_step": event.to_step}
-    elif isinstance(event, Inspected):
-        details = {
-            "event": "inspection",
-            "weight_norm": event.weight_norm,
-            "step_seconds": event.step_seconds,
-        }
-        if event.histograms:
-            details["histograms"] = {name: asdict(each) for name, each in event.histograms.items()}
-    elif isinstance(event, EpochEnded):
-        details = {"event": "epoch", "epoch": event.epoch, "mean": event.metrics}
-    elif isinstance(event, Sampled):
-        details = {"event": "sample", "text": event.text}
-    else:
+    """Return an event's line of metrics.jsonl, or None if it is not one to keep."""
+    details = _describe(event)
+    if details is None:
         return None
     usage = dict(vars(event.usage))
-    head = {"version": VERSION, "event": None, "step": usage.pop("steps")}
+    head = {"version": VERSION, "event": details["event"], "step": usage.pop("steps")}
     return head | {"progress": event.progress} | usage | details
 
 
+def _describe(event: Event) -> Line | None:
+    """Return the part of a line that is particular to this kind of event."""
+    match event:
+        case Updated():
+            return {
+                "event": "update",
+                **event.metrics,
+                "lr": event.lr,
+                "gradient_norm": event.gradient_norm,
+                "tokens_per_second": event.cost.tokens / max(1e-9, event.cost.seconds),
+                "loss_scale": event.loss_scale,
+                "layers": event.layers,
+                "skipped": event.skipped,
+                "plan": {key: value for key, value in vars(event.plan).items() if key != "step"},
+            }
+        case Evaluated():
+            return {
+                "event": "evaluation",
+                "valid": event.scores.as_json(),
+                "final": event.final,
+                "evaluation_seconds": event.seconds,
+            }
+        case RolledBack():
+            return {"event": "rollback", "to_step": event.to_step}
+        case Inspected():
+            return _describe_inspection(event)
+        case EpochEnded():
+            return {"event": "epoch", "epoch": event.epoch, "mean": event.metrics}
+        case Sampled():
+            return {"event": "sample", "text": event.text}
+    return None
+
+
+def _describe_inspection(event: Inspected) -> Line:
+    details: Line = {
+        "event": "inspection",
+        "weight_norm": event.weight_norm,
+        "step_seconds": event.step_seconds,
+    }
+    if event.histograms:
+        details["histograms"] = {name: asdict(each) for name, each in event.histograms.items()}
+    return details
+
+
 def scalars_of(event: Event) -> dict[str, float]:
-    """Its line's numbers by flat names, such as valid/loss."""
+    """Return the numbers of an event's line by flat names, such as valid/loss."""
+    return dict(_flatten_numbers(line_of(event) or {}, prefix=""))
 
-    def flat(values: Line, prefix: str) -> Iterator[tuple[str, float]]:
-        for key, value in values.items():
-            if isinstance(value, dict) and key != "histograms":
-                yield from flat(value, f"{prefix}{'epoch_mean' if key == 'mean' else key}/")
-            elif type(value) in (int, float) and key not in ("version", "step"):
-                yield prefix + key, value
 
-    return dict(flat(line_of(event) or {}, ""))
+def _flatten_numbers(values: Line, prefix: str) -> Iterator[tuple[str, float]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and key != "histograms":
+            group = "epoch_mean" if key == "mean" else key
+            yield from _flatten_numbers(value, f"{prefix}{group}/")
+        elif type(value) in (int, float) and key not in ("version", "step"):
+            yield prefix + key, value
 
 
 class MetricsFile:
+    """Appends each event's line to metrics.jsonl."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: BinaryIO | None = None
@@ -109,7 +124,7 @@ class MetricsFile:
                 self._file.close()
 
     def _forget_after(self, step: int) -> None:
-        """Work since the checkpoint is about to be done again, and so is a final evaluation."""
+        """Drop the lines after that step, and any final evaluation, which will be done again."""
         self._path.touch()
         length = 0
         for line, end in _whole_lines(self._path):
@@ -120,8 +135,11 @@ class MetricsFile:
 
 
 class CsvFile:
+    """Appends each event's numbers to metrics.csv, with more columns as new names turn up."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._names = path, ["step", "event"]
+        self._path = path
+        self._names = ["step", "event"]
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):
@@ -134,12 +152,14 @@ class CsvFile:
                 file.write(to_csv(self._names, [row], header=False))
 
     def _forget_after(self, step: int) -> None:
-        """Work since the checkpoint is about to be done again. A torn line is dropped too."""
+        """Drop the rows after that step, which will be done again, and any torn one."""
         self._path.touch()
         with self._path.open("rb") as file:
-            length = len(header := file.readline())
+            header = file.readline()
+            length = len(header)
             for row in file:
-                if not row.endswith(b"\n") or int(row.partition(b",")[0].strip() or 0) > step:
+                first_cell = row.partition(b",")[0].strip()
+                if not row.endswith(b"\n") or int(first_cell or 0) > step:
                     break
                 length += len(row)
         if header.endswith(b"\n"):
@@ -149,6 +169,7 @@ class CsvFile:
             write_text(self._path, to_csv(self._names, []))
 
     def _add_columns(self, added: list[str]) -> None:
+        """Write the file again with these further columns, which are empty in its rows so far."""
         self._names += added
         partial = self._path.with_name(f".{self._path.name}{PARTIAL}")
         ending = b"," * len(added) + b"\n"
@@ -161,7 +182,7 @@ class CsvFile:
 
 
 def read_metrics(path: Path, *events: str) -> Iterable[Line]:
-    """The lines of these events. Each pass over them reads the file anew, a line at a time."""
+    """Return the lines of these events. Each pass reads the file anew, a line at a time."""
     return _Lines(path, events)
 
 
@@ -175,17 +196,26 @@ class _Lines:
 
 
 def past_updates(path: Path, step: int) -> Iterator[tuple[float, dict[str, float]]]:
-    """The count of epochs and the task's metrics, for each update up to that step."""
-    for line in read_metrics(path, "update") if step and path.exists() else ():
+    """Yield the count of epochs and the task's metrics, for each update up to that step."""
+    if not step or not path.exists():
+        return
+    for line in read_metrics(path, "update"):
         if line["step"] > step:
             break
-        keys = [*line]
-        names = keys[keys.index("epochs") + 1 : keys.index("lr")]
-        yield line["epochs"], {} if line["skipped"] else {name: line[name] for name in names}
+        yield line["epochs"], _task_metrics(line)
+
+
+def _task_metrics(update: Line) -> dict[str, float]:
+    """Return the metrics in an update's line, which stand between its usage and its rate."""
+    if update["skipped"]:
+        return {}
+    keys = list(update)
+    names = keys[keys.index("epochs") + 1 : keys.index("lr")]
+    return {name: update[name] for name in names}
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[Line, int]]:
-    """Each line with the offset of its end. One that a crash tore is passed over."""
+    """Yield each line with the offset of its end. One that a crash tore is passed over."""
     end = 0
     with path.open("rb") as file:
         for text in file:

@@ -18,10 +18,14 @@ from shoestring.utils.plugins import require
 
 
 def require_packages(settings: Settings) -> None:
-    """And the user's own code, so that a wrong path is known before any work."""
-    paths = [("log.observers", path) for path in settings.log.observers]
-    paths += [("optimizer.name", settings.optimizer.name), ("depth.policy", settings.depth.policy)]
-    for setting, path in (*paths, ("selection.policy", settings.selection.policy)):
+    """Check that the trackers and the user's own code can be imported, before any work is done."""
+    named = [("log.observers", path) for path in settings.log.observers]
+    named += [
+        ("optimizer.name", settings.optimizer.name),
+        ("depth.policy", settings.depth.policy),
+        ("selection.policy", settings.selection.policy),
+    ]
+    for setting, path in named:
         if ":" in path:
             plugins.load(path, setting)
     for name in ("tensorboard", "wandb"):
@@ -30,6 +34,7 @@ def require_packages(settings: Settings) -> None:
 
 
 def build_trackers(settings: Settings, folder: Path) -> Iterator[Observer]:
+    """Yield the observers that the `log` settings switch on."""
     require_packages(settings)
     if settings.log.csv:
         yield CsvFile(folder / "metrics.csv")
@@ -41,20 +46,25 @@ def build_trackers(settings: Settings, folder: Path) -> Iterator[Observer]:
 
 
 class TensorBoard:
+    """Writes every event's numbers, and any histograms, as TensorBoard events."""
+
     def __init__(self, folder: Path, share_samples: bool) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._open, self._folder, self._share_samples = SummaryWriter, folder, share_samples
+        self._open_writer = SummaryWriter
+        self._folder = folder
+        self._share_samples = share_samples
         self._writer: Any = None
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Started):  # hide what was logged after the checkpoint
-            self._writer = self._open(str(self._folder), purge_step=event.step + 1)
+            self._writer = self._open_writer(str(self._folder), purge_step=event.step + 1)
         for name, value in scalars_of(event).items():
             self._writer.add_scalar(name, value, event.step)
         if isinstance(event, Inspected):
             for name, histogram in event.histograms.items():
-                self._writer.add_histogram_raw(name, *_raw(histogram), global_step=event.step)
+                raw = _as_raw_histogram(histogram)
+                self._writer.add_histogram_raw(name, **raw, global_step=event.step)
         elif isinstance(event, Sampled) and self._share_samples:  # it would be read as Markdown
             self._writer.add_text("sample", f"<pre>{html.escape(event.text)}</pre>", event.step)
         elif isinstance(event, Saved):
@@ -63,18 +73,30 @@ class TensorBoard:
             self._writer.close()
 
 
-def _raw(histogram: Histogram) -> tuple[object, ...]:
-    edges, counts = histogram.edges, histogram.counts
-    bins = [*zip(((low + high) / 2 for low, high in pairwise(edges)), counts, strict=True)]
-    moments = (sum(count * middle**power for middle, count in bins) for power in (0, 1, 2))
-    return edges[0], edges[-1], *moments, edges[1:], counts
+def _as_raw_histogram(histogram: Histogram) -> dict[str, object]:
+    """Return the arguments of `add_histogram_raw`, with each value at the middle of its bin."""
+    middles = [(low + high) / 2 for low, high in pairwise(histogram.edges)]
+    bins = list(zip(middles, histogram.counts, strict=True))
+    return {
+        "min": histogram.edges[0],
+        "max": histogram.edges[-1],
+        "num": sum(histogram.counts),
+        "sum": sum(count * middle for middle, count in bins),
+        "sum_squares": sum(count * middle**2 for middle, count in bins),
+        "bucket_limits": histogram.edges[1:],
+        "bucket_counts": histogram.counts,
+    }
 
 
 class WeightsAndBiases:
+    """Reports to one Weights & Biases run, which a resumed run goes on with."""
+
     def __init__(self, folder: Path, settings: Settings) -> None:
         import wandb
 
-        self._wandb, self._folder, self._settings = wandb, folder, settings
+        self._wandb = wandb
+        self._folder = folder
+        self._settings = settings
         self._run: Any = None
 
     def __call__(self, event: Event) -> None:
@@ -92,7 +114,8 @@ class WeightsAndBiases:
             self._run.finish()
 
     def _start(self) -> None:
-        if not (id_file := self._folder / "wandb-id.txt").exists():
+        id_file = self._folder / "wandb-id.txt"
+        if not id_file.exists():
             write_text(id_file, secrets.token_hex(8))
         self._run = self._wandb.init(
             project=self._settings.log.wandb,

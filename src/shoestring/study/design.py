@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from operator import attrgetter
+from typing import NamedTuple
 
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
@@ -18,6 +18,7 @@ from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.store.find_model import model_identity
 from shoestring.store.load_model import hub_name
+from shoestring.study.question import Question
 from shoestring.study.records import Cell, Cells
 from shoestring.tasks.base import task_spec
 from shoestring.utils.plugins import require
@@ -33,56 +34,75 @@ LAST_WEIGHTS = {"checkpoint.export_best": False}
 # Not every variant could have these, and each would have an effect of its own on the score.
 _ONE_MODEL = {"schedule.average": 0, "schedule.teachers": 0}
 _OVERHEAD = 5.0  # seconds for each run's set-up, scoring and export
+_RHO_FACTOR = 1.75  # of a run's time, with the proxy model that is trained off the clock
 _FASTEST_VARIANT = 2.5  # times the baseline's tokens. All share one text, which none should repeat
 
+Meaning = dict[str, object]  # all that a score depends on besides the model, by a name for users
 
-def design(
-    request: Request,
-    variants: dict[str, Flat],
-    budgets: list[str],
-    task: str | None,
-    has_search: bool,
-) -> tuple[str, Cells]:
-    """The metric of pretraining, which only picks rates if there is a `task`; and the cells."""
+
+class _PlannedVariant(NamedTuple):
+    settings: Flat
+    cell: Cell
+    meaning: Meaning
+    metric: str
+
+
+def design_comparison(request: Request, question: Question) -> tuple[str, Cells]:
+    """Return the metric of pretraining, which beside a task only picks rates, and the cells."""
     cells: Cells = {}
-    metrics: set[str] = set()
-    meanings: dict[str, dict[str, object]] = {}
+    planned: dict[str, _PlannedVariant] = {}
     same_text: Flat = {}
-    for budget in budgets[::-1]:  # the largest decides the text and the tokenizer for all
-        cells[budget], baseline = {}, Flat()
-        for name, own in variants.items():
-            inherited = _inherited(baseline or same_text, own)
+    for budget in reversed(question.budgets):  # the largest decides the text and tokenizer for all
+        cells[budget] = {}
+        baseline: Flat = {}
+        for name, own in question.variants.items():
+            inherited = _inherit_sizes(baseline or same_text, own)
             given = request.given | own | {"budget": budget}
             try:
-                held = _hold_beside_optimizer(baseline, given)
-                asked = LAST_WEIGHTS | _ONE_MODEL | inherited | held | given
-                one = Request.gather({}, overrides=asked)
-                hardware = Hardware.choose(one.settings)
-                planned = plan_pretraining(one, hardware, text_for=_FASTEST_VARIANT)
-                if task:
-                    _require_suited(planned.config, task)
-                else:
-                    _require_unsteered(planned.settings)
+                variant = _plan_variant(question, given, inherited, baseline)
             except InputError as error:
                 raise InputError(f"Variant {name}: {error}") from error
-            assert isinstance(planned.data_module, PretrainDataModule)
-            plan, settings = planned.forecast, as_flat(planned.settings)
-            if held:
-                settings |= _hold_table_rates(baseline, settings, given)
-            baseline = baseline or settings
-            same_text = same_text or {key: settings[key] for key in _TEXT}
-            machine = {key: "auto" for key in ("device", "precision") if key not in asked}
-            cells[budget][name] = Cell(
-                settings=settings | machine | _pin_start(settings), seconds=_seconds(plan, hardware)
-            )
-            meanings[f"{name} at {budget}"] = _meaning(plan, planned.data_module, has_search)
-            metrics.add(objective_spec(plan.settings).metric)
-    if not task:
-        _require_one_meaning(meanings, has_search)
-    return metrics.pop() if len(metrics) == 1 else "loss", cells
+            baseline = baseline or variant.settings
+            same_text = same_text or {key: variant.settings[key] for key in _TEXT}
+            cells[budget][name] = variant.cell
+            planned[f"{name} at {budget}"] = variant
+    if not question.task:
+        meanings = {label: variant.meaning for label, variant in planned.items()}
+        _require_one_meaning(meanings, question.search > 0)
+    metrics = {variant.metric for variant in planned.values()}
+    if len(metrics) > 1:
+        return "loss", cells
+    return metrics.pop(), cells
+
+
+def _plan_variant(
+    question: Question, given: Flat, inherited: Flat, baseline: Flat
+) -> _PlannedVariant:
+    """Plan one variant at one budget. For the baseline itself, `baseline` is empty."""
+    held = _hold_beside_optimizer(baseline, given)
+    asked = LAST_WEIGHTS | _ONE_MODEL | inherited | held | given
+    request = Request.gather({}, overrides=asked)
+    hardware = Hardware.choose(request.settings)
+    planned = plan_pretraining(request, hardware, text_for=_FASTEST_VARIANT)
+    if question.task:
+        _require_suited(planned.config, question.task)
+    else:
+        _require_unsteered(planned.settings)
+    settings = as_flat(planned.settings)
+    if held:
+        settings |= _hold_table_rates(baseline, settings, given)
+    any_machine = {key: "auto" for key in ("device", "precision") if key not in asked}
+    cell = Cell(
+        settings=settings | any_machine | _pin_start(settings),
+        seconds=_forecast_seconds(planned.forecast, hardware),
+    )
+    assert isinstance(planned.data_module, PretrainDataModule)
+    meaning = _describe_score(planned.settings, planned.data_module, question.search > 0)
+    return _PlannedVariant(settings, cell, meaning, objective_spec(planned.settings).metric)
 
 
 def _require_suited(config: Architecture, task: str) -> None:
+    """Refuse a model that could not be fine-tuned or scored on the task."""
     if task in TASKS:
         require(f"The task {task}", *task_spec(task).packages)
         task_spec(task).module.require_model(config, "its model", task)
@@ -91,21 +111,26 @@ def _require_suited(config: Architecture, task: str) -> None:
 
 
 def _require_unsteered(settings: Settings) -> None:
-    for key in ("checkpoint.export_best", "schedule.plateau"):
-        if attrgetter(key)(settings):
+    """Refuse the settings under which held-out text changes a run's weights."""
+    steering = {
+        "checkpoint.export_best": settings.checkpoint.export_best,
+        "schedule.plateau": settings.schedule.plateau,
+    }
+    for key, is_set in steering.items():
+        if is_set:
             raise InputError(
                 f"Setting {key} lets held-out text steer a run, so the runs would not all be "
                 "scored on the same text. Leave it out, or judge by a --task."
             )
 
 
-def _inherited(baseline: Flat, own: Flat) -> Flat:
-    """The baseline's sizes, less those that would not go with the variant's own."""
+def _inherit_sizes(baseline: Flat, own: Flat) -> Flat:
+    """Return the baseline's sizes, less those that would not go with the variant's own settings."""
     if own.keys() & {"from_model", "model.size"} or not baseline or baseline["from_model"]:
         return {}
     if own.get("model.config"):
         return {key: baseline[key] for key in ("data.vocab_size", "data.max_bytes")}
-    keys = [*_SAME]
+    keys = list(_SAME)
     if not own.keys() & {"model.width", "recipe", "model.design"}:
         keys += _WITH_WIDTH
     if own.keys() & {"data.tokenizer", "corpus"}:
@@ -132,7 +157,8 @@ def _hold_table_rates(baseline: Flat, own: Flat, given: Flat) -> Flat:
         return {}
     held: Flat = {}
     for table in ("embedding", "head"):
-        scale, decay = f"optimizer.{table}_scale", f"optimizer.{table}_decay"
+        scale = f"optimizer.{table}_scale"
+        decay = f"optimizer.{table}_decay"
         held[scale] = rounded(baseline[scale] * baseline["optimizer.lr"] / own["optimizer.lr"])
         held[decay] = baseline[decay]
     return {key: value for key, value in held.items() if key not in given}
@@ -146,51 +172,65 @@ def _pin_start(settings: Flat) -> Flat:
     return {"from_model": pinned, "data.tokenizer": pinned}
 
 
-def _meaning(plan: Plan, data_module: PretrainDataModule, has_search: bool) -> dict[str, object]:
-    """All that a score depends on, besides the model."""
-    settings, tokenizer, valid = plan.settings, data_module.tokenizer, data_module.store.valid
+def _describe_score(settings: Settings, data: PretrainDataModule, has_search: bool) -> Meaning:
+    """Return all that a run's held-out score depends on, besides its model."""
+    _require_held_out_text(settings, data, has_search)
+    spec = objective_spec(settings)
+    text = hashlib.sha256()
+    for ids in data.store.valid.documents():
+        text.update(data.tokenizer.decode(ids.tolist()).encode())
+    is_per_byte = spec.metric == "bits_per_byte" and data.tokenizer.is_exact
+    # A search takes every other window, so the tokenizer and the length decide what text is left.
+    is_all = settings.eval.max_examples is None and settings.eval.part == "all" and not has_search
+    meaning: Meaning = {
+        "family of model": spec.family,
+        "validation text": (text.hexdigest(), settings.eval.max_examples, settings.eval.part),
+    }
+    if not (is_per_byte and is_all):
+        meaning["tokenizer"] = data.tokenizer.identity
+    if "eval.rate" in spec.score_depends_on:
+        meaning["mask rate in validation (eval.rate)"] = settings.eval.rate
+    if "data.length" in spec.score_depends_on or not is_all:
+        meaning["data.length"] = settings.data.length
+    return meaning
+
+
+def _require_held_out_text(settings: Settings, data: PretrainDataModule, has_search: bool) -> None:
+    valid = data.store.valid
     if not valid.text_tokens() or not settings.eval.enabled:
         raise InputError(
             "A comparison needs held-out text. Name --valid, and leave eval.enabled on."
         )
-    if has_search and _count_windows(data_module, settings.data.length) < 2:
+    if not has_search:
+        return
+    windows = sum(math.ceil(len(ids) / settings.data.length) for ids in valid.documents())
+    if windows < 2:
         raise InputError("--search needs more held-out text, since it takes half. Name --valid.")
-    spec, text = objective_spec(settings), hashlib.sha256()
-    for ids in valid.documents():
-        text.update(tokenizer.decode(ids.tolist()).encode())
-    is_per_byte = spec.metric == "bits_per_byte" and tokenizer.is_exact
-    # A search takes every other window, so the tokenizer and the length decide what text is left.
-    is_all = settings.eval.max_examples is None and settings.eval.part == "all" and not has_search
-    return {
-        "family of model": spec.family,
-        "validation text": (text.hexdigest(), settings.eval.max_examples, settings.eval.part),
-        "tokenizer": None if is_per_byte and is_all else tokenizer.identity,
-        "mask rate in validation (eval.rate)": "eval.rate" in spec.score_depends_on
-        and settings.eval.rate,
-        "data.length": ("data.length" in spec.score_depends_on or not is_all)
-        and settings.data.length,
-    }
 
 
-def _count_windows(data_module: PretrainDataModule, length: int) -> int:
-    return sum(math.ceil(len(ids) / length) for ids in data_module.store.valid.documents())
-
-
-def _require_one_meaning(meanings: dict[str, dict[str, object]], has_search: bool) -> None:
+def _require_one_meaning(meanings: dict[str, Meaning], has_search: bool) -> None:
+    """Refuse runs whose held-out losses could not be compared."""
     remedy = "Fix it for all with --set or --valid."
     if has_search:
         remedy += " --search needs one tokenizer and length, to divide the text alike for all."
     (first, expected), *others = meanings.items()
     for name, meaning in others:
-        if other := [key for key in expected if meaning[key] != expected[key]]:
-            raise InputError(
-                f"The losses of {first} and {name} would not mean the same: their {other[0]} "
-                f"differs. {remedy}"
-            )
+        for aspect in expected | meaning:
+            if meaning.get(aspect) != expected.get(aspect):
+                raise InputError(
+                    f"The losses of {first} and {name} would not mean the same: their {aspect} "
+                    f"differs. {remedy}"
+                )
 
 
-def _seconds(plan: Plan, hardware: Hardware) -> float:
-    budget = plan.settings.required_budget()
-    is_wall = budget.unit == "seconds" and not plan.settings.prices
-    training = budget.size if is_wall else plan.flops / flops_per_second(plan.settings, hardware)
-    return _OVERHEAD + training * (1.75 if plan.settings.selection.policy == "rho" else 1)
+def _forecast_seconds(plan: Plan, hardware: Hardware) -> float:
+    """Estimate how long one run takes, with what it does off the clock."""
+    settings = plan.settings
+    budget = settings.required_budget()
+    if budget.unit == "seconds" and not settings.prices:
+        training = budget.size
+    else:
+        training = plan.flops / flops_per_second(settings, hardware)
+    if settings.selection.policy == "rho":
+        training *= _RHO_FACTOR
+    return _OVERHEAD + training

@@ -5,9 +5,12 @@ from typing import Any, Literal, NotRequired, TypedDict
 from shoestring.events import ScoresJSON
 from shoestring.settings.keys import Flat
 
+VERSION = 1  # of the summary, and of a model's zero-shot scores
+RECORD_VERSION = 2  # of comparison.json
+
 
 class Cell(TypedDict):
-    """One variant at one budget."""
+    """The settings of one variant at one budget."""
 
     settings: Flat
     seconds: float  # the forecast for one run
@@ -17,7 +20,7 @@ Cells = dict[str, dict[str, Cell]]  # by budget, then by variant
 
 
 class ComparisonRecord(TypedDict):
-    """comparison.json."""
+    """The content of comparison.json."""
 
     version: int
     question: Flat  # the fields of `Question`
@@ -26,7 +29,7 @@ class ComparisonRecord(TypedDict):
 
 
 class ScoresRecord(TypedDict):
-    """seed-N-scores.json: one model on a zero-shot task."""
+    """The content of seed-N-scores.json, with one model's scores on a zero-shot task."""
 
     version: int
     inputs: str  # a fingerprint of the weights and the examples
@@ -39,11 +42,15 @@ class Verdict(TypedDict):
 
 
 class CatchUp(TypedDict):
+    """How many times a variant's budget the baseline needs for the same score."""
+
     factor: float
     extrapolated: bool
 
 
 class Change(TypedDict):
+    """A setting in which a variant differs from the baseline."""
+
     setting: str
     baseline: Any
     value: Any
@@ -72,7 +79,7 @@ class BestSize(TypedDict):
 
 
 class Scaling(TypedDict, total=False):
-    """Either a `problem`, or all the rest."""
+    """A fitted scaling law. It has either a `problem` or all the other keys."""
 
     problem: str  # why the runs cannot support a fit
     best: list[BestSize]
@@ -82,7 +89,7 @@ class Scaling(TypedDict, total=False):
 
 
 class ComparisonSummary(TypedDict):
-    """summary.json. While runs are still to do, there are only the required keys."""
+    """The content of summary.json. While runs are still to do, it has only the required keys."""
 
     version: NotRequired[int]
     status: Literal["finished", "incomplete"]

@@ -8,72 +8,83 @@ from typing import Any
 from shoestring.errors import InputError
 from shoestring.settings.keys import as_flat
 from shoestring.store.run_folder import RunFolder
-from shoestring.study.compare import RECORD, Comparison, zero_shot_scores
+from shoestring.study.compare import RECORD, Comparison
 from shoestring.study.scaling import Point
+from shoestring.study.zero_shot_scores import read_zero_shot_scores
+from shoestring.utils.files import column_names
 from shoestring.utils.units import parse_budget
 
 Row = dict[str, Any]
 _FACTS = ("status", "parameters", "steps", "tokens", "epochs", "flops", "training_seconds")
-_SIZES = {f"model.{key}" for key in ("width", "layers", "heads", "feed_forward", "config")}
+_SIZES = {"model.width", "model.layers", "model.heads", "model.feed_forward", "model.config"}
+_MAY_VARY_WITH_SIZE = {"optimizer.lr", "batch.size"}
 
 
 def tidy_table(folders: Sequence[Path]) -> list[Row]:
-    """Every row has the same columns. A run that has not ended has no row."""
-    rows = [row for folder in folders for row in _rows(folder)]
-    columns = [*dict.fromkeys(name for row in rows for name in row)]
+    """Return a row for each run that has ended, all with the same columns."""
+    rows = [row for folder in folders for row in _read_rows(folder)]
+    columns = column_names(rows)
     return [{name: row.get(name) for name in columns} for row in rows]
 
 
-def _rows(folder: Path) -> Iterator[Row]:
+def _read_rows(folder: Path) -> list[Row]:
     if (folder / RECORD).exists():
-        yield from comparison_rows(Comparison(folder))
-        return
-    runs = [RunFolder(folder), *map(RunFolder, sorted(folder.glob("*/seed-*")))]
-    if not (runs := [run for run in runs if run.has_begun()]):
+        return list(_read_comparison_rows(Comparison(folder)))
+    candidates = [RunFolder(path) for path in (folder, *sorted(folder.glob("*/seed-*")))]
+    runs = [run for run in candidates if run.has_begun()]
+    if not runs:
         raise InputError(f"{folder} holds no run or comparison. Name the folder of one.")
-    yield from (_row(run, ()) for run in runs if run.summary.is_file())
+    return [_read_row(run, varied=()) for run in runs if run.summary.is_file()]
 
 
-def comparison_rows(comparison: Comparison) -> Iterator[Row]:
+def _read_comparison_rows(comparison: Comparison) -> Iterator[Row]:
     question = comparison.question
-    varied = [*dict.fromkeys(key for own in question.variants.values() for key in own)]
-    for budget, name, seed in product(question.budgets, question.variants, question.seeds):
-        run, tuned = (
-            comparison.run_folder(budget, name, f"seed-{seed}{x}") for x in ("", "-tuned")
-        )
-        if run.summary.is_file():
-            task = (
-                tuned.read_summary()["valid"] if tuned.summary.is_file() else zero_shot_scores(run)
-            )
-            yield {"variant": name} | _row(run, varied) | _figures(task, "task_")
+    varied = column_names(list(question.variants.values()))
+    for budget, name in product(question.budgets, question.variants):
+        for run in comparison.final_runs(budget, name).values():
+            if run.summary.is_file():
+                task_scores = _pick_figures(_read_task_scores(comparison, run), prefix="task_")
+                yield {"variant": name} | _read_row(run, varied) | task_scores
 
 
-def _row(run: RunFolder, keys: Sequence[str]) -> Row:
-    settings, summary = as_flat(run.read_settings()), run.read_summary()
-    return (
-        {"run": str(run.path)}
-        | {key: settings[key] for key in ("budget", "seed", *keys, "optimizer.lr")}
-        | {key: summary.get(key) for key in _FACTS}
-        | _figures(summary["valid"])
-    )
+def _read_task_scores(comparison: Comparison, run: RunFolder) -> Row | None:
+    tuned = comparison.tuned_run(run)
+    if tuned.summary.is_file():
+        return tuned.read_summary()["valid"]
+    return read_zero_shot_scores(run)
 
 
-def _figures(scores: Row | None, prefix: str = "") -> Row:
+def _read_row(run: RunFolder, varied: Sequence[str]) -> Row:
+    settings = as_flat(run.read_settings())
+    summary = run.read_summary()
+    row: Row = {"run": str(run.path)}
+    row |= {key: settings[key] for key in ("budget", "seed", *varied, "optimizer.lr")}
+    row |= {key: summary.get(key) for key in _FACTS}
+    return row | _pick_figures(summary["valid"])
+
+
+def _pick_figures(scores: Row | None, prefix: str = "") -> Row:
+    """Return the scores that are plain numbers, without counts and nested tables."""
     return {prefix + key: value for key, value in (scores or {}).items() if type(value) is float}
 
 
-def scaling_points(comparison: Comparison) -> list[Point] | None:
-    """None unless it is one over sizes and budgets, judged by a loss."""
+def scaling_points(comparison: Comparison) -> list[Point]:
+    """Return the finished runs, if the comparison is one of sizes over several budgets."""
     question = comparison.question
-    variants = [*question.variants.values()]
+    variants = list(question.variants.values())
     varied = {
-        key for own in variants for key in own if any(x.get(key) != own[key] for x in variants)
+        key
+        for own in variants
+        for key, value in own.items()
+        if any(other.get(key) != value for other in variants)
     }
-    is_over_sizes = varied & _SIZES and varied <= {*_SIZES, "optimizer.lr", "batch.size"}
-    if question.task or not (question.budgets[1:] and is_over_sizes):
-        return None
-    return [
-        Point(parse_budget(row["budget"]).size, row["parameters"], row["tokens"], loss)
-        for row in comparison_rows(comparison)
-        if row["status"] == "finished" and (loss := row.get(comparison.metric))
-    ]
+    is_over_sizes = varied & _SIZES and varied <= _SIZES | _MAY_VARY_WITH_SIZE
+    if question.task or len(question.budgets) < 2 or not is_over_sizes:
+        return []
+    points = []
+    for row in _read_comparison_rows(comparison):
+        loss = row.get(comparison.metric)
+        if row["status"] == "finished" and loss:
+            budget = parse_budget(row["budget"]).size
+            points.append(Point(budget, row["parameters"], row["tokens"], loss))
+    return points
