@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 from typing import cast
@@ -16,6 +16,7 @@ from shoestring.runs.resume import require_unchanged
 from shoestring.runs.train import Command
 from shoestring.settings.keys import Flat
 from shoestring.settings.request import Request
+from shoestring.store.migrations import restate_question, upgrade_comparison
 from shoestring.store.run_folder import RunFolder
 from shoestring.study.design import LAST_WEIGHTS, design_comparison
 from shoestring.study.jobs import SEARCH, Job, Part, carry_out, has_ended, read_score
@@ -28,27 +29,17 @@ from shoestring.utils.units import counted, format_duration
 log = logging.getLogger(__name__)
 
 RECORD = "comparison.json"
-_OLD_RULES = {"data.rules": 1}  # of a comparison that was begun before there was that setting
 _ONE_SPLIT = {"task.folds": 1}  # or the cost of each model would decide how its rows are split
 _MOST_FURTHER = 5  # rates that a search may add
 _LONGEST_SLUG = 40
-
-
-def _as_in_version_1(question: Question) -> Question:
-    """Then `task.*` settings went to pretraining, and fine-tuning took 5 epochs unless told."""
-    if not question.tuning:
-        return question
-    tuning = question.tuning
-    moved = {k: v for k, v in tuning.items() if k.startswith("task.") and k != "task.name"}
-    kept = {key: value for key, value in tuning.items() if key not in moved}
-    return replace(question, given=question.given | moved, tuning={"budget": "5epochs"} | kept)
 
 
 class Comparison:
     """A folder with a question, the settings of each variant at each budget, and their runs."""
 
     def __init__(self, folder: Path) -> None:
-        record = cast(ComparisonRecord, read_json(folder / RECORD, RECORD_VERSION))
+        stored = read_json(folder / RECORD, RECORD_VERSION)
+        record = cast(ComparisonRecord, upgrade_comparison(stored))
         self.folder = folder
         self.question = Question(**record["question"])
         self.version = record["version"]
@@ -61,7 +52,7 @@ class Comparison:
         if not (folder / RECORD).exists():
             _create(folder, question, request)
         stored = cls(folder)
-        asked = _as_in_version_1(question) if stored.version == 1 else question
+        asked = Question(**restate_question(asdict(question), stored.version))
         if what := asked.first_difference(stored.question):
             raise InputError(f"{folder} holds a comparison with other {what}. {NEW_FOLDER}")
         if asked.given != question.given:
@@ -199,7 +190,7 @@ class Comparison:
             settings["from_model"] = str(job.folder.path.absolute())
             settings["seed"] = job.settings["seed"]
             if job.settings["data.rules"] == 1:  # as the runs that have ended were tuned
-                settings |= _OLD_RULES
+                settings["data.rules"] = 1
             else:
                 settings |= LAST_WEIGHTS
             jobs.append(Job(f"{job.label}, fine-tuning", self.tuned_run(job.folder), settings, 0))
@@ -231,7 +222,7 @@ class Comparison:
 
     def _job(self, budget: str, name: str, leaf: str, rate_factor: float, changes: Flat) -> Job:
         cell = self.cells[budget][name]
-        settings = _OLD_RULES | cell["settings"] | changes
+        settings = cell["settings"] | changes
         settings["optimizer.lr"] *= rate_factor
         folder = RunFolder(self._variant_folder(budget, name) / leaf)
         return Job(f"{name} at {budget}, {leaf}", folder, settings, cell["seconds"])
