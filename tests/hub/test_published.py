@@ -114,7 +114,7 @@ def test_every_key_that_transformers_reads_is_accounted_for(name):
     keys = {*re.findall(r'config(?:\.|, ")(\w+)', code), *theirs.config.to_dict()}
     keys |= {*theirs.config.attribute_map}
     config = load_model(Path("theirs"))[0].config
-    assert FORMATS[config.design].unknown_keys(dict.fromkeys(keys), config) == []
+    assert FORMATS[config.design].list_unknown_keys(dict.fromkeys(keys), config) == []
 
 
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}

@@ -17,7 +17,7 @@ from support import at_update, python, train_tiny
 
 import shoestring
 from shoestring import InputError
-from shoestring.hub.card import model_card, training_section
+from shoestring.hub.card import make_model_card, training_section
 from shoestring.store.load_model import open_model
 
 
@@ -51,7 +51,7 @@ def test_a_label_cannot_become_markdown_in_the_card(trained):
     breaks = ["\n\n", "\r\r", "\u2028", "` ", "\x0c"]
     labels = [f"a{each}# [b](c) <img src=d>" for each in breaks] + ["", *map(str, range(50))]
     model.config = model.config.replace_head(labels=tuple(labels))
-    [line] = (line for line in model_card(model, tokenizer, "").splitlines() if "[b]" in line)
+    [line] = (line for line in make_model_card(model, tokenizer, "").splitlines() if "[b]" in line)
     outside_code = re.sub("`[^`]+`", "", line)
     assert outside_code.endswith(f"Its outputs are {', ' * 49} and 6 more.")
 

@@ -10,12 +10,11 @@ from safetensors.torch import load_file
 from shoestring.errors import InputError, is_out_of_memory
 from shoestring.hub import contents
 from shoestring.hub.card import is_our_export
-from shoestring.hub.convert import labels_in
-from shoestring.hub.copy import SENTENCE_FILES
+from shoestring.hub.convert import read_labels
 from shoestring.hub.folder import read_config
 from shoestring.hub.formats.base import Weights
-from shoestring.hub.lora import FOLDER
-from shoestring.hub.stock import describe, load_stock, write_stock
+from shoestring.hub.lora import untie_weights
+from shoestring.hub.stock import describe, load_stock, summarise_error, write_stock
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.head import read_task_card
 from shoestring.tokenizer.load import open_tokenizer
@@ -23,8 +22,10 @@ from shoestring.utils.download import at_revision
 from shoestring.utils.files import read_json, write_json
 from shoestring.utils.plugins import require
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_CLASSIFIERS = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+_CLASSIFIER_TASKS = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}  # by peft's task type
+_CLASSIFIER_WEIGHTS = ("classifier.weight", "score.weight", "out_proj.weight")
 
 
 def is_adapter(folder: Path) -> bool:
@@ -34,7 +35,7 @@ def is_adapter(folder: Path) -> bool:
 def find_merged_export(folder: Path) -> Path | None:
     """Return the export of ours that holds this adapter, and whose weights include it."""
     folder = folder.resolve()
-    if folder.name != FOLDER or not is_our_export(folder.parent):
+    if folder.name != contents.ADAPTER_FOLDER or not is_our_export(folder.parent):
         return None
     base = read_json(folder / CONFIG).get("base_model_name_or_path")
     if base and Path(base).exists():  # we never write a path, so another program trained this one
@@ -77,18 +78,18 @@ def list_files(folder: Path, name: str) -> list[Path]:
 def write_merged(out: Path, folder: Path, base: Path, name: str) -> None:
     """Write a transformers folder whose weights are those of `base` plus the adapter."""
     require(f"{name} is an adapter. Reading one", "transformers", "peft")
-    inherited = contents.matching(base, [*contents.SETTINGS, *SENTENCE_FILES, "[0-9]_*/*.json"])
+    patterns = [*contents.SETTINGS, *contents.SENTENCE_FILES, "[0-9]_*/*.json"]
+    inherited = contents.matching(base, patterns)
     sources = {file.relative_to(base): file for file in inherited}
     sources |= {file.relative_to(folder): file for file in list_files(folder, name)}
     try:
-        network = _load_merged(folder, base, name)
+        network = _load_merged(folder, base)
     except Exception as error:  # peft and safetensors fail in many ways
         if isinstance(error, InputError) or is_out_of_memory(error):
             raise
-        reason = " ".join(str(error).split())[:300].rstrip(".")
         raise InputError(
-            f"Cannot put the adapter {name} on the model in {base}: {reason}. Check that it was "
-            "trained on that model."
+            f"Cannot put the adapter {name} on the model in {base}: {summarise_error(error)}. "
+            "Check that it was trained on that model."
         ) from error
     write_stock(out, network)
     write_json(out / "config.json", contents.without_paths(read_json(out / "config.json")))
@@ -98,19 +99,23 @@ def write_merged(out: Path, folder: Path, base: Path, name: str) -> None:
             shutil.copyfile(file, out / place)
 
 
-def _load_merged(folder: Path, base: Path, name: str) -> Any:
+def _load_merged(folder: Path, base: Path) -> Any:
+    """Return the base model's network, with the adapter in `folder` added to its weights."""
     import peft
 
     options = peft.LoraConfig.from_pretrained(str(folder))
     options.megatron_config = None  # with it, peft would import a module that the file names
     options.base_model_name_or_path = None  # or peft would warn that it has another name here
     tensors = load_file(folder / WEIGHTS)
-    config = describe(base, str(base), "an adapter needs them", False, read_config(base, str(base)))
+    stored = read_config(base, str(base))
+    config = describe(base, str(base), "an adapter needs them", trust=False, stored=stored)
+    config = _add_trained_head(config, options.task_type, tensors)
     with torch.random.fork_rng(devices=[]):
-        model, _ = load_stock(base, str(base), _with_heads(config, options.task_type, tensors))
+        model, _ = load_stock(base, str(base), config)
         network = model.network
         _make_room_for_tokens(network, folder)
-        _untie_if_adapted(network, tensors)
+        if _adapts_tied_table(network, tensors):  # it then changes only one of the two layers
+            untie_weights(network)
         wrapper = peft.get_peft_model(network, options)
     report = peft.set_peft_model_state_dict(wrapper, tensors)
     lacking = [key for key in report.missing_keys if ".lora_" in key]
@@ -119,29 +124,30 @@ def _load_merged(folder: Path, base: Path, name: str) -> Any:
     return wrapper.merge_and_unload()
 
 
-def _with_heads(config: Architecture, task_type: str | None, tensors: Weights) -> Architecture:
+def _add_trained_head(
+    config: Architecture, task_type: str | None, tensors: Weights
+) -> Architecture:
     """Give the base the head that the adapter was trained with."""
     if task_type == "FEATURE_EXTRACTION":
         return config.replace_head(predicts_tokens=False, labels=(), task=None, label_kind="single")
     if task_type == "QUESTION_ANS":
         raise ValueError("its head, for question answering, is not supported")
-    if task_type not in _CLASSIFIERS:
+    if task_type not in _CLASSIFIER_TASKS:
         return config
-    outputs = ("classifier.weight", "score.weight", "out_proj.weight")
-    counts = [len(tensor) for key, tensor in tensors.items() if key.endswith(outputs)]
-    if not counts:
+    classifiers = [tensor for key, tensor in tensors.items() if key.endswith(_CLASSIFIER_WEIGHTS)]
+    if not classifiers:
         raise ValueError("it holds no classifier")
-    if len(config.head.labels) == counts[0]:
+    label_count = len(classifiers[0])
+    if len(config.head.labels) == label_count:
         return config
-
-    task, label_kind = read_task_card({"name": _CLASSIFIERS[task_type]})
+    task, label_kind = read_task_card({"name": _CLASSIFIER_TASKS[task_type]})
     return config.replace_head(
-        predicts_tokens=False, labels=labels_in({}, counts[0]), task=task, label_kind=label_kind
+        predicts_tokens=False, labels=read_labels({}, label_count), task=task, label_kind=label_kind
     )
 
 
 def _make_room_for_tokens(network: Any, folder: Path) -> None:
-    """An adapter that was trained with added tokens brings its own, larger tables."""
+    """Enlarge the tables for an adapter that was trained with added tokens, and brings its own."""
     if not (folder / "tokenizer.json").is_file():
         return
     size = open_tokenizer(str(folder)).size
@@ -149,13 +155,12 @@ def _make_room_for_tokens(network: Any, folder: Path) -> None:
         network.resize_token_embeddings(size, mean_resizing=False)
 
 
-def _untie_if_adapted(network: Any, tensors: Weights) -> None:
-    """An adapter on a table that two layers share changes it for one of them only."""
-    table, head = network.get_input_embeddings(), network.get_output_embeddings()
+def _adapts_tied_table(network: Any, tensors: Weights) -> bool:
+    """Tell whether the embedding and the head share a table, and the adapter is on either."""
+    table = network.get_input_embeddings()
+    head = network.get_output_embeddings()
     if head is None or head.weight is not table.weight:
-        return
+        return False
     names = [name for name, layer in network.named_modules() if layer in (table, head)]
     own_keys = [key for key in tensors if "trainable_tokens" not in key]  # peft shares these
-    if any(f".{name}." in key for name in names for key in own_keys):
-        head.weight = torch.nn.Parameter(table.weight.detach().clone())
-        network.config.tie_word_embeddings = False
+    return any(f".{name}." in key for name in names for key in own_keys)

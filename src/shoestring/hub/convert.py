@@ -4,17 +4,20 @@ import re
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from shoestring.hub.formats.base import Format, HFConfig, Weights, older_keys
+from shoestring.hub.formats.base import Format, HFConfig, Weights, older_rope_keys
 from shoestring.hub.formats.registry import FORMATS
 from shoestring.models.init import meta_model, model_from_weights
+from shoestring.models.layers import Projection
 from shoestring.models.transformer import Transformer
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.designs import DESIGNS
-from shoestring.settings.head import LabelKind, read_task_card, write_task_card
+from shoestring.settings.head import Head, LabelKind, read_task_card, write_task_card
 
-_TABLE, _HEAD = "embedding.tokens.weight", "head.weight"
-_TASK = "shoestring_task"
+_TABLE = "embedding.tokens.weight"
+_HEAD = "head.weight"
+_TASK_KEY = "shoestring_task"
 _MULTILABEL = "multi_label_classification"
 _ORDER_PARTS = ("pooler.", "order.")
 # Older files store these. Transformers works them out afresh, or never uses them.
@@ -26,48 +29,66 @@ _UNUSED = re.compile(
 
 @torch.no_grad()
 def to_hf(model: Transformer) -> tuple[HFConfig, Weights, Weights]:
-    """The configuration, the class's tensors, and those that it has no place for."""
+    """Return the model's config.json, its class's tensors, and any sentence-order head's."""
     format = FORMATS[model.config.design]
+    state, config = format.export_weights(_fold_tables(model), model.config)
+    names = format.weight_names(config)
+    tensors: Weights = {}
+    order_tensors: Weights = {}
+    for ours, weight in state.items():
+        theirs = format.translate_name(ours, names)
+        parts: tuple[Tensor, ...] = (weight,)
+        if len(theirs) > 1:  # a fused projection
+            layer = model.get_submodule(ours.rpartition(".")[0])
+            assert isinstance(layer, Projection) and layer.parts
+            parts = weight.split(list(layer.parts))
+        for name, part in zip(theirs, parts, strict=True):
+            stored = part.cpu().contiguous().clone()
+            if ours.startswith(_ORDER_PARTS) and not config.head.labels:
+                order_tensors[name] = stored
+            else:
+                tensors[name] = stored
+    if "head_bias" in state and not config.tied:
+        head = format.translate_name(_HEAD, names)[0]
+        if "decoder." in head:  # an untied BERT keeps its bias under a second name too
+            tensors.setdefault(head.replace(".weight", ".bias"), state["head_bias"].cpu().clone())
+    hf_config = format.to_config(config)
+    hf_config |= older_rope_keys(hf_config) | describe_head(config.head)
+    return hf_config, tensors, order_tensors
+
+
+def _fold_tables(model: Transformer) -> Weights:
+    """Return the weights, with spelling, induction and any norm folded into the table and head."""
     state = {name: w for name, w in model.state_dict().items() if "spelling." not in name}
     if _HEAD in state:
         state[_HEAD] = model.head_weight.detach()
-    state[_TABLE] = model.embedding.look_up(torch.arange(len(state[_TABLE]), device=model.device))
-    state, config = format.exported(state, model.config)
-    names, own, extra = format.names(config), Weights(), Weights()
-    for ours, tensor in state.items():
-        theirs = format.their_names(ours, names)
-        layer = model.get_submodule(ours.rpartition(".")[0]) if len(theirs) > 1 else None
-        sizes = getattr(layer, "parts", None) or len(tensor)  # a fused projection is split
-        is_extra = ours.startswith(_ORDER_PARTS) and not config.head.labels
-        for name, part in zip(theirs, tensor.split(sizes), strict=True):
-            (extra if is_extra else own)[name] = part.cpu().contiguous().clone()
-    if "head_bias" in state and not config.tied:
-        head = format.their_names(_HEAD, names)[0]
-        if "decoder." in head:
-            own.setdefault(head.replace(".weight", ".bias"), state["head_bias"].cpu().clone())
-    hf_config = format.to_config(config)
-    return hf_config | older_keys(hf_config) | task_config(config), own, extra
+    every_id = torch.arange(len(state[_TABLE]), device=model.device)
+    state[_TABLE] = model.embedding.look_up(every_id)
+    return state
 
 
-def task_config(config: Architecture) -> HFConfig:
+def describe_head(head: Head) -> HFConfig:
+    """Return the keys of config.json that hold a head's task, labels and problem type."""
     hf_config: HFConfig = {}
-    if card := write_task_card(config.head):
-        hf_config[_TASK] = card
-    if config.head.labels:
-        hf_config["id2label"] = dict(enumerate(config.head.labels))
-        hf_config["label2id"] = {label: number for number, label in enumerate(config.head.labels)}
-    if config.head.labels and not config.head.tags_tokens:
-        hf_config["problem_type"] = _problem_type(config)
+    if card := write_task_card(head):
+        hf_config[_TASK_KEY] = card
+    if head.labels:
+        hf_config["id2label"] = dict(enumerate(head.labels))
+        hf_config["label2id"] = {label: number for number, label in enumerate(head.labels)}
+    if head.labels and not head.tags_tokens:
+        hf_config["problem_type"] = _name_problem_type(head)
     return hf_config
 
 
-def _problem_type(config: Architecture) -> str:
-    if config.head.is_multilabel:
+def _name_problem_type(head: Head) -> str:
+    if head.is_multilabel:
         return _MULTILABEL
-    return "single_label_classification" if len(config.head.labels) > 1 else "regression"
+    if len(head.labels) > 1:
+        return "single_label_classification"
+    return "regression"
 
 
-def task_card(hf_config: HFConfig) -> HFConfig | None:
+def find_task_card(hf_config: HFConfig) -> HFConfig | None:
     """Return the task card of a config.json, in its stored form.
 
     The class and the problem type outrank our own note, which other trainers pass on unchanged.
@@ -81,20 +102,31 @@ def task_card(hf_config: HFConfig) -> HFConfig | None:
     elif "ForSequenceClassification" in classes and hf_config.get("problem_type") == _MULTILABEL:
         label_kind = "set"
         usual_card = {"name": "multilabel"}
-    noted_card = hf_config.get(_TASK)
+    noted_card = hf_config.get(_TASK_KEY)
     _, noted_kind = read_task_card(noted_card)
     if noted_kind == label_kind:
         return noted_card
     return usual_card
 
 
-def architecture_of(hf_config: HFConfig) -> Architecture:
-    """With the heads of its design. Raises ValueError if our layers cannot hold it."""
-    if (format := FORMATS.get(str(hf_config.get("model_type")))) is None:
+def read_labels(hf_config: HFConfig, count: int) -> tuple[str, ...]:
+    """Return the names of a classifier's outputs. One that has none is called like LABEL_0."""
+    named = hf_config.get("id2label", {})
+    return tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
+
+
+def parse_architecture(hf_config: HFConfig) -> Architecture:
+    """Return the architecture of a config.json, with the usual head of its design.
+
+    Raise ValueError if our layers cannot hold the model.
+    """
+    format = FORMATS.get(str(hf_config.get("model_type")))
+    if format is None:
         raise ValueError(f"shoestring has no layers for '{hf_config.get('model_type')}' models")
     hf_config = format.defaults | hf_config
-    dropout = next((hf_config[key] for key in format.dropouts if key in hf_config), 0.0)
-    switches = format.to_switches(hf_config) | {"dropout": dropout, "task": task_card(hf_config)}
+    switches = format.to_switches(hf_config)
+    switches["dropout"] = next((hf_config[key] for key in format.dropouts if key in hf_config), 0.0)
+    switches["task"] = find_task_card(hf_config)
     config = Architecture.from_flat(switches)
     if config.head.tags_tokens and not DESIGNS[config.design].tags_tokens:
         raise ValueError(f"token classification with {config.design} is not supported")
@@ -102,66 +134,92 @@ def architecture_of(hf_config: HFConfig) -> Architecture:
     return config
 
 
-def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[str]]:
-    """With whichever of our heads the tensors hold, and the names of those it has no place for."""
-    config, format = architecture_of(hf_config), FORMATS[hf_config["model_type"]]
-    hf_config = format.defaults | hf_config
-    tensors = {_canonical(name, format): tensor for name, tensor in tensors.items()}
-    for twin in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
-        if twin in tensors:
-            tensors.setdefault("shared.weight", tensors[twin])
-    names = format.names(config)
+class _StoredTensors:
+    """The tensors of a transformers folder, looked up by the names of our own weights."""
 
-    def find(ours: str) -> torch.Tensor | None:
+    def __init__(self, tensors: Weights, format: Format, config: Architecture) -> None:
+        self._format = format
+        self._names = format.weight_names(config)
+        self._tensors = {self._normalise(name): tensor for name, tensor in tensors.items()}
+        for twin in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
+            if twin in self._tensors:  # T5 may store its table under any of three names
+                self._tensors.setdefault("shared.weight", self._tensors[twin])
+
+    def __contains__(self, ours: str) -> bool:
         try:
-            return gather(ours)
-        except KeyError:
-            return None
+            return all(name in self._tensors for name in self._translate(ours))
+        except KeyError:  # the format has no such layer
+            return False
 
-    def gather(ours: str) -> torch.Tensor:
-        parts = [tensors[_canonical(name, format)] for name in format.their_names(ours, names)]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def __getitem__(self, ours: str) -> Tensor:
+        parts = [self._tensors[name] for name in self._translate(ours)]
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts)
 
-    head = find(_HEAD)
-    is_tied = hf_config.get("tie_word_embeddings", config.tied or not config.causal)
-    is_tied = is_tied and (head is None or torch.equal(head, gather(_TABLE)))
-    has_transform = config.head.has_transform and find("transform.dense.weight") is not None
-    is_classifier = "ForSequenceClassification" in str(hf_config.get("architectures"))
-    has_labels = is_classifier or config.head.tags_tokens
-    labels = labels_in(hf_config, len(gather("classifier.weight"))) if has_labels else ()
+    def __setitem__(self, ours: str, tensor: Tensor) -> None:
+        [name] = self._translate(ours)
+        self._tensors[name] = tensor
+
+    def list_left_out(self, state: Weights) -> list[str]:
+        """Return the names of the stored tensors that are neither in `state` nor copies of one."""
+        used = {name for ours in state for name in self._translate(ours)}
+        tied = [state[ours] for ours in (_TABLE, "head_bias") if ours in state]
+        left_out = []
+        for name, tensor in self._tensors.items():
+            if name in used or _UNUSED.fullmatch(name):
+                continue
+            if not any(torch.equal(tensor, twin) for twin in tied):
+                left_out.append(name)
+        return sorted(left_out)
+
+    def _translate(self, ours: str) -> list[str]:
+        return [self._normalise(name) for name in self._format.translate_name(ours, self._names)]
+
+    def _normalise(self, name: str) -> str:
+        """Drop the prefix, which a file without a head lacks, and rename old files' norms."""
+        name = re.sub(r"Norm\.beta$", "Norm.bias", name)
+        name = re.sub(r"Norm\.gamma$", "Norm.weight", name)
+        return name.removeprefix(self._format.prefix)
+
+
+def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[str]]:
+    """Return our model for a folder's content, and the names of the tensors that it leaves out."""
+    config = parse_architecture(hf_config)
+    format = FORMATS[hf_config["model_type"]]
+    hf_config = format.defaults | hf_config
+    stored = _StoredTensors(tensors, format, config)
+    config = _match_stored_head(config, hf_config, stored)
     if config.head.tags_tokens and hf_config.get("token_classification_bias") is False:
-        tensors[format.their_names("classifier.bias", names)[0]] = torch.zeros(len(labels))
-    has_head = (is_tied or head is not None) and has_transform == config.head.has_transform
+        stored["classifier.bias"] = torch.zeros(len(config.head.labels))
+    state = {ours: stored[ours] for ours in meta_model(config).state_dict()}
+    left_out = stored.list_left_out(state)
+    return model_from_weights(config, format.import_weights(state, config)), left_out
+
+
+def _match_stored_head(
+    config: Architecture, hf_config: HFConfig, stored: _StoredTensors
+) -> Architecture:
+    """Return the architecture with whichever layers of a head the stored tensors hold."""
+    is_tied = hf_config.get("tie_word_embeddings", config.tied or not config.causal)
+    if is_tied and _HEAD in stored:
+        is_tied = torch.equal(stored[_HEAD], stored[_TABLE])
+    has_transform = config.head.has_transform and "transform.dense.weight" in stored
+    has_token_head = (is_tied or _HEAD in stored) and has_transform == config.head.has_transform
+    has_pooler = "pooler.weight" in stored
+
+    is_classifier = "ForSequenceClassification" in str(hf_config.get("architectures"))
+    labels: tuple[str, ...] = ()
+    if is_classifier or config.head.tags_tokens:
+        labels = read_labels(hf_config, len(stored["classifier.weight"]))
     config = replace(config, tied=is_tied).replace_head(
         labels=labels,
-        predicts_tokens=has_head and not labels,
+        predicts_tokens=has_token_head and not labels,
         has_transform=has_transform,
-        pooler=find("pooler.weight") is not None and not config.head.tags_tokens,
-        predicts_order=find("order.weight") is not None and find("pooler.weight") is not None,
+        pooler=has_pooler and not config.head.tags_tokens,
+        predicts_order=has_pooler and "order.weight" in stored,
     )
-    if is_classifier and (problem := hf_config.get("problem_type")) not in (
-        None,
-        _problem_type(config),
-    ):
-        raise ValueError(f"problem_type={problem} with {len(labels)} labels is not supported")
-    state = {ours: gather(ours) for ours in meta_model(config).state_dict()}
-    used = {_canonical(name, format) for ours in state for name in format.their_names(ours, names)}
-    shared = [state[ours] for ours in (_TABLE, "head_bias") if ours in state]
-    dropped = [
-        name
-        for name, tensor in tensors.items()
-        if name not in used and not _UNUSED.fullmatch(name)
-        if not any(torch.equal(tensor, twin) for twin in shared)
-    ]
-    return model_from_weights(config, format.imported(state, config)), sorted(dropped)
-
-
-def labels_in(hf_config: HFConfig, count: int) -> tuple[str, ...]:
-    named = hf_config.get("id2label", {})
-    return tuple(str(named.get(str(number), f"LABEL_{number}")) for number in range(count))
-
-
-def _canonical(name: str, format: Format) -> str:
-    """A file saved without heads lacks the prefix, and old ones have other names for norms."""
-    name = re.sub(r"Norm\.gamma$", "Norm.weight", re.sub(r"Norm\.beta$", "Norm.bias", name))
-    return name.removeprefix(format.prefix)
+    problem_type = hf_config.get("problem_type")
+    if is_classifier and problem_type not in (None, _name_problem_type(config.head)):
+        raise ValueError(f"problem_type={problem_type} with {len(labels)} labels is not supported")
+    return config

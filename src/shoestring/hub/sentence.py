@@ -27,6 +27,7 @@ _POOLINGS = {  # by their older keys, in the order in which several are joined
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_OLDEST_POOLINGS = list(_POOLINGS)[:4]  # the keys that every release reads
 _ACTIVATIONS = {
     kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)
 }
@@ -46,13 +47,15 @@ _REQUIRED_OF_LAYER = {
 
 
 class Normalize(nn.Module):
+    """A layer that scales each vector to unit length."""
+
     def forward(self, vectors: Tensor) -> Tensor:
         return F.normalize(vectors, dim=1)
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What comes before and after the model. The defaults are those of our own."""
+    """The steps before and after a model that make a text's vector. The defaults are ours."""
 
     length: int | None = None
     framing: tuple[list[int], list[int]] | None = None  # the ids around a text, if not the usual
@@ -66,25 +69,30 @@ class Pipeline:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it does nothing that an export of ours would not."""
+        """Tell whether it does nothing that an export of ours would not."""
         extras = (self.lower_case, self.prompts, self.dimensions, self.layers)
         return self.poolings == ("mean",) and not any(extras)
 
 
 class _Module(NamedTuple):
+    """An entry of modules.json: a class's name, and the subfolder of its files."""
+
     kind: str
     path: str
 
 
 def is_sentence_encoder(config: Architecture) -> bool:
-    """Whether its export is one: a pretrained encoder, or a model fine-tuned to embed."""
+    """Tell whether a model is a pretrained encoder, or was fine-tuned to embed."""
     if config.head.task:
         return config.head.task.get("name") == "embed"
     return not config.family_spec.generates and not config.head.labels
 
 
 def usual_length(config: Architecture) -> int:
-    """A fine-tuned model reads as much as in training, and local attention a whole document."""
+    """Return how many tokens of a text the model embeds, unless the user says otherwise.
+
+    A fine-tuned model reads as much as in training, and one with local attention a whole document.
+    """
     if config.head.task and "length" in config.head.task:
         return config.head.task["length"]
     if config.window:
@@ -93,7 +101,7 @@ def usual_length(config: Architecture) -> int:
 
 
 def write_pipeline(folder: Path, config: Architecture) -> None:
-    """Mean pooling and unit length, in the spelling that old and new releases read."""
+    """Write the files for mean pooling and unit length, as old and new releases read them."""
     paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
     modules = [
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -102,28 +110,26 @@ def write_pipeline(folder: Path, config: Architecture) -> None:
     write_json(folder / MODULES, modules)
     limits = {"max_seq_length": usual_length(config), "do_lower_case": False}
     write_json(folder / "sentence_bert_config.json", limits)
-    (pooling := folder / paths["Pooling"]).mkdir()
-    modes = {key: mode == "mean" for key, mode in [*_POOLINGS.items()][:4]}
+    pooling = folder / paths["Pooling"]
+    pooling.mkdir()
+    modes = {key: _POOLINGS[key] == "mean" for key in _OLDEST_POOLINGS}
     write_json(pooling / "config.json", {"word_embedding_dimension": config.width} | modes)
 
 
 def read_pipeline(folder: Path, name: str) -> Pipeline:
-    """`name` is the user's for the model. A step that we cannot take is refused."""
+    """Read a model's sentence-transformers files, if any. Refuse a step that we cannot take."""
     if not (folder / MODULES).is_file():
         return Pipeline()
-    modules = _modules(folder, name)
-    model = _settings(folder, "config_sentence_transformers.json", _REQUIRED_OF_MODEL, name)
-    transformer = _settings(folder, "sentence_*_config.json", _REQUIRED_OF_TRANSFORMER, name)
-    pooling = read_json(folder / modules[1].path / "config.json")
-    modes = pooling.get("pooling_mode") or [_POOLINGS[key] for key in _POOLINGS if pooling.get(key)]
-    modes = (modes,) if isinstance(modes, str) else (*modes,) or ("mean",)
-    if strange := [mode for mode in modes if mode not in _POOLINGS.values()]:
-        raise _unsupported(name, f"the pooling {strange[0]}")
-    layers = [_layer(folder / module.path, module.kind, name) for module in modules[2:]]
+    _, pooling_module, *layer_modules = _read_modules(folder, name)
+    model = _read_settings(folder, "config_sentence_transformers.json", _REQUIRED_OF_MODEL, name)
+    transformer = _read_settings(folder, "sentence_*_config.json", _REQUIRED_OF_TRANSFORMER, name)
+    pooling = read_json(folder / pooling_module.path / "config.json")
+    poolings = _list_pooling_modes(pooling, name)
+    layers = [_load_layer(folder / module.path, module.kind, name) for module in layer_modules]
     if layers and isinstance(layers[-1], Normalize):  # every vector ends with that anyway
         layers.pop()
     prompts = {key: text for key, text in (model.get("prompts") or {}).items() if text}
-    tokenizer = _settings(folder, "tokenizer_config.json", {}, name)
+    tokenizer = _read_settings(folder, "tokenizer_config.json", {}, name)
     length = transformer.get("max_seq_length") or tokenizer.get("model_max_length")
     return Pipeline(
         length=int(length) if length else None,
@@ -131,14 +137,14 @@ def read_pipeline(folder: Path, name: str) -> Pipeline:
         prompt=prompts.get(model.get("default_prompt_name"), ""),
         prompts=prompts,
         pools_prompt=pooling.get("include_prompt", True),
-        poolings=modes,
-        layers=(*layers,),
+        poolings=poolings,
+        layers=tuple(layers),
         dimensions=model.get("truncate_dim"),
     )
 
 
 def framing_of(tokenizer_file: Path) -> tuple[list[int], list[int]]:
-    """The ids that it puts before and after a text. Some decoders pool at an end token."""
+    """Return the ids that a tokenizer puts before a text, and those that it puts after."""
     backend = read_backend(tokenizer_file)
     backend.no_padding()
     encoding = backend.encode("a")
@@ -147,48 +153,71 @@ def framing_of(tokenizer_file: Path) -> tuple[list[int], list[int]]:
 
 
 def has_own_pipeline(folder: Path) -> bool:
-    """One that a model trained from this one would lack."""
+    """Tell whether a model has sentence-transformers steps that our own exports would lack."""
     try:
         return not read_pipeline(folder, "").is_plain
     except InputError:
         return True
 
 
-def _modules(folder: Path, name: str) -> list[_Module]:
+def _read_modules(folder: Path, name: str) -> list[_Module]:
+    """Read modules.json, which must list a Transformer, a Pooling, and then only plain layers."""
     try:
         listed = json.loads((folder / MODULES).read_text("utf-8-sig"))
-        modules = [_Module(str(each["type"]), str(each["path"])) for each in listed]
+        entries = [(str(each["type"]), str(each["path"])) for each in listed]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"Cannot read {folder / MODULES}: {error!r}. Restore it from a copy."
         ) from error
-    if len(modules) < 2:
-        raise _unsupported(name, "no Pooling module")
-    for place, (kind, path) in enumerate(modules):
-        known = {0: ("Transformer",), 1: ("Pooling",)}.get(place, ("Dense", "Normalize"))
-        if not kind.startswith("sentence_transformers.") or kind.rpartition(".")[2] not in known:
-            raise _unsupported(name, f"{kind} as its module {place}")
-        if (path and place == 0) or Path(path).name != path or path == "..":
-            raise _unsupported(name, f"its module {place} in the folder '{path}'")
-    return [_Module(kind.rpartition(".")[2], path) for kind, path in modules]
+    if len(entries) < 2:
+        raise _unsupported_error(name, "no Pooling module")
+    modules = []
+    for place, (class_path, path) in enumerate(entries):
+        kind = class_path.rpartition(".")[2]
+        known_kinds = {0: ("Transformer",), 1: ("Pooling",)}.get(place, ("Dense", "Normalize"))
+        if not class_path.startswith("sentence_transformers.") or kind not in known_kinds:
+            raise _unsupported_error(name, f"{class_path} as its module {place}")
+        stays_inside = Path(path).name == path and path != ".."
+        if (path and place == 0) or not stays_inside:
+            raise _unsupported_error(name, f"its module {place} in the folder '{path}'")
+        modules.append(_Module(kind, path))
+    return modules
 
 
-def _settings(folder: Path, pattern: str, required: HFConfig, name: str) -> HFConfig:
-    found = next(map(read_json, matching(folder, [pattern])), {})
+def _read_settings(folder: Path, pattern: str, required: HFConfig, name: str) -> HFConfig:
+    """Read the first JSON file that matches, if any. Refuse other values than the required ones."""
+    files = matching(folder, [pattern])
+    if not files:
+        return {}
+    found = read_json(files[0])
     for key, value in required.items():
         if found.get(key) and found[key] != value:
-            raise _unsupported(name, f"{key}={found[key]}")
+            raise _unsupported_error(name, f"{key}={found[key]}")
     return found
 
 
-def _layer(folder: Path, kind: str, name: str) -> nn.Module:
-    config = _settings(folder, "config.json", _REQUIRED_OF_LAYER, name)
+def _list_pooling_modes(pooling: HFConfig, name: str) -> tuple[str, ...]:
+    """Return the poolings whose vectors are joined, from either spelling of a Pooling's config."""
+    modes = pooling.get("pooling_mode")
+    if not modes:
+        modes = [mode for key, mode in _POOLINGS.items() if pooling.get(key)]
+    if isinstance(modes, str):
+        modes = [modes]
+    for mode in modes:
+        if mode not in _POOLINGS.values():
+            raise _unsupported_error(name, f"the pooling {mode}")
+    return tuple(modes) or ("mean",)
+
+
+def _load_layer(folder: Path, kind: str, name: str) -> nn.Module:
+    """Load a Dense or a Normalize module from its subfolder."""
+    config = _read_settings(folder, "config.json", _REQUIRED_OF_LAYER, name)
     if kind == "Normalize":
         return Normalize()
     activation = str(config.get("activation_function", "torch.nn.Tanh"))
-    activate = _ACTIVATIONS.get(activation.rpartition(".")[2])
-    if activate is None or not activation.startswith("torch."):
-        raise _unsupported(name, f"the activation {activation} in {folder.name}")
+    activation_class = _ACTIVATIONS.get(activation.rpartition(".")[2])
+    if activation_class is None or not activation.startswith("torch."):
+        raise _unsupported_error(name, f"the activation {activation} in {folder.name}")
     try:
         linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
         weights = load_file(folder / WEIGHTS)
@@ -197,10 +226,10 @@ def _layer(folder: Path, kind: str, name: str) -> nn.Module:
         raise InputError(
             f"Cannot load the layer {folder.name} of {name}: {error}. Save it as {WEIGHTS}."
         ) from error
-    return nn.Sequential(linear, activate())
+    return nn.Sequential(linear, activation_class())
 
 
-def _unsupported(name: str, what: str) -> InputError:
+def _unsupported_error(name: str, what: str) -> InputError:
     return InputError(
         f"{name} has {what}, which is not supported. Run it with sentence-transformers, or choose "
         "another model."

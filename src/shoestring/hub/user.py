@@ -12,28 +12,32 @@ from shoestring.models.user import UserModel
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 
-MODEL_TYPE, _VERSION = "shoestring-module", 1
+MODEL_TYPE = "shoestring-module"
+_VERSION = 1
 
 
-def to_files(model: UserModel) -> tuple[HFConfig, Weights]:
-    """The weights go by the module's own names, for its `load_state_dict`."""
-    weights = {name: w.contiguous().clone() for name, w in model.network.state_dict().items()}
-    return {
+def to_config_and_weights(model: UserModel) -> tuple[HFConfig, Weights]:
+    """Return the content of config.json, and the weights by the module's own names."""
+    hf_config = {
         "model_type": MODEL_TYPE,
         "version": _VERSION,
         "architecture": model.config.to_flat(),
-    }, weights
+    }
+    state = model.network.state_dict()
+    return hf_config, {name: weight.contiguous().clone() for name, weight in state.items()}
 
 
 def require_trusted(config: Architecture, name: str, asked: Settings | None) -> None:
-    """Whoever wrote a folder does not get to decide which code is imported."""
-    if asked and asked.from_model:
+    """Refuse to import a model's class unless the user has named that class or trusts the model.
+
+    Whoever wrote a folder does not get to decide which code is imported.
+    """
+    asked = asked or Settings()
+    if asked.from_model:
         raise InputError(
             f"{name} is from model.module, and cannot be trained further. Use --extend."
         )
-    if not (
-        asked and (asked.model.module == config.origin.module or asked.model.trust_remote_code)
-    ):
+    if not (asked.model.module == config.origin.module or asked.model.trust_remote_code):
         raise InputError(
             f"{name} needs the class {config.origin.module}. To let it be imported, add "
             "--set model.trust_remote_code=true."
@@ -41,6 +45,7 @@ def require_trusted(config: Architecture, name: str, asked: Settings | None) -> 
 
 
 def read_user_architecture(hf_config: HFConfig, name: str) -> Architecture:
+    """Return the architecture that `to_config_and_weights` stored."""
     if hf_config.get("version") != _VERSION:
         raise InputError(
             f"{name} has format version {hf_config.get('version')}. Upgrade shoestring."
@@ -48,7 +53,8 @@ def read_user_architecture(hf_config: HFConfig, name: str) -> Architecture:
     return Architecture.from_flat(hf_config["architecture"] | {"labels": ()})
 
 
-def load_user(folder: Path, config: Architecture) -> UserModel:
+def load_user_model(folder: Path, config: Architecture) -> UserModel:
+    """Import and build the user's class, and give it the folder's weights."""
     model = UserModel(config)
     try:
         model.network.load_state_dict(load_file(folder / WEIGHTS))

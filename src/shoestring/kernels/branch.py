@@ -5,11 +5,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, float32
 
-from shoestring.kernels.build import call, per_thread, product_dtype, summed
+from shoestring.kernels.build import (
+    allocate_per_thread,
+    call,
+    make_contiguous,
+    product_dtype,
+    sum_over_threads,
+)
 from shoestring.kernels.elementwise import GATES
 
 
 class _End(NamedTuple):
+    """Which end of a branch a kernel runs, and with what norm or gate."""
+
     dtype: torch.dtype  # within the branch
     is_leaving: bool
     eps: float = 0.0
@@ -20,24 +28,26 @@ class _End(NamedTuple):
 def enter_branch(
     x: Tensor, weight: Tensor, norm: Tensor | None, eps: float, is_centred: bool
 ) -> tuple[Tensor, Tensor]:
-    """Norm(x)·weightᵀ, and `x` as the residual, so that one pass adds up both its gradients."""
-    end = _End(product_dtype(x), False, float(eps), is_centred)
+    """Return Norm(x)·weightᵀ, and `x` as the residual, so that one pass sums both gradients."""
+    end = _End(product_dtype(x), is_leaving=False, eps=float(eps), is_centred=is_centred)
     return _Enter.apply(end, x.contiguous(), weight, norm)
 
 
 def leave_branch(x: Tensor, weight: Tensor, gate: str | None, residual: Tensor | None) -> Tensor:
-    """residual + Gate(x)·weightᵀ, in float32."""
-    residual = None if residual is None else residual.contiguous()
-    return _Leave.apply(_End(x.dtype, True, gate=gate), x.contiguous(), weight, residual)
+    """Return residual + Gate(x)·weightᵀ, in float32."""
+    end = _End(x.dtype, is_leaving=True, gate=gate)
+    return _Leave.apply(end, x.contiguous(), weight, make_contiguous(residual))
 
 
 class _Enter(torch.autograd.Function):
+    """A branch's norm and its map in."""
+
     @staticmethod
     def forward(
         ctx: Any, end: _End, x: Tensor, weight: Tensor, norm: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         y = x.new_empty(*x.shape[:-1], len(weight), dtype=end.dtype)
-        _run(end, x, weight, norm, y, None)
+        _call_kernel(end, x, weight, norm, y, None)
         ctx.end = end
         ctx.save_for_backward(x, weight, norm)
         return y, x
@@ -46,29 +56,36 @@ class _Enter(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, norm = ctx.saved_tensors
         dy, dresidual = (each.contiguous() for each in outer)
-        dx, dweights, dnorms = torch.empty_like(x), per_thread(weight, False), per_thread(norm)
-        _run(ctx.end, x, weight, norm, dy, dresidual, dx, dweights, dnorms)
-        return None, dx, summed(dweights), summed(dnorms)
+        dx = torch.empty_like(x)
+        dweights = allocate_per_thread(weight, zeroed=False)
+        dnorms = allocate_per_thread(norm)
+        _call_kernel(ctx.end, x, weight, norm, dy, dresidual, dx, dweights, dnorms)
+        return None, dx, sum_over_threads(dweights), sum_over_threads(dnorms)
 
 
 class _Leave(torch.autograd.Function):
+    """A branch's gate, its map out and the sum with the residual."""
+
     @staticmethod
     def forward(ctx: Any, end: _End, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
         y = x.new_empty(*x.shape[:-1], len(weight), dtype=float32)
-        _run(end, x, weight, None, y, residual)
+        _call_kernel(end, x, weight, None, y, residual)
         ctx.end = end
         ctx.save_for_backward(x, weight)
         return y
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), dy = ctx.saved_tensors, outer[0].contiguous()
-        dx, dweights = torch.empty_like(x), per_thread(weight, False)
-        _run(ctx.end, x, weight, None, dy, None, dx, dweights)
-        return None, dx, summed(dweights), dy if ctx.needs_input_grad[3] else None
+        x, weight = ctx.saved_tensors
+        dy = outer[0].contiguous()
+        dx = torch.empty_like(x)
+        dweights = allocate_per_thread(weight, zeroed=False)
+        _call_kernel(ctx.end, x, weight, None, dy, None, dx, dweights)
+        dresidual = dy if ctx.needs_input_grad[3] else None
+        return None, dx, sum_over_threads(dweights), dresidual
 
 
-def _run(
+def _call_kernel(
     end: _End,
     x: Tensor,
     weight: Tensor,
@@ -79,19 +96,39 @@ def _run(
     dweights: Tensor | None = None,
     dnorms: Tensor | None = None,
 ) -> None:
-    rows, (outputs, inputs), threads = x.shape[:-1], weight.shape, torch.get_num_threads()
-    x_dtype, y_dtype = (end.dtype, float32) if end.is_leaving else (float32, end.dtype)
-    x_shape, y_shape = (*rows, 2 * inputs if end.gate else inputs), (*rows, outputs)
+    """Fill in the `Job` of branch.c, and run it: backward if there is a `dx` to fill."""
+    rows = x.shape[:-1]
+    outputs, inputs = weight.shape
+    threads = torch.get_num_threads()
+    x_shape = (*rows, inputs)
+    y_shape = (*rows, outputs)
+    activation = 0
+    if end.gate:
+        x_shape = (*rows, 2 * inputs)
+        activation = GATES[end.gate]
+    if end.is_leaving:
+        x_dtype = end.dtype
+        y_dtype = float32
+        residual_shape = y_shape
+    else:
+        x_dtype = float32
+        y_dtype = end.dtype
+        residual_shape = x_shape
     call(
         "branch_end" if dx is None else "branch_end_back",
         end.dtype,
-        *(rows.numel(), inputs, outputs, end.is_leaving),
-        *((norm, float32, (inputs,)), end.eps, end.is_centred),
-        GATES[end.gate] if end.gate else 0,
+        rows.numel(),
+        inputs,
+        outputs,
+        end.is_leaving,
+        (norm, float32, (inputs,)),
+        end.eps,
+        end.is_centred,
+        activation,
         (weight, float32, (outputs, inputs)),
         (x, x_dtype, x_shape),
         (y, y_dtype, y_shape),
-        (residual, float32, y_shape if end.is_leaving else x_shape),
+        (residual, float32, residual_shape),
         (dx, x_dtype, x_shape),
         (dweights, float32, (threads, outputs, inputs)),
         (dnorms, float32, (threads, inputs)),

@@ -12,7 +12,6 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import product
 from pathlib import Path
 
 import torch
@@ -41,13 +40,14 @@ Field = Array | int | float
 
 
 def serve(x: Tensor) -> bool:
-    """Are there kernels for this tensor? `torch.compile` is left to make its own."""
+    """Tell whether there are kernels for this tensor. `torch.compile` is left to make its own."""
     if torch.compiler.is_compiling() or not x.is_cpu or not x.numel():
         return False
     return available(x.dtype)
 
 
 def available(dtype: torch.dtype) -> bool:
+    """Tell whether the kernels for a type are allowed and built. The first call builds them."""
     if os.environ.get("SHOESTRING_KERNELS") == "0" or dtype not in _ELEMENTS:
         return False
     with _BUILDING[dtype]:
@@ -55,66 +55,97 @@ def available(dtype: torch.dtype) -> bool:
 
 
 def start_building(dtype: torch.dtype) -> None:
-    """In the background: those for training in `dtype`, and those for scoring."""
+    """Build in the background the kernels for training in `dtype`, and those for scoring."""
     for each in {dtype, torch.float32}:
         threading.Thread(target=available, args=[each], name="kernels").start()
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    """Return the type that a matrix product with `x` runs in, which autocast may decide."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
 
 
 def serve_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> bool:
-    """Is x·weightᵀ better done by a kernel, along with its neighbours, than by torch?"""
-    return (
-        serve(x)
-        and x.numel() >= _FEWEST_TOKENS * torch.get_num_threads() * x.shape[-1]
-        and weight.dtype == torch.float32
-        and weight.numel() <= _MOST_WEIGHTS
-        and available(dtype := dtype or product_dtype(x))
-        and not _has_matrix_unit(dtype)
-    )
+    """Tell whether a kernel does x·weightᵀ, along with its neighbours, better than torch."""
+    if not serve(x) or x.numel() < _FEWEST_TOKENS * torch.get_num_threads() * x.shape[-1]:
+        return False
+    if weight.dtype != torch.float32 or weight.numel() > _MOST_WEIGHTS:
+        return False
+    dtype = dtype or product_dtype(x)
+    return available(dtype) and not _has_matrix_unit(dtype)
 
 
 @cache
 def _has_matrix_unit(dtype: torch.dtype) -> bool:
-    """Intel's and Apple's, which torch uses and the kernels do not."""
+    """Tell whether the processor has Intel's or Apple's matrix unit, which only torch uses."""
     has_amx = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
     return bool(has_amx) or (platform.system(), platform.machine()) == ("Darwin", "arm64")
 
 
 def call(name: str, dtype: torch.dtype, *job: Field) -> None:
-    """`dtype` is that of an Element. `job` gives the fields of the kernel's structure, in order."""
-    if not available(dtype) or (library := _library(dtype)) is None:
+    """Run a kernel on all threads. `job` gives the fields of its C structure, in order.
+
+    `dtype` is the type that the C code calls Element.
+    """
+    library = _library(dtype) if available(dtype) else None
+    if library is None:
         raise TypeError(f"There are no kernels for {dtype}.")
-    values = [_address(*field) if isinstance(field, tuple) else field for field in job]
-    layout = "".join("d" if isinstance(value, float) else "q" for value in values)
-    fields = struct.pack(layout, *values)
-    if not library.run(getattr(library, name), fields, torch.get_num_threads()):
+    if not library.run(getattr(library, name), _pack_fields(job), torch.get_num_threads()):
         raise MemoryError(f"Out of memory in the kernel {name}.")
 
 
-def per_thread(like: Tensor | None, zeroed: bool = True) -> Tensor | None:
-    """Room for each thread's part of a gradient."""
+def _pack_fields(job: Sequence[Field]) -> bytes:
+    """Lay fields out as C has them: each is an 8-byte address, double or integer."""
+    packed = b""
+    for field in job:
+        if isinstance(field, tuple):
+            packed += struct.pack("q", _find_address(*field))
+        elif isinstance(field, float):
+            packed += struct.pack("d", field)
+        else:
+            packed += struct.pack("q", field)
+    return packed
+
+
+def make_contiguous(tensor: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
+    """Return an optional tensor as one block of memory, and in `dtype` if that is given."""
+    if tensor is None:
+        return None
+    if dtype is not None:
+        tensor = tensor.to(dtype)
+    return tensor.contiguous()
+
+
+def allocate_per_thread(like: Tensor | None, zeroed: bool = True) -> Tensor | None:
+    """Return room for each thread's part of the gradient of an optional tensor."""
     if like is None:
         return None
-    new = like.new_zeros if zeroed else like.new_empty
-    return new(torch.get_num_threads(), *like.shape, dtype=torch.float32)
+    shape = (torch.get_num_threads(), *like.shape)
+    if zeroed:
+        return like.new_zeros(shape, dtype=torch.float32)
+    return like.new_empty(shape, dtype=torch.float32)
 
 
-def summed(parts: Tensor | None) -> Tensor | None:
-    return None if parts is None else parts[0] if len(parts) == 1 else parts.sum(dim=0)
+def sum_over_threads(parts: Tensor | None) -> Tensor | None:
+    """Add up the threads' parts of an optional gradient."""
+    if parts is None:
+        return None
+    if len(parts) == 1:
+        return parts[0]
+    return parts.sum(dim=0)
 
 
-def require_among(ids: Tensor, rows: int) -> None:
+def require_valid_ids(ids: Tensor, rows: int) -> None:
+    """Raise IndexError unless every id names one of so many rows. The kernels do not check."""
     lowest, highest = ids.aminmax()
     if lowest < 0 or highest >= rows:
         raise IndexError(f"An id is not among the {rows} rows of its table.")
 
 
-def _address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> int:
-    """Where the tensor begins, provided that it is the array that C will take it for."""
+def _find_address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> int:
+    """Return where a tensor begins, provided that it is the array that C will take it for."""
     if tensor is None:
         return 0
     if tensor.dtype != dtype or not tensor.is_cpu:
@@ -127,7 +158,8 @@ def _address(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) ->
     return tensor.data_ptr()
 
 
-def _processor_flags(dtype: torch.dtype) -> str:
+def _choose_processor_flags(dtype: torch.dtype) -> str:
+    """Return the compiler's flags for this processor's vector instructions."""
     kind = torch.backends.cpu.get_cpu_capability()
     has_bfloat16 = kind == "AVX512" and torch.cpu.get_capabilities().get("avx512_bf16")
     native = "-DNATIVE_BFLOAT16" if has_bfloat16 and dtype == torch.bfloat16 else ""
@@ -136,34 +168,40 @@ def _processor_flags(dtype: torch.dtype) -> str:
 
 @cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    """Return the kernels for a type, from the cache folder or newly built, or else None."""
     compiler = os.environ.get("CC") or "cc"
-    command = f"{compiler} {_FLAGS} {_processor_flags(dtype)} {_ELEMENTS[dtype]}"
+    command = f"{compiler} {_FLAGS} {_choose_processor_flags(dtype)} {_ELEMENTS[dtype]}"
     sources = [path.read_text(encoding="utf-8") for path in sorted(_HERE.glob("*.[ch]"))]
     key = fingerprint(command, sources, platform.machine(), platform.libc_ver())
-    folder = cache_root() / "kernels"
+    cache_folder = cache_root() / "kernels"
     with suppress(OSError):
-        for path in folder.glob(f"{key}-*.so"):
-            if path.name == _name(key, path):  # the loader would crash on a damaged one
+        for path in cache_folder.glob(f"{key}-*.so"):
+            if path.name == _name_by_content(key, path):  # the loader would crash on a damaged one
                 return ctypes.CDLL(str(path))
             log.warning(f"{path} is damaged, so the kernels are built again.")
             path.unlink()
-    for place, threads in product((folder, None), _THREADS):  # the cache may be read-only or full
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
-            return _build([*shlex.split(command), threads], key, place)
+    for folder in (cache_folder, None):  # the cache may be read-only or full
+        for threads_flag in _THREADS:
+            with suppress(OSError, ValueError, subprocess.SubprocessError):
+                return _compile_and_load([*shlex.split(command), threads_flag], key, folder)
     _say_once("Found no C compiler, so this runs more slowly. Install gcc or clang, or set CC.")
     return None
 
 
-def _name(key: str, library: Path) -> str:
+def _name_by_content(key: str, library: Path) -> str:
+    """Return a library's name in the cache, which holds its hash so that damage shows."""
     return f"{key}-{file_sha256(library)[:24]}.so"
 
 
-def _build(command: list[str], key: str, folder: Path | None) -> ctypes.CDLL:
-    """Without a `folder` to keep it in, the library lasts as long as the process."""
+def _compile_and_load(command: list[str], key: str, folder: Path | None) -> ctypes.CDLL:
+    """Build the kernels, and keep them in `folder`. Without one they end with the process."""
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch, f"{key}.so")
-        words = [*command, *map(str, sorted(_HERE.glob("*.c"))), "-o", str(built), "-lm"]
+        sources = [str(path) for path in sorted(_HERE.glob("*.c"))]
+        words = [*command, *sources, "-o", str(built), "-lm"]
         subprocess.run(words, check=True, capture_output=True, stdin=subprocess.DEVNULL)
-        return ctypes.CDLL(str(built.replace(folder / _name(key, built)) if folder else built))
+        if folder:
+            built = built.replace(folder / _name_by_content(key, built))
+        return ctypes.CDLL(str(built))

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor, float32, int64
 
-from shoestring.kernels.build import Field, call, per_thread, require_among, summed
+from shoestring.kernels.build import (
+    Field,
+    allocate_per_thread,
+    call,
+    make_contiguous,
+    require_valid_ids,
+    sum_over_threads,
+)
 
 
 def cross_entropy(
@@ -15,39 +22,49 @@ def cross_entropy(
     dtype: torch.dtype,
     learns_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Each target's loss, and the gradients of their sum for `hidden`, `head` and `bias`."""
-    tokens, threads = len(hidden), torch.get_num_threads()
-    losses, dhidden = (hidden.new_empty(shape, dtype=float32) for shape in (tokens, hidden.shape))
-    dheads, dbiases = per_thread(head, False), per_thread(bias if learns_bias else None)
+    """Return each target's loss, and the gradients of their sum for `hidden`, `head` and `bias`."""
+    tokens = len(hidden)
+    threads = torch.get_num_threads()
+    losses = hidden.new_empty(tokens, dtype=float32)
+    dhidden = hidden.new_empty(hidden.shape, dtype=float32)
+    dheads = allocate_per_thread(head, zeroed=False)
+    dbiases = allocate_per_thread(bias) if learns_bias else None
     call(
         "cross_entropy",
         dtype,
-        *_logits(hidden, head, bias, targets),
-        (None if copied is None else copied.contiguous(), float32, (tokens,)),
+        *_describe_logits(hidden, head, bias, targets),
+        (make_contiguous(copied), float32, (tokens,)),
         (losses, float32, (tokens,)),
         (dhidden, float32, hidden.shape),
         (dheads, float32, (threads, *head.shape)),
         (dbiases, float32, (threads, len(head))),
     )
-    return losses, dhidden, summed(dheads), summed(dbiases)
+    return losses, dhidden, sum_over_threads(dheads), sum_over_threads(dbiases)
 
 
 def softmax_sums(
     hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor, dtype: torch.dtype = float32
 ) -> Tensor:
-    """[3, tokens]: the target's logit, the largest logit, and the sum of e^(logit − largest)."""
+    """Return [3, tokens]: the target's logit, the largest, and the sum of e^(logit − largest)."""
     sums = hidden.new_empty(3, len(hidden), dtype=float32)
     outputs = ((each, float32, (len(hidden),)) for each in sums)
-    call("softmax_sums", dtype, *_logits(hidden, head, bias, targets), *outputs)
+    call("softmax_sums", dtype, *_describe_logits(hidden, head, bias, targets), *outputs)
     return sums
 
 
-def _logits(hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor) -> list[Field]:
-    (tokens, width), ids = hidden.shape, len(head)
-    require_among(targets, ids)
-    bias = head.new_zeros(ids) if bias is None else bias
+def _describe_logits(
+    hidden: Tensor, head: Tensor, bias: Tensor | None, targets: Tensor
+) -> list[Field]:
+    """Return the fields that begin both kernels' jobs: what the logits are made of."""
+    tokens, width = hidden.shape
+    ids = len(head)
+    require_valid_ids(targets, ids)
+    if bias is None:
+        bias = head.new_zeros(ids)
     return [
-        *(tokens, width, ids),
+        tokens,
+        width,
+        ids,
         (hidden.float().contiguous(), float32, (tokens, width)),
         (head.float().contiguous(), float32, (ids, width)),
         (bias.float().contiguous(), float32, (ids,)),

@@ -5,19 +5,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, float32, int64
 
-from shoestring.kernels.build import call, require_among
+from shoestring.kernels.build import call, require_valid_ids
 
 
 def sparse_adam(
     weight: Tensor, square: Tensor, rows: Tensor, gradient: Tensor, *constants: float
 ) -> None:
-    """`constants` are β2, 1 − β2ᵗ, the rate and ε."""
-    count, width = len(rows), weight.shape[1]
-    require_among(rows, len(weight))
+    """Update some rows of a table in place, by Adam with one second moment to a row and no first.
+
+    `square` holds those moments. `constants` are β2, 1 − β2ᵗ, the rate and ε.
+    """
+    count = len(rows)
+    width = weight.shape[1]
+    require_valid_ids(rows, len(weight))
     call(
         "sparse_adam",
         float32,
-        *(count, width),
+        count,
+        width,
         (rows, int64, (count,)),
         (gradient.contiguous(), float32, (count, width)),
         (weight, float32, weight.shape),
@@ -29,12 +34,15 @@ def sparse_adam(
 def orthogonalised(
     matrices: Tensor, rounds: Sequence[Sequence[float]], dtype: torch.dtype
 ) -> Tensor:
+    """Return a stack of matrices after Newton-Schulz rounds, each of three coefficients."""
     results = torch.empty_like(matrices)
     call(
         "orthogonalise",
         dtype,
-        *(*matrices.shape, len(rounds)),
+        *matrices.shape,
+        len(rounds),
         (torch.tensor(rounds, dtype=float32), float32, (len(rounds), 3)),
-        *((each, float32, matrices.shape) for each in (matrices, results)),
+        (matrices, float32, matrices.shape),
+        (results, float32, matrices.shape),
     )
     return results

@@ -7,33 +7,57 @@ from torch import Tensor, float32, int64
 
 from shoestring.kernels.build import call, product_dtype
 
-OFFSET, LIMIT = 6.0, 30.0  # of scores: where they start, and how far they can go
+OFFSET = 6.0  # taken off each score, so that a new pointer copies little
+LIMIT = 30.0  # of a score, on either side of 0
 
 
 class PointerSums(torch.autograd.Function):
-    """Of the weights on each position's target, and of all its weights."""
+    """For each position, the sum of its weights on its target's id, and the sum of them all."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, length, channels] queries and keys, then [rows, length] ids and targets."""
-        inputs, ctx.dtype = (*map(Tensor.contiguous, inputs),), product_dtype(inputs[0])
-        copied, totals = (torch.empty_like(inputs[2], dtype=float32) for _ in range(2))
-        _run(ctx.dtype, *inputs, copied, totals, None, None)
-        ctx.save_for_backward(*inputs)
+        """Take [rows, length, channels] queries and keys, then [rows, length] ids and targets."""
+        queries, keys, ids, targets = (each.contiguous() for each in inputs)
+        copied = torch.empty_like(ids, dtype=float32)
+        totals = torch.empty_like(ids, dtype=float32)
+        ctx.dtype = product_dtype(queries)
+        _call_kernel(ctx.dtype, (queries, keys, ids, targets), copied, totals)
+        ctx.save_for_backward(queries, keys, ids, targets)
         return copied, totals
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [torch.empty_like(each) for each in ctx.saved_tensors[:2]]
-        _run(ctx.dtype, *ctx.saved_tensors, *map(Tensor.contiguous, outer), *gradients)
-        return *gradients, None, None
+        queries, keys, _, _ = ctx.saved_tensors
+        dcopied, dtotals = (each.contiguous() for each in outer)
+        dqueries = torch.empty_like(queries)
+        dkeys = torch.empty_like(keys)
+        _call_kernel(ctx.dtype, ctx.saved_tensors, dcopied, dtotals, dqueries, dkeys)
+        return dqueries, dkeys, None, None
 
 
-def _run(dtype: torch.dtype, queries: Tensor, *others: Tensor | None) -> None:
-    vectors, ids, sums = (
-        (float32, queries.shape),
-        *((t, queries.shape[:2]) for t in (int64, float32)),
+def _call_kernel(
+    dtype: torch.dtype,
+    inputs: tuple[Tensor, ...],
+    copied: Tensor,
+    totals: Tensor,
+    dqueries: Tensor | None = None,
+    dkeys: Tensor | None = None,
+) -> None:
+    """Fill in the job of pointer.c, and run it: backward if there are gradients to fill."""
+    queries, keys, ids, targets = inputs
+    positions = queries.shape[:2]
+    call(
+        "point",
+        dtype,
+        *queries.shape,
+        OFFSET,
+        LIMIT,
+        (queries, float32, queries.shape),
+        (keys, float32, queries.shape),
+        (ids, int64, positions),
+        (targets, int64, positions),
+        (copied, float32, positions),
+        (totals, float32, positions),
+        (dqueries, float32, queries.shape),
+        (dkeys, float32, queries.shape),
     )
-    kinds = vectors, vectors, ids, ids, sums, sums, vectors, vectors
-    arrays = ((each, *kind) for each, kind in zip((queries, *others), kinds, strict=True))
-    call("point", dtype, *queries.shape, OFFSET, LIMIT, *arrays)

@@ -26,7 +26,7 @@ TokenScorer = Callable[[TokenStates, Tensor], tuple[Tensor, Tensor]]
 
 
 class Model(nn.Module):
-    """`Transformer` is ours, and `StockModel` stands for any class of transformers.
+    """Any model: our own `Transformer`, a `StockModel` from transformers, or a `UserModel`.
 
     Ids are [rows, length]. An `attention_mask` is false at padding, which ends a row.
     """
@@ -35,11 +35,12 @@ class Model(nn.Module):
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
-        self.config, self.depth = config, Depth()
+        self.config = config
+        self.depth = Depth()
 
     @property
     def table(self) -> Tensor:
-        """The input embedding of each id."""
+        """Return the input embedding of each id."""
         raise NotImplementedError
 
     @property
@@ -48,32 +49,33 @@ class Model(nn.Module):
 
     @property
     def active_config(self) -> Architecture:
-        """With only the blocks that a pass would run now."""
+        """Return the architecture with only the blocks that a pass would run now."""
         return self.config
 
     @property
     def classifier_bias(self) -> Tensor | None:
-        """For a task to start from its labels' statistics. None if there is no new one."""
+        """Return a new classifier's bias, which a task may set from its labels, or None."""
         raise NotImplementedError
 
     def blocks(self) -> list[nn.Module]:
+        """Return the repeated layers, which are sharded, compiled and checkpointed one by one."""
         raise NotImplementedError
 
     def regions(self) -> list[Region]:
-        """What is worth compiling outside the blocks."""
+        """Return what is worth compiling outside the blocks."""
         return []
 
     def use_sparse_gradients(self) -> None:
-        """Where the model can."""
+        """Make the large tables give sparse gradients, if the model can."""
 
     def unchanging(self) -> AbstractContextManager[None]:
-        """Inside, no weight changes, so what follows from the weights alone may be kept."""
+        """Return a context in which no weight changes, so that sums of weights may be cached."""
         return nullcontext()
 
     def hidden(
         self, ids: Tensor, attention_mask: Tensor | None = None, segments: Tensor | None = None
     ) -> Tensor:
-        """The [rows, length, width] states of the first or only stack."""
+        """Return the [rows, length, width] states of the first or only stack."""
         raise NotImplementedError
 
     def token_states(
@@ -84,15 +86,18 @@ class Model(nn.Module):
         decoder_ids: Tensor | None = None,
         places: Tensor | None = None,
     ) -> TokenStates:
-        """`places` index the last stack's rows, laid end to end. None stands for all."""
+        """Run the model, and return what its token head reads at some places.
+
+        `places` index the last stack's rows, laid end to end. None stands for all.
+        """
         raise NotImplementedError
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
-        """From such states to logits. Making it can cost more than using it, so keep it."""
+        """Return a function from token states to logits. It is costly to make, so keep it."""
         raise NotImplementedError
 
     def token_scorer(self) -> TokenScorer:
-        """Likewise, to each target's loss and whether it was the likeliest."""
+        """Return a function from token states and targets to each loss, and whether it is a hit."""
         raise NotImplementedError
 
     def classify(
@@ -102,16 +107,16 @@ class Model(nn.Module):
         segments: Tensor | None,
         decoder_ids: Tensor | None,
     ) -> Tensor:
-        """[rows, labels] logits, as ForSequenceClassification computes them."""
+        """Return [rows, labels] logits, as ForSequenceClassification computes them."""
         raise NotImplementedError
 
     def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor) -> Tensor:
-        """[places, labels] logits, as ForTokenClassification computes them."""
+        """Return [places, labels] logits, as ForTokenClassification computes them."""
         raise NotImplementedError
 
 
 class LogitsModel(Model):
-    """One whose head is not ours to run, so that its logits stand for its token states."""
+    """A model whose head is not ours to run, so that its logits stand for its token states."""
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         return lambda logits: logits
@@ -130,17 +135,26 @@ class LogitsModel(Model):
         steps: int,
         choose: Callable[[Tensor], Tensor],
     ) -> list[list[int]]:
-        """As `generation.answers`, but with the end id, and never past the context."""
+        """Return up to `steps` tokens after each prompt, with the end id if one is drawn.
+
+        `bounds` are the id that an encoder-decoder's output starts from, and then the end ids.
+        `choose` picks each row's next token from the logits. The context must have room.
+        """
         raise NotImplementedError
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of its outermost lists."""
+    """Yield the members of a module's outermost `ModuleList`s, which are taken for its blocks."""
     for child in module.children():
-        yield from child if isinstance(child, nn.ModuleList) else blocks_of(child)
+        if isinstance(child, nn.ModuleList):
+            yield from child
+        else:
+            yield from blocks_of(child)
 
 
 def at_places(rows: Tensor, places: Tensor | None) -> Tensor:
-    """Of [rows, length, channels]."""
+    """Lay [rows, length, channels] states end to end, and return those at `places`, or all."""
     flat = rows.flatten(0, 1)
-    return flat if places is None else flat.index_select(0, places)
+    if places is None:
+        return flat
+    return flat.index_select(0, places)

@@ -21,7 +21,8 @@ _STRENGTH = 2.0  # of the weights that are set, against about 1 for a random row
 _SHARPNESS = 1.5  # of the query and key norms
 _CONSTANT = 4.0  # in one channel of every embedding, since the class has no biases
 _NEAR_WEIGHTS = (0.65, 0.5, 0.4, 0.3)  # of the fastest rotary pairs, which tell neighbours apart
-_TIE, _TIE_WIDTH = 0.125, 128  # the embedding's share in the head, which falls from that width
+_TIE = 0.125  # the embedding's share in the head
+_TIE_WIDTH = 128  # from which that share falls
 
 
 def tied_rows(embedded: Tensor) -> Tensor:
@@ -60,7 +61,8 @@ def build_induction(table: Tensor, layers: list[SelfAttention], config: Architec
 
 def _attend_to_previous(attention: SelfAttention, constant: int, config: Architecture) -> None:
     """Make the first head's query its key, turned back by one position."""
-    code, pairs = config.head_width // 2, len(_NEAR_WEIGHTS)
+    code = config.head_width // 2
+    pairs = len(_NEAR_WEIGHTS)
     queries, keys, values = _clear_head(attention, 0, config)
     angles = config.rope_base ** (-torch.arange(pairs) / code)
     weights = _STRENGTH * torch.tensor(_NEAR_WEIGHTS)
@@ -73,7 +75,8 @@ def _attend_to_previous(attention: SelfAttention, constant: int, config: Archite
 
 def _attend_after_match(attention: SelfAttention, head: int, config: Architecture) -> None:
     """Make a head match codes in its slowest rotary pairs, and copy its share of the channels."""
-    size, code = config.head_width, config.head_width // 2
+    size = config.head_width
+    code = size // 2
     queries, keys, values = _clear_head(attention, head, config)
     slow = torch.cat([torch.arange(code // 2, code), torch.arange(code + code // 2, size)])
     queries[slow, :code] = _STRENGTH * torch.eye(code)

@@ -14,17 +14,21 @@ from shoestring.models.positions import BUCKETS, FARTHEST, RelativeBias, bucket_
 from shoestring.models.transformer import Transformer
 from shoestring.settings.architecture import Architecture, Init
 
+_NORMAL_STD = 0.02  # as in GPT-2 and BERT
+_MINIGPT_SHRINK = 10  # of its tables and output maps
+
 
 @torch.no_grad()
 def init_model(config: Architecture, init: Init = "normal") -> Transformer:
+    """Build a model with random starting weights, by the scheme that `init` names."""
     model = Transformer(config)
     for name, layer in model.named_modules():
         if isinstance(layer, RelativeBias) and init == "speedrun":
-            layer.weight.copy_(_distance_prior(layer))
+            layer.weight.copy_(_make_distance_prior(layer))
         elif isinstance(layer, SubwordEmbedding | BigramEmbedding):
             layer.weight.zero_()
         elif isinstance(layer, Projection | nn.Embedding):
-            std = _init_std(name, layer, config, init)
+            std = _choose_std(name, layer, config, init)
             layer.weight.normal_(std=std)
             if init == "minigpt":
                 nn.init.trunc_normal_(layer.weight, 0, std, -2 * std, 2 * std)
@@ -37,51 +41,65 @@ def init_model(config: Architecture, init: Init = "normal") -> Transformer:
 
 
 def meta_model(config: Architecture) -> Transformer:
-    """Without any memory for its weights."""
+    """Build a model whose weights have shapes, but no memory."""
     with torch.device("meta"):
         return Transformer(config)
 
 
 def model_from_weights(config: Architecture, weights: Mapping[str, Tensor]) -> Transformer:
+    """Build a model in evaluation mode around these weights, widened to float32."""
+    state = {}
+    for name, weight in weights.items():
+        if weight.is_floating_point():
+            weight = weight.float()
+        state[name] = weight.contiguous()
     model = meta_model(config)
-    wide = {name: w.float() if w.is_floating_point() else w for name, w in weights.items()}
-    model.load_state_dict({name: w.contiguous() for name, w in wide.items()}, assign=True)
+    model.load_state_dict(state, assign=True)
     return model.eval()
 
 
 def inherited(config: Architecture, source: Model) -> dict[str, Tensor]:
-    """Its weights, less a classifier for other labels."""
-    is_same_task, weights = (
-        source.config.head.labels == config.head.labels,
-        source.state_dict().items(),
-    )
-    return {name: w for name, w in weights if is_same_task or not name.startswith("classifier.")}
+    """Return the weights of `source`, less a classifier for other labels than `config` has."""
+    weights = dict(source.state_dict())
+    if source.config.head.labels == config.head.labels:
+        return weights
+    return {name: w for name, w in weights.items() if not name.startswith("classifier.")}
 
 
-def _init_std(
+def _choose_std(
     name: str, layer: Projection | nn.Embedding, config: Architecture, init: Init
 ) -> float:
+    """Return the standard deviation of a layer's starting weights."""
     fan_out, fan_in = layer.weight.shape
-    is_table, is_output = isinstance(layer, nn.Embedding), getattr(layer, "is_output", False)
+    is_table = isinstance(layer, nn.Embedding)
+    is_output = getattr(layer, "is_output", False)
+    if init == "gpt2" and is_output:
+        return _NORMAL_STD / (2 * config.layers) ** 0.5
     if init in ("normal", "gpt2"):
-        return 0.02 / (2 * config.layers) ** 0.5 if init == "gpt2" and is_output else 0.02
+        return _NORMAL_STD
     if init == "minigpt":
-        return fan_in**-0.5 / (10 if is_table or is_output or name == "transform.dense" else 1)
+        if is_table or is_output or name == "transform.dense":
+            return fan_in**-0.5 / _MINIGPT_SHRINK
+        return fan_in**-0.5
     if isinstance(layer, RelativeBias):
         return config.width**-0.5
     if is_table or (name == "head" and init == "t5"):
         return fan_in**-0.5 if config.tied else 1.0
     if init != "speedrun":
         return fan_in**-0.5
-    fan_out = (getattr(layer, "parts", None) or [fan_out])[0]
-    return 0.0 if is_output else min(1, fan_out / fan_in) ** 0.5 / fan_in**0.5
+    if is_output:
+        return 0.0
+    if parts := getattr(layer, "parts", None):
+        fan_out = parts[0]
+    return min(1, fan_out / fan_in) ** 0.5 / fan_in**0.5
 
 
-def _distance_prior(table: RelativeBias) -> Tensor:
-    """Scores that fall with distance, more steeply in some heads, as training would make them."""
-    distances = torch.arange(-FARTHEST, 1 if table.causal else FARTHEST + 1)
-    far = torch.zeros(BUCKETS).scatter_reduce(
+def _make_distance_prior(table: RelativeBias) -> Tensor:
+    """Return relative biases that fall with distance, more steeply in some heads, as if trained."""
+    farthest_ahead = 0 if table.causal else FARTHEST
+    distances = torch.arange(-FARTHEST, farthest_ahead + 1)
+    mean_distances = torch.zeros(BUCKETS).scatter_reduce(
         0, bucket_of(distances, table.causal), distances.abs().float(), "mean", include_self=False
     )
     slopes = torch.linspace(2.0, 1.0, table.embedding_dim)
-    return -far.log1p()[:, None] * slopes
+    return -mean_distances.log1p()[:, None] * slopes

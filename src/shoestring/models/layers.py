@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Projection(nn.Linear):
-    """Maps that share an input, run as one product. An `is_output` one ends a branch."""
+    """Linear maps that share an input, run as one product. An `is_output` one ends a branch."""
 
     def __init__(self, inputs: int, *outputs: int, bias: bool = False, is_output: bool = False):
         super().__init__(inputs, sum(outputs), bias)
@@ -31,32 +31,43 @@ class Projection(nn.Linear):
         self.is_output = is_output
 
     def reset_parameters(self) -> None:
-        """Left to `init_model`."""
+        """Do nothing, since `init_model` sets the weights."""
 
 
-class Head(Projection):
-    """One row for each id, like an embedding, and like it able to give a sparse gradient."""
+class TokenHead(Projection):
+    """The map to logits. Like an embedding it has a row for each id, and may be `sparse`."""
 
     sparse = False
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
-    x, weight = x.float(), weight.float()  # FSDP may have gathered it in bf16
-    return Norm.apply(x, weight, eps) if serve(x) else F.rms_norm(x, weight.shape, weight, eps)
+    """Return weight·x/RMS(x), in float32."""
+    x = x.float()
+    weight = weight.float()  # FSDP may have gathered it in bf16
+    if serve(x):
+        return Norm.apply(x, weight, eps)
+    return F.rms_norm(x, weight.shape, weight, eps)
 
 
 class RMSNorm(nn.RMSNorm):
+    """Torch's layer, but always in float32, and by a kernel where there is one."""
+
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
 
 
 class LayerNorm(nn.LayerNorm):
+    """Torch's layer, but always in float32."""
+
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.float()
         return F.layer_norm(x.float(), self.normalized_shape, self.weight.float(), bias, self.eps)
 
 
-def make_norm(config: Architecture, width: int | None = None) -> nn.Module:
+def make_norm(config: Architecture, width: int | None = None, is_present: bool = True) -> nn.Module:
+    """Return the design's kind of norm, or an identity for a place where it has none."""
+    if not is_present:
+        return nn.Identity()
     if config.norm == "rms":
         return RMSNorm(width or config.width, config.norm_eps)
     return LayerNorm(width or config.width, config.norm_eps, bias=config.norm_bias)
@@ -73,7 +84,9 @@ class Dropout(nn.Dropout):
         if self._is_hashed and self.training and x.is_cpu and not torch.compiler.is_compiling():
             return hashed_dropout(x, self.p, residual)
         dropped = super().forward(x)
-        return dropped if residual is None else residual + dropped
+        if residual is None:
+            return dropped
+        return residual + dropped
 
 
 class Branch(nn.Module):
@@ -85,39 +98,48 @@ class Branch(nn.Module):
 
     @property
     def entry(self) -> Projection:
+        """Return the map in."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, *context: object) -> Tensor:
         return self.out(self.mix(self.entry(x), *context))
 
-    def fuses(self, x: Tensor, norm: nn.Module) -> bool:
-        """Are there kernels for its maps, with the norm before them and the sum after?"""
+    def can_fuse(self, x: Tensor, norm: nn.Module) -> bool:
+        """Tell whether kernels can run its maps, with the norm before them and the sum after."""
         has_bias = any(
             getattr(each, "bias", None) is not None for each in (norm, self.entry, self.out)
         )
         return not has_bias and x.dtype == torch.float32 and serve_product(x, self.entry.weight)
 
-    def fused(self, x: Tensor, norm: nn.Module, dropout: Dropout, *context: object) -> Tensor:
-        """x + dropout(self(norm(x)))"""
-        weight, eps = getattr(norm, "weight", None), getattr(norm, "eps", 0.0)
-        inner, x = enter_branch(x, self.entry.weight, weight, eps, isinstance(norm, LayerNorm))
-        inner = inner if self.gate else self.mix(inner, *context)
+    def run_fused(self, x: Tensor, norm: nn.Module, dropout: Dropout, *context: object) -> Tensor:
+        """Return x + dropout(self(norm(x))), by kernels."""
+        norm_weight = getattr(norm, "weight", None)
+        eps = getattr(norm, "eps", 0.0)
+        is_centred = isinstance(norm, LayerNorm)
+        inner, x = enter_branch(x, self.entry.weight, norm_weight, eps, is_centred)
+        if not self.gate:  # a gate is part of the next kernel
+            inner = self.mix(inner, *context)
         if dropout.training and dropout.p:
             return dropout(leave_branch(inner, self.out.weight, self.gate, None), residual=x)
         return leave_branch(inner, self.out.weight, self.gate, x)
 
 
 class FeedForward(Branch):
-    """W_out·act(W_up x) or, gated, W_out(act(W_gate x) ⊙ W_up x)"""
+    """The branch W_out·act(W_up x) or, if it is gated, W_out(act(W_gate x) ⊙ W_up x)."""
 
     def __init__(self, config: Architecture) -> None:
         super().__init__()
-        hidden, bias = config.feed_forward, config.feed_forward_bias
-        outputs = (hidden, hidden) if config.gated else (hidden,)
-        self.up = Projection(config.width, *outputs, bias=bias)
+        hidden = config.feed_forward
+        bias = config.feed_forward_bias
+        if config.gated:
+            self.up = Projection(config.width, hidden, hidden, bias=bias)
+        else:
+            self.up = Projection(config.width, hidden, bias=bias)
         self.out = Projection(hidden, config.width, bias=bias, is_output=True)
-        self._activation, self._gated = config.activation, config.gated
-        self.gate = config.activation if config.gated and config.activation in GATES else None
+        self._activation = config.activation
+        self._gated = config.gated
+        if config.gated and config.activation in GATES:
+            self.gate = config.activation
         self._outgrows_fp16 = config.design == "t5"  # flan-T5's output reaches 200,000
 
     @property
@@ -132,6 +154,7 @@ class FeedForward(Branch):
         return self.out(self.mix(x))
 
     def mix(self, x: Tensor) -> Tensor:
+        """Apply the activation, or gate the second half of the channels by the first."""
         activation = ACTIVATIONS[self._activation]
         if not self._gated:
             return activation(x)
@@ -147,9 +170,13 @@ class HeadTransform(nn.Module):
     def __init__(self, config: Architecture) -> None:
         super().__init__()
         self.dense = Projection(config.width, config.table_width, bias=config.head.transform_bias)
-        self.norm = make_norm(config, config.table_width) if config.head.has_transform else None
+        self.norm = None
+        if config.head.has_transform:
+            self.norm = make_norm(config, config.table_width)
         self._activation = ACTIVATIONS[config.activation]
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.dense(x)
-        return x if self.norm is None else self.norm(self._activation(x))
+        if self.norm is None:
+            return x
+        return self.norm(self._activation(x))

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from shoestring.settings.architecture import Architecture
 
-BUCKETS, FARTHEST = 32, 128
+BUCKETS = 32  # of distances, in T5
+FARTHEST = 128  # the distance from which all share the last bucket
+_SINUSOID_BASE = 10_000.0
 
 
 class RotaryAngles(nn.Module):
-    """At position s, pair i of r channels has the angle s·base^(−2i/r)."""
+    """Rotary positions. At position s, pair i of r channels has the angle s·base^(−2i/r)."""
 
     frequencies: Tensor
 
@@ -21,25 +23,30 @@ class RotaryAngles(nn.Module):
         frequencies = 1 / base**exponents
         if stretch:  # slow down the pairs that turned only a few times in the first context
             turns = frequencies * stretch["original_max_position_embeddings"] / (2 * math.pi)
-            low, high = stretch["low_freq_factor"], stretch["high_freq_factor"]
+            low = stretch["low_freq_factor"]
+            high = stretch["high_freq_factor"]
             kept = ((turns - low) / (high - low)).clamp(0, 1)
             frequencies = frequencies * (kept + (1 - kept) / stretch["factor"])
         self.register_buffer("frequencies", frequencies, persistent=False)
 
     def forward(self, start: int, length: int) -> tuple[Tensor, Tensor]:
-        return self.at(torch.arange(start, start + length, device=self.frequencies.device))
+        """Return the cosines and sines for `length` positions, from `start` on."""
+        positions = torch.arange(start, start + length, device=self.frequencies.device)
+        return self.at_positions(positions)
 
-    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def at_positions(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cosines and sines of the angles at these positions."""
         angles = positions[..., None] * self.frequencies  # [..., length, r/2]
         return angles.cos(), angles.sin()
 
 
 def rotary_channels(config: Architecture) -> int:
+    """Return how many of a head's channels turn with the position: an even number."""
     return max(2, int(config.head_width * config.rope_share) // 2 * 2)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn channels i and i + r/2. Those after the first r stay as they are."""
+    """Rotate each pair of channels i and i + r/2. Those after the first r stay as they are."""
     half = cos.shape[-1]
     if 2 * half < x.shape[-1]:
         return torch.cat([rotate(x[..., : 2 * half], cos, sin), x[..., 2 * half :]], dim=-1)
@@ -48,11 +55,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Sinusoid(nn.Module):
-    """Channels 2i and 2i+1 hold the sine and the cosine, times one learned scalar."""
+    """Fixed positions: channels 2i and 2i+1 hold a sine and a cosine, times a learned scalar."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.angles = RotaryAngles(width, 10_000.0)
+        self.angles = RotaryAngles(width, _SINUSOID_BASE)
         self.scale = nn.Parameter(torch.full([1], width**-0.5))
 
     def forward(self, positions: Tensor) -> Tensor:
@@ -61,14 +68,14 @@ class Sinusoid(nn.Module):
 
 
 class RelativeBias(nn.Embedding):
-    """T5's: for each head, a score for each bucket of distances."""
+    """T5's relative positions: for each head, a learned score for each bucket of distances."""
 
     def __init__(self, heads: int, causal: bool) -> None:
         super().__init__(BUCKETS, heads)
         self.causal = causal
 
-    def between(self, start: int, length: int) -> Tensor:
-        """[1, heads, queries, keys], for the last `length` positions as queries."""
+    def score_distances(self, start: int, length: int) -> Tensor:
+        """Return the [1, heads, queries, keys] bias, for `length` queries after `start` tokens."""
         # Look up each distance once, since the gradient of a look-up is slow.
         distances = torch.arange(1 - start - length, length, device=self.weight.device)
         scores = self(bucket_of(distances, self.causal)).T
@@ -77,9 +84,18 @@ class RelativeBias(nn.Embedding):
 
 
 def bucket_of(distances: Tensor, causal: bool) -> Tensor:
-    """For key − query: exact when near, then on a log scale. Half are for keys ahead, if any."""
-    count = BUCKETS if causal else BUCKETS // 2
-    far, exact = (-distances).clamp(min=0) if causal else distances.abs(), count // 2
-    steps = (far.clamp(min=1) / exact).log() / math.log(FARTHEST / exact) * (count - exact)
-    bucket = torch.where(far < exact, far, (exact + steps.long()).clamp(max=count - 1))
-    return bucket if causal else torch.where(distances > 0, bucket + count, bucket)
+    """Return the bucket of each distance key − query: exact when near, then on a log scale.
+
+    Unless attention is causal, the second half of the buckets is for keys that lie ahead.
+    """
+    if causal:
+        return _bucket_on_one_side((-distances).clamp(min=0), BUCKETS)
+    buckets = _bucket_on_one_side(distances.abs(), BUCKETS // 2)
+    return torch.where(distances > 0, buckets + BUCKETS // 2, buckets)
+
+
+def _bucket_on_one_side(distances: Tensor, count: int) -> Tensor:
+    """Sort distances of 0 or more into `count` buckets, of which half hold one distance each."""
+    exact = count // 2
+    steps = (distances.clamp(min=1) / exact).log() / math.log(FARTHEST / exact) * (count - exact)
+    return torch.where(distances < exact, distances, (exact + steps.long()).clamp(max=count - 1))

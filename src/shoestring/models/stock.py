@@ -14,7 +14,10 @@ from shoestring.settings.architecture import Architecture
 
 
 class StockModel(LogitsModel):
-    """A head may scale or cap its logits in any way, so it is never fused with the loss."""
+    """A transformers network as a `Model`.
+
+    Its head may scale or cap the logits in any way, so it is never fused with the loss.
+    """
 
     implementation = "transformers"
 
@@ -23,18 +26,20 @@ class StockModel(LogitsModel):
     ) -> None:
         """`fresh` names the weights that a pretrained `network` did not come with."""
         super().__init__(config)
-        self.network, self.fresh = network, fresh
-        self._arguments = {*inspect.signature(network.forward).parameters}
-        head = classifier_of(network) if config.head.labels else network.get_output_embeddings()
+        self.network = network
+        self.fresh = fresh
+        self._arguments = set(inspect.signature(network.forward).parameters)
+        head = find_classifier(network) if config.head.labels else network.get_output_embeddings()
         if head is not None:
             head.role = "head"  # for the optimizer, which cannot know every class's names
         self._leave_out_of_checkpoints()
 
     def _leave_out_of_checkpoints(self) -> None:
-        """The second names of tied weights and, under LoRA, the frozen base."""
-        weights = self.named_parameters()
+        """Keep the second names of tied weights, and LoRA's frozen base, out of `state_dict`."""
         kept = {
-            name for name, weight in weights if weight.requires_grad or not self.config.origin.lora
+            name
+            for name, weight in self.named_parameters()
+            if weight.requires_grad or not self.config.origin.lora
         }
         self._unsaved = {name for name, _ in self.named_parameters(remove_duplicate=False)} - kept
         self.register_state_dict_post_hook(_drop_unsaved)
@@ -50,20 +55,21 @@ class StockModel(LogitsModel):
 
     @property
     def classifier_bias(self) -> Tensor | None:
-        return classifier_of(self.network).bias if self.fresh else None
+        if not self.fresh:
+            return None
+        return find_classifier(self.network).bias
 
     def blocks(self) -> list[nn.Module]:
-        return [*blocks_of(self.network)]
+        return list(blocks_of(self.network))
 
     def hidden(
         self, ids: Tensor, attention_mask: Tensor | None = None, segments: Tensor | None = None
     ) -> Tensor:
-        network = self.network
-        stack = network.get_encoder() if self.config.decoder_layers else network.base_model
         inputs = self._inputs(ids, attention_mask, segments)
-        if self.config.decoder_layers:
-            inputs.pop("use_cache", None)
-        return stack(**inputs)[0]
+        if not self.config.decoder_layers:
+            return self.network.base_model(**inputs)[0]
+        inputs.pop("use_cache", None)
+        return self.network.get_encoder()(**inputs)[0]
 
     def token_states(
         self,
@@ -73,27 +79,34 @@ class StockModel(LogitsModel):
         decoder_ids: Tensor | None = None,
         places: Tensor | None = None,
     ) -> TokenStates:
-        with self._head_only_at(places) as chosen:
-            output = self.network(**self._inputs(ids, attention_mask, segments, decoder_ids))
-        logits = at_places(output.logits, None if chosen else places)
+        output, is_selected = self._run_with_head_at(
+            places, self._inputs(ids, attention_mask, segments, decoder_ids)
+        )
+        logits = at_places(output.logits, None if is_selected else places)
         balance = output.get("aux_loss")  # of a mixture of experts that is configured to have one
+        if balance is None:
+            return TokenStates(logits)
         weight = getattr(self.network.config, "router_aux_loss_coef", 0.0)
-        return TokenStates(logits, penalty=None if balance is None else weight * balance)
+        return TokenStates(logits, penalty=weight * balance)
 
-    @contextmanager
-    def _head_only_at(self, places: Tensor | None) -> Iterator[list[bool]]:
-        """The list stays empty for a class that multiplies by its head without calling it."""
-        chosen, head = list[bool](), self.network.get_output_embeddings()
+    def _run_with_head_at(self, places: Tensor | None, inputs: dict[str, Any]) -> tuple[Any, bool]:
+        """Run the network, with its head on only these places if it can.
 
-        def choose(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            chosen.append(True)
-            return at_places(inputs[0], places)[None]
-
+        Return its output, and whether it could. Some classes use their head's weight directly.
+        """
+        head = self.network.get_output_embeddings()
         if places is None or head is None:
-            yield chosen
-        else:
-            with head.register_forward_pre_hook(choose):
-                yield chosen
+            return self.network(**inputs), False
+        is_selected = False
+
+        def select(_: nn.Module, head_inputs: tuple[Tensor]) -> Tensor:
+            nonlocal is_selected
+            is_selected = True
+            return at_places(head_inputs[0], places)[None]
+
+        with head.register_forward_pre_hook(select):
+            output = self.network(**inputs)
+        return output, is_selected
 
     def classify(
         self,
@@ -102,14 +115,14 @@ class StockModel(LogitsModel):
         segments: Tensor | None,
         decoder_ids: Tensor | None,
     ) -> Tensor:
-        """An encoder-decoder's class makes its own `decoder_ids`."""
+        """Return [rows, labels] logits. An encoder-decoder's class makes its own `decoder_ids`."""
         return self.network(**self._inputs(ids, attention_mask, segments)).logits.float()
 
     def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor) -> Tensor:
         return at_places(self.network(**self._inputs(ids, attention_mask)).logits, places).float()
 
     def forward(self, *inputs: Tensor | None) -> Tensor:
-        """Logits at every position, for the arguments of `Transformer.forward`."""
+        """Return the logits at every position, for the arguments of `Transformer.forward`."""
         return self.network(**self._inputs(*inputs)).logits
 
     def generate(
@@ -119,29 +132,37 @@ class StockModel(LogitsModel):
         steps: int,
         choose: Callable[[Tensor], Tensor],
     ) -> list[list[int]]:
-        """The class knows its own cache and settings."""
-        (start, *ends), side = bounds, "left" if self.config.causal else "right"
-        rows = [*map(torch.tensor, prompts)]
-        ids = pad_sequence(rows, True, padding_value=-1, padding_side=side).to(self.device)
+        """Continue the prompts by the class's own `generate`, with its cache and settings."""
+        start, *ends = bounds
+        rows = [torch.tensor(prompt) for prompt in prompts]
+        if self.config.causal:
+            ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+            first_new = ids.shape[1]
+            options = {}
+        else:
+            ids = pad_sequence(rows, batch_first=True, padding_value=-1)
+            first_new = 1
+            options = {"decoder_start_token_id": start}
+        ids = ids.to(self.device)
 
-        def forced(_: Tensor, logits: Tensor) -> Tensor:
+        def force_choice(_: Tensor, logits: Tensor) -> Tensor:
+            """Return logits that leave a greedy search only the token that `choose` picks."""
             return torch.full_like(logits, -torch.inf).scatter(1, choose(logits)[:, None], 0.0)
 
-        with quietly():
-            written = self.network.generate(
+        with silence_transformers():
+            output = self.network.generate(
                 input_ids=ids.where(ids >= 0, ends[0]),
                 attention_mask=(ids >= 0).long(),
-                logits_processor=[forced],
+                logits_processor=[force_choice],
                 max_new_tokens=steps,
                 do_sample=False,
                 num_beams=1,
                 num_return_sequences=1,
                 eos_token_id=ends,
                 pad_token_id=ends[0],
-                **({} if self.config.causal else {"decoder_start_token_id": start}),
-            )[:, ids.shape[1] if self.config.causal else 1 :].tolist()
-        sizes = (next((n for n, t in enumerate(row, 1) if t in ends), steps) for row in written)
-        return [row[:size] for row, size in zip(written, sizes, strict=True)]
+                **options,
+            )
+        return [_cut_after_end(row, ends) for row in output[:, first_new:].tolist()]
 
     def _inputs(
         self,
@@ -150,27 +171,40 @@ class StockModel(LogitsModel):
         segments: Tensor | None = None,
         decoder_ids: Tensor | None = None,
     ) -> dict[str, Any]:
+        """Return the arguments for the network's `forward`: those that are given and it takes."""
+        if attention_mask is not None:
+            attention_mask = attention_mask.long()
         inputs = {
             "input_ids": ids,
-            "attention_mask": None if attention_mask is None else attention_mask.long(),
+            "attention_mask": attention_mask,
             "token_type_ids": segments,
             "decoder_input_ids": decoder_ids,
             "use_cache": False,
         }
-        return {k: v for k, v in inputs.items() if v is not None and k in self._arguments}
+        given = {name: value for name, value in inputs.items() if value is not None}
+        return {name: value for name, value in given.items() if name in self._arguments}
 
 
-def classifier_of(network: nn.Module) -> Any:
-    """The last map of a class with labels."""
+def _cut_after_end(row: list[int], ends: Collection[int]) -> list[int]:
+    """Return a row up to and including its first end id, after which there is only padding."""
+    for place, token in enumerate(row):
+        if token in ends:
+            return row[: place + 1]
+    return row
+
+
+def find_classifier(network: nn.Module) -> Any:
+    """Return the layer that gives a classifier's logits, which is its last linear one."""
     return [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Without the advice and progress bars of transformers. We say what matters ourselves."""
+def silence_transformers() -> Iterator[None]:
+    """Turn off the advice and progress bars of transformers. We say what matters ourselves."""
     from transformers.utils import logging
 
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    has_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -182,11 +216,13 @@ def quietly() -> Iterator[None]:
 
 
 def _drop_unsaved(model: StockModel, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    """Remove from a new `state_dict` the weights that checkpoints leave out."""
     for name in model._unsaved:
         state.pop(prefix + name, None)
 
 
 def _forgive_unsaved(model: StockModel, keys: Any) -> None:
+    """Keep `load_state_dict` from missing the weights that checkpoints leave out."""
     keys.missing_keys[:] = (
         key for key in keys.missing_keys if key.removeprefix("model.") not in model._unsaved
     )

@@ -14,7 +14,7 @@ _LOSS_NOISE = 0.01  # as a share of the loss
 
 
 class TrainModule(nn.Module):
-    """The loss is inside `forward`, so that DDP, FSDP and loss scaling see all of it."""
+    """A model with its loss, which is inside `forward` so that DDP, FSDP and scaling see it."""
 
     needs_every_example = False  # in `summarise`
     shapes_repeat = False  # from one training batch to the next
@@ -25,18 +25,18 @@ class TrainModule(nn.Module):
         self.sample_labels = False
 
     def collate(self, examples: Any, plan: UpdatePlan) -> MicroBatches:
-        """The examples of one update, as the batches that `forward` takes."""
+        """Turn the examples of one update into the batches that `forward` takes."""
         raise NotImplementedError
 
     def collates_by_row(self, plan: UpdatePlan) -> bool:
-        """Does each batch follow from its own rows alone, whatever the update's number?
+        """Tell whether each batch follows from its own rows alone, whatever the update's number.
 
         Then a process can collate just its share, and ahead of time.
         """
         return False
 
     def forward(self, batch: Any) -> dict[str, Term]:
-        """The `loss`, and any metrics."""
+        """Return the batch's `loss` and any metrics, by name."""
         raise NotImplementedError
 
     def summarise(self, scores: Scores) -> Scores:
@@ -44,11 +44,11 @@ class TrainModule(nn.Module):
         return scores
 
     def finish(self, scores: Scores) -> Scores:
-        """From an evaluation's means to all that it reports."""
+        """Turn an evaluation's means into all the scores that it reports."""
         return self.summarise(scores)
 
     def badness(self, scores: Scores) -> float:
-        """What the best checkpoint has least of."""
+        """Return the number by which checkpoints are ranked. The best has the lowest."""
         return scores.metrics["loss"]
 
     def noise(self, scores: Scores) -> float:
@@ -56,18 +56,20 @@ class TrainModule(nn.Module):
         return _LOSS_NOISE * abs(self.badness(scores))
 
     def blocks(self) -> Sequence[nn.Module]:
-        """The units of sharding, compiling and activation checkpointing."""
+        """Return the units of sharding, compiling and activation checkpointing."""
         return self.model.blocks()
 
     def active_layers(self) -> int | None:
+        """Return how many blocks a pass would run now."""
         return self.model.active_config.layers
 
     def use_sparse_gradients(self) -> None:
+        """Make the model's large tables give sparse gradients, if it can."""
         self.model.use_sparse_gradients()
 
     @contextmanager
     def sampling_labels(self) -> Iterator[None]:
-        """Inside, a module that can do so draws its targets from its own predictions."""
+        """Within this context, draw targets from the model's own predictions, if the loss can."""
         self.sample_labels = True
         try:
             yield
@@ -77,13 +79,17 @@ class TrainModule(nn.Module):
 
 @contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Inside, no weight may change. Afterwards each submodule is in the mode that it had."""
+    """Put a model in evaluation mode for a while, during which no weight may change.
+
+    Afterwards each submodule is in the mode that it had.
+    """
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with ExitStack() as stack:
-            for each in (each for each in modes if isinstance(each, Model)):
-                stack.enter_context(each.unchanging())
+            for module in modes:
+                if isinstance(module, Model):
+                    stack.enter_context(module.unchanging())
             yield
     finally:
         for module, training in modes.items():

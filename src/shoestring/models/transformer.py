@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from shoestring.models.attention import KeyValueCache
 from shoestring.models.base import Model, TokenScorer, TokenStates, at_places
-from shoestring.models.blocks import Stack
-from shoestring.models.embedding import Embedding, SubwordEmbedding, Table, token_rows
+from shoestring.models.blocks import Stack, count_cached
+from shoestring.models.embedding import Embedding, SubwordEmbedding, Table, look_up_rows
 from shoestring.models.induction import tied_rows
-from shoestring.models.layers import Head, HeadTransform, Projection
+from shoestring.models.layers import HeadTransform, Projection, TokenHead
 from shoestring.models.loss import losses_and_errors, token_scores
 from shoestring.models.pointer import Pointer, PointerWeights
 from shoestring.protocols import Region
@@ -23,51 +23,67 @@ _SPARSE_FROM = 256  # rows
 
 
 class Transformer(Model):
-    """Its matrices are not set yet: see `init_model`."""
+    """Our own layers, as an `Architecture` switches them. `init_model` sets their weights."""
 
     implementation = "shoestring"
 
     def __init__(self, config: Architecture) -> None:
         super().__init__(config)
         width = config.width
+        head = config.head
+        # Starting weights are drawn in the order in which the layers are made.
         self.embedding = Embedding(config)
         self.stack = Stack(config, config.layers, config.causal, self.depth)
-        self.decoder = (
-            Stack(config, config.decoder_layers, True, self.depth)
-            if config.decoder_layers
-            else None
-        )
-        has_transform = config.head.has_transform or (
-            config.embedding_width and config.head.predicts_tokens
-        )
-        self.transform = HeadTransform(config) if has_transform else nn.Identity()
-        self.head = self.head_bias = self.head_spelling = self.pointer = None
-        if config.head.predicts_tokens and not config.tied:
-            self.head = Head(config.table_width, config.vocab_size, is_output=True)
-            self.head_spelling = (
-                SubwordEmbedding(config.vocab_size, width) if config.spelling else None
-            )
-        if config.head.predicts_tokens and config.pointer_width:
-            self.pointer = Pointer(width, config.pointer_width)
-        if config.head.predicts_tokens and config.head_bias:
-            self.head_bias = nn.Parameter(torch.zeros(config.vocab_size))
-        self.pooler = Projection(width, width, bias=True) if config.head.pooler else None
-        self.order = Projection(width, 2, bias=True) if config.head.predicts_order else None
-        self.losses_and_errors = losses_and_errors  # here, so that it can be compiled
-        self._kept: dict[str, Tensor] | None = None
+        self.decoder = None
+        if config.decoder_layers:
+            self.decoder = Stack(config, config.decoder_layers, causal=True, depth=self.depth)
+        self.transform: nn.Module = nn.Identity()
+        if head.has_transform or (config.embedding_width and head.predicts_tokens):
+            self.transform = HeadTransform(config)
+
+        self.head: TokenHead | None = None
+        self.head_spelling: SubwordEmbedding | None = None
+        self.pointer: Pointer | None = None
+        self.head_bias: nn.Parameter | None = None
+        if head.predicts_tokens:
+            self._add_token_head()
+
+        self.pooler = None
+        if head.pooler:
+            self.pooler = Projection(width, width, bias=True)
+        self.order = None
+        if head.predicts_order:
+            self.order = Projection(width, 2, bias=True)
         self.classifier = None
-        if config.head.labels:
-            has_bias = config.head.tags_tokens or not config.causal
-            self.classifier = Projection(width, len(config.head.labels), bias=has_bias)
+        if head.labels:
+            has_bias = head.tags_tokens or not config.causal
+            self.classifier = Projection(width, len(head.labels), bias=has_bias)
+        self.losses_and_errors = losses_and_errors  # here, so that it can be compiled
+        self._cache: dict[str, Tensor] | None = None  # while the weights are unchanging
+
+    def _add_token_head(self) -> None:
+        """Make the layers that predict tokens. A tied model uses the embedding's table for that."""
+        config = self.config
+        if not config.tied:
+            self.head = TokenHead(config.table_width, config.vocab_size, is_output=True)
+            if config.spelling:
+                self.head_spelling = SubwordEmbedding(config.vocab_size, config.width)
+        if config.pointer_width:
+            self.pointer = Pointer(config.width, config.pointer_width)
+        if config.head_bias:
+            self.head_bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     @property
     def head_weight(self) -> Tensor:
-        kept = {} if self._kept is None or torch.is_grad_enabled() else self._kept
-        if "head" not in kept:
-            kept["head"] = self._sum_head()
-        return kept["head"]
+        """Return the [vocabulary, width] matrix that makes logits, as an export holds it."""
+        if self._cache is None or torch.is_grad_enabled():
+            return self._sum_head()
+        if "head" not in self._cache:
+            self._cache["head"] = self._sum_head()
+        return self._cache["head"]
 
     def _sum_head(self) -> Tensor:
+        """Add up the head's own table, its spelling and its share of the embedding."""
         head = self._head_table.weight
         if self.head_spelling is not None:
             head = head + self.head_spelling.of_every_token()
@@ -78,21 +94,25 @@ class Transformer(Model):
 
     @contextmanager
     def unchanging(self) -> Iterator[None]:
-        outer, self._kept = self._kept, {}
+        outer = self._cache
+        self._cache = {}
         try:
             yield
         finally:
-            self._kept = outer
+            self._cache = outer
 
     def head_rows(self, ids: Tensor) -> Tensor:
-        rows = token_rows(self._head_table, self.head_spelling, ids)
+        """Return `head_weight[ids]`, without working out the other rows."""
+        rows = look_up_rows(self._head_table, self.head_spelling, ids)
         if self.config.induction:
             return rows + tied_rows(self.embedding.look_up(ids))
         return rows
 
     @property
     def _head_table(self) -> Table:
-        return self.embedding.tokens if self.head is None else self.head
+        if self.head is None:
+            return self.embedding.tokens
+        return self.head
 
     def use_sparse_gradients(self) -> None:
         for table in self.modules():
@@ -109,20 +129,25 @@ class Transformer(Model):
 
     @property
     def active_config(self) -> Architecture:
-        depths = (self.config.layers, self.config.decoder_layers)
-        first, second = (len(self.depth.active(layers, self.training)) for layers in depths)
-        is_whole = (first, second) == depths
-        return (
-            self.config if is_whole else replace(self.config, layers=first, decoder_layers=second)
-        )
+        config = self.config
+        layers = len(self.depth.active(config.layers, self.training))
+        decoder_layers = len(self.depth.active(config.decoder_layers, self.training))
+        if layers == config.layers and decoder_layers == config.decoder_layers:
+            return config
+        return replace(config, layers=layers, decoder_layers=decoder_layers)
 
     def blocks(self) -> list[nn.Module]:
-        return [*self.stack.blocks, *(self.decoder.blocks if self.decoder else ())]
+        return [block for stack in self._list_stacks() for block in stack.blocks]
 
     def regions(self) -> list[Region]:
-        norms = [stack.final_norm for stack in (self.stack, self.decoder) if stack is not None]
-        layers = (each for each in (self.embedding, *norms) if not isinstance(each, nn.Identity))
-        return [*((layer, "forward") for layer in layers), (self, "losses_and_errors")]
+        layers = [self.embedding, *(stack.final_norm for stack in self._list_stacks())]
+        regions: list[Region] = [
+            (layer, "forward") for layer in layers if not isinstance(layer, nn.Identity)
+        ]
+        return [*regions, (self, "losses_and_errors")]
+
+    def _list_stacks(self) -> list[Stack]:
+        return [stack for stack in (self.stack, self.decoder) if stack is not None]
 
     def hidden(
         self,
@@ -131,8 +156,9 @@ class Transformer(Model):
         segments: Tensor | None = None,
         caches: Sequence[KeyValueCache] = (),
     ) -> Tensor:
-        start = caches[0].length if caches else 0
-        return self.stack(self.embedding(ids, start, segments), attention_mask, caches)
+        """Return the first stack's states for `ids`, which follow any tokens in `caches`."""
+        x = self.embedding(ids, count_cached(caches), segments)
+        return self.stack(x, attention_mask, caches)
 
     def decoded(
         self,
@@ -141,7 +167,7 @@ class Transformer(Model):
         source_mask: Tensor | None = None,
         caches: Sequence[KeyValueCache] = (),
     ) -> Tensor:
-        """The states of an encoder-decoder's second stack, given those of its first."""
+        """Return the states of an encoder-decoder's second stack, given those of its first."""
         assert self.decoder is not None
         return self.decoder(self.embedding(ids), None, caches, source, source_mask)
 
@@ -155,7 +181,8 @@ class Transformer(Model):
     ) -> TokenStates:
         hidden = self._last_states(ids, attention_mask, segments, decoder_ids)
         copies = self.pointer_weights(hidden, ids)
-        copies = copies.at(places) if copies and places is not None else copies
+        if copies and places is not None:
+            copies = copies.at(places)
         return TokenStates(at_places(hidden, places), copies)
 
     def _last_states(
@@ -165,33 +192,43 @@ class Transformer(Model):
         segments: Tensor | None,
         decoder_ids: Tensor | None,
     ) -> Tensor:
+        """Return the decoder's states if there are `decoder_ids`, or else the first stack's."""
         hidden = self.hidden(ids, attention_mask, segments)
-        return hidden if decoder_ids is None else self.decoded(decoder_ids, hidden, attention_mask)
+        if decoder_ids is None:
+            return hidden
+        return self.decoded(decoder_ids, hidden, attention_mask)
 
     def head_input(self, hidden: Tensor) -> Tensor:
+        """Turn the last stack's states into the vectors that `head_weight` multiplies."""
         hidden = self.transform(hidden)
-        return hidden * self.config.width**-0.5 if self.config.scaled_head else hidden
+        if self.config.scaled_head:
+            return hidden * self.config.width**-0.5
+        return hidden
 
     def scorer(self) -> Callable[[Tensor], Tensor]:
         head = self.head_weight
         return lambda hidden: F.linear(self.head_input(hidden), head, self.head_bias)
 
     def token_scorer(self) -> TokenScorer:
-        head, bias = self.head_weight, self.head_bias
-        return lambda outputs, targets: token_scores(
-            self.head_input(outputs.states),
-            head,
-            targets,
-            bias,
-            outputs.copies,
-            self.config.spelling,
-        )
+        head = self.head_weight
+
+        def score(outputs: TokenStates, targets: Tensor) -> tuple[Tensor, Tensor]:
+            hidden = self.head_input(outputs.states)
+            rare_come_last = self.config.spelling
+            return token_scores(
+                hidden, head, targets, self.head_bias, outputs.copies, rare_come_last
+            )
+
+        return score
 
     def pointer_weights(self, hidden: Tensor, ids: Tensor) -> PointerWeights | None:
-        """What each position of these whole rows would copy, if the model can."""
-        return None if self.pointer is None else self.pointer(hidden, ids)
+        """Return what each position of these whole rows would copy, or None without a pointer."""
+        if self.pointer is None:
+            return None
+        return self.pointer(hidden, ids)
 
     def pooled(self, hidden: Tensor) -> Tensor:
+        """Return BERT's summary of each row: the pooler's output for its first token."""
         assert self.pooler is not None
         return self.pooler(hidden[:, 0]).tanh()
 
@@ -202,15 +239,18 @@ class Transformer(Model):
         segments: Tensor | None,
         decoder_ids: Tensor | None,
     ) -> Tensor:
-        """[rows, width]: the states of whole rows, pooled."""
+        """Run the model, and pool each row's states into one vector: [rows, width]."""
         hidden = self._last_states(ids, attention_mask, segments, decoder_ids)
         return pool(hidden, attention_mask, self.config.head.pooling)
 
     def summarise(self, features: Tensor) -> Tensor:
-        """What the classifier reads of them."""
-        return self.transform(features) if self.pooler is None else self.pooler(features).tanh()
+        """Turn pooled vectors into the classifier's input, by the pooler or else the transform."""
+        if self.pooler is None:
+            return self.transform(features)
+        return self.pooler(features).tanh()
 
     def logits(self, features: Tensor) -> Tensor:
+        """Return the classifier's logits for its input, after dropout and in float32."""
         assert self.classifier is not None
         return self.classifier(F.dropout(features, self.config.dropout, self.training)).float()
 
@@ -225,7 +265,8 @@ class Transformer(Model):
         return self.logits(self.summarise(features))
 
     def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor) -> Tensor:
-        return self.logits(self.transform(at_places(self.hidden(ids, attention_mask), places)))
+        states = at_places(self.hidden(ids, attention_mask), places)
+        return self.logits(self.transform(states))
 
     def forward(
         self,
@@ -234,16 +275,20 @@ class Transformer(Model):
         segments: Tensor | None = None,
         decoder_ids: Tensor | None = None,
     ) -> Tensor:
-        """Logits at every position."""
+        """Return the [rows, length, vocabulary] logits at every position."""
         states, copies, _ = self.token_states(ids, attention_mask, segments, decoder_ids)
         logits = self.scorer()(states)
-        return (copies.mixed_into(logits) if copies else logits).unflatten(0, (len(ids), -1))
+        if copies:
+            logits = copies.mixed_into(logits)
+        return logits.unflatten(0, (len(ids), -1))
 
 
 def pool(hidden: Tensor, attention_mask: Tensor, pooling: str = "mean") -> Tensor:
-    """One vector for each row: the `mean` of its tokens', the `first` or the `last`."""
+    """Return one vector for each row: the `mean` of its tokens', the `first` or the `last`."""
     sizes = attention_mask.sum(dim=1)
     if pooling == "mean":
         return (hidden * attention_mask[..., None]).sum(dim=1) / sizes[:, None]
+    if pooling == "first":
+        return hidden[:, 0]
     rows = torch.arange(len(hidden), device=hidden.device)
-    return hidden[:, 0] if pooling == "first" else hidden[rows, sizes - 1]
+    return hidden[rows, sizes - 1]

@@ -15,7 +15,7 @@ _SIZES = ("vocab_size", "length", "width", "layers", "heads", "feed_forward", "d
 
 
 class UserModel(LogitsModel):
-    """The module is made with whichever of the sizes its constructor names."""
+    """A user's module as a `Model`. It is made with whichever sizes its constructor names."""
 
     implementation = "module"
 
@@ -23,13 +23,13 @@ class UserModel(LogitsModel):
         super().__init__(config)
         make = load(str(config.origin.module), "model.module")
         wanted = inspect.signature(make).parameters.keys() - make.keywords.keys()
+        sizes = {key: getattr(config, key) for key in _SIZES if key in wanted}
         try:
-            self.network = make(**{key: getattr(config, key) for key in _SIZES if key in wanted})
+            self.network = make(**sizes)
         except Exception as error:  # it is the user's code
-            raise fault(
-                config, f"cannot be made: {error!r}. It may take {', '.join(_SIZES)}"
-            ) from error
-        if not isinstance(self.network, nn.Module) or not [*self.network.parameters()]:
+            problem = f"cannot be made: {error!r}. It may take {', '.join(_SIZES)}"
+            raise fault(config, problem) from error
+        if not isinstance(self.network, nn.Module) or not list(self.network.parameters()):
             raise fault(config, "must give an nn.Module with parameters")
         for layer in self.network.modules():
             if isinstance(layer, nn.Linear) and layer.out_features == config.vocab_size:
@@ -40,7 +40,7 @@ class UserModel(LogitsModel):
         return next(self.network.parameters())
 
     def blocks(self) -> list[nn.Module]:
-        return [*blocks_of(self.network)]
+        return list(blocks_of(self.network))
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.network(ids)
@@ -65,17 +65,20 @@ class UserModel(LogitsModel):
         steps: int,
         choose: Callable[[Tensor], Tensor],
     ) -> list[list[int]]:
-        """It has no cache, so each token takes a whole pass."""
-
-        def write(prompt: Sequence[int]) -> list[int]:
+        """Continue the prompts one by one. There is no cache, so each token takes a whole pass."""
+        _, *ends = bounds
+        written = []
+        for prompt in prompts:
             row: list[int] = []
-            while len(row) < steps and not (row and row[-1] in bounds[1:]):
+            for _ in range(steps):
                 ids = torch.tensor([[*prompt, *row]], device=self.device)
                 row.append(int(choose(self.network(ids)[:, -1])))
-            return row
-
-        return [*map(write, prompts)]
+                if row[-1] in ends:
+                    break
+            written.append(row)
+        return written
 
 
 def fault(config: Architecture, problem: str) -> InputError:
+    """Return the error for a problem with the user's module."""
     return InputError(f"Setting model.module: {config.origin.module} {problem}.")

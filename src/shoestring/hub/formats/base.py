@@ -1,4 +1,4 @@
-"""What all formats share."""
+"""How transformers stores a design: what the formats of all designs share."""
 
 import re
 from collections.abc import Mapping
@@ -28,15 +28,31 @@ _HARMLESS = re.compile(
     r"|is_encoder_decoder|add_cross_attention"  # layers that are never called, and said if dropped
 )
 _READ_FOR_ALL = (
-    *("architectures", "model_type", "tie_word_embeddings", "transformers_weights"),
-    *("id2label", "label2id", "num_labels", "problem_type", "shoestring_task"),
+    "architectures",
+    "model_type",
+    "tie_word_embeddings",
+    "transformers_weights",
+    "id2label",
+    "label2id",
+    "num_labels",
+    "problem_type",
+    "shoestring_task",
     "token_classification_bias",
 )
-_HEADS = {"decoder": "ForCausalLM", "encoder": "ForMaskedLM", "seq2seq": "ForConditionalGeneration"}
+_LANGUAGE_HEADS = {
+    "decoder": "ForCausalLM",
+    "encoder": "ForMaskedLM",
+    "seq2seq": "ForConditionalGeneration",
+}
+_TASK_HEAD_DROPOUT = re.compile("classif|summary|^(cls|qa|pooler)_")
+_USUAL_ROPE_BASE = 10_000.0
 
 
 class Format:
-    """Reading raises KeyError or ValueError for a variant that our layers cannot hold."""
+    """The translation between one of our designs and its transformers class.
+
+    Reading raises KeyError or ValueError for a variant that our layers cannot hold.
+    """
 
     prefix: str  # of the weights below the heads
     keys: ClassVar[dict[str, str]]  # our switches, and their keys for the same values
@@ -48,134 +64,165 @@ class Format:
     modelling_file: str | None = None  # in standalone/, if no class of transformers fits
 
     def __init__(self, design: str, stem: str) -> None:
-        self.design, self.stem = design, stem
+        """`stem` is how the names of the design's classes begin, such as "Qwen3"."""
+        self.design = design
+        self.stem = stem
 
-    def names(self, config: Architecture) -> dict[str, str]:
-        """Our modules and theirs. # is a layer's number, ~ the prefix, {a,b} a fused weight."""
+    def weight_names(self, config: Architecture) -> dict[str, str]:
+        """Map the names of our layers to theirs.
+
+        In a name, # is a block's number, ~ is the prefix, and {a,b} lists a fused weight's parts.
+        """
         raise NotImplementedError
 
     def class_name(self, config: Architecture) -> str:
+        """Return the name of the transformers class that has this model's head."""
         if config.head.tags_tokens:
             return f"{self.stem}ForTokenClassification"
-        if not (config.head.labels or config.head.predicts_tokens):
-            return f"{self.stem}Model"
-        return self.stem + (
-            "ForSequenceClassification" if config.head.labels else _HEADS[config.family]
-        )
+        if config.head.labels:
+            return f"{self.stem}ForSequenceClassification"
+        if config.head.predicts_tokens:
+            return self.stem + _LANGUAGE_HEADS[config.family]
+        return f"{self.stem}Model"
 
     def to_config(self, config: Architecture) -> HFConfig:
-        flat = config.to_flat()
-        return {
+        """Return the keys of config.json that describe the network."""
+        switches = config.to_flat()
+        hf_config = {
             "architectures": [self.class_name(config)],
             "model_type": self.design,
-            **{theirs: flat[ours] for ours, theirs in self.keys.items()},
+            **{theirs: switches[ours] for ours, theirs in self.keys.items()},
             **dict.fromkeys(self.dropouts, config.dropout),
             **self.required,
             "tie_word_embeddings": config.tied,
             "dtype": "float32",
             "torch_dtype": "float32",  # where readers before transformers 5 look
-            **({"auto_map": self._own_classes(config)} if self.modelling_file else {}),
         }
+        if self.modelling_file:
+            hf_config["auto_map"] = self._make_auto_map(config)
+        return hf_config
 
-    def _own_classes(self, config: Architecture) -> dict[str, str]:
-        heads = (_HEADS[config.family], "ForSequenceClassification")
-        classes = {"Config": "Config", "Model": "Model"} | {f"Model{head}": head for head in heads}
-        return {
-            f"Auto{auto}": f"{self.modelling_file}.{self.stem}{c}" for auto, c in classes.items()
-        }
+    def _make_auto_map(self, config: Architecture) -> dict[str, str]:
+        """Map each Auto class of transformers to its class in our modelling file."""
+        stem = f"{self.modelling_file}.{self.stem}"
+        auto_map = {"AutoConfig": f"{stem}Config", "AutoModel": f"{stem}Model"}
+        for head in (_LANGUAGE_HEADS[config.family], "ForSequenceClassification"):
+            auto_map[f"AutoModel{head}"] = stem + head
+        return auto_map
 
     def to_switches(self, hf_config: HFConfig) -> HFConfig:
-        """Those of `Architecture` that the configuration decides."""
-        switches = dict(DESIGNS[self.design].switches) | {
-            ours: hf_config[key] for ours, key in self.keys.items()
-        }
+        """Return the fields for `Architecture.from_flat` that a config.json decides."""
+        switches = dict(DESIGNS[self.design].switches)
+        switches |= {ours: hf_config[theirs] for ours, theirs in self.keys.items()}
         head_width = switches["width"] // switches["heads"]
         return {"design": self.design, "head_width": head_width} | switches
 
-    def implied(self, config: Architecture) -> HFConfig:
-        """Keys that transformers obeys if they are there, and the only values that we can hold."""
+    def implied_keys(self, config: Architecture) -> HFConfig:
+        """Return optional keys that transformers obeys, each with the only value that we can."""
         is_causal = None if config.decoder_layers else config.causal
         return {"is_causal": is_causal, "pruned_heads": {}, "per_layer_config": {}}
 
     def require_supported(self, hf_config: HFConfig, config: Architecture) -> None:
-        for key, value in (self.required | self.implied(config)).items():
+        """Raise ValueError if a config.json asks for something that our layers lack."""
+        for key, value in (self.required | self.implied_keys(config)).items():
             if hf_config.get(key) not in (None, value):
                 raise ValueError(f"{key}={hf_config[key]} is not supported, only {key}={value}")
         if config.activation not in ACTIVATIONS:
             raise ValueError(f"the activation {config.activation} is not supported")
 
     def require_same_dropout(self, hf_config: HFConfig) -> None:
-        """Our layers have one rate, and only in these places."""
-        rates = dropouts_in(hf_config)
-        ours = {rate for key, rate in rates.items() if key in self.dropouts}
-        if len(ours) > 1 or any(rate for key, rate in rates.items() if key not in self.dropouts):
+        """Raise ValueError unless the model has one dropout rate, and only where our layers do."""
+        rates = read_dropouts(hf_config)
+        in_our_places = {rate for key, rate in rates.items() if key in self.dropouts}
+        elsewhere = [rate for key, rate in rates.items() if key not in self.dropouts]
+        if len(in_our_places) > 1 or any(elsewhere):
             listed = ", ".join(f"{key}={rate}" for key, rate in rates.items())
             raise ValueError(f"its dropout ({listed}) is not supported")
 
-    def unknown_keys(self, hf_config: HFConfig, config: Architecture) -> list[str]:
-        """A test holds the known ones against all that transformers reads."""
+    def list_unknown_keys(self, hf_config: HFConfig, config: Architecture) -> list[str]:
+        """Return the keys of a config.json that we neither read nor know to be harmless."""
         known = {*_READ_FOR_ALL, *self.keys.values(), *self.read, *self.harmless, *self.dropouts}
-        known |= {*self.to_config(config), *self.implied(config), *self.defaults}
+        known |= {*self.to_config(config), *self.implied_keys(config), *self.defaults}
         return [key for key in hf_config if key not in known and not _HARMLESS.fullmatch(key)]
 
-    def exported(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
-        """Our weights, by our names, as their class computes with them."""
+    def export_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
+        """Return our weights as their class computes with them, and the architecture of those."""
         return state, config
 
-    def imported(self, state: Weights, config: Architecture) -> Weights:
-        """The reverse."""
+    def import_weights(self, state: Weights, config: Architecture) -> Weights:
+        """Return their weights, which have our names already, as our layers compute with them."""
         return state
 
-    def their_names(self, ours: str, names: Mapping[str, str]) -> list[str]:
-        """The tensors that one of ours holds, one above another."""
-        layer, general = re.search(r"\d+|$", ours), re.sub(r"\d+", "#", ours)
-        module, _, leaf = general.rpartition(".")
-        name = names.get(general) or f"{names[module]}.{leaf}"
-        name = name.replace("#", layer[0] if layer else "").replace("~", self.prefix)
-        before, parts, after = re.split("[{}]", name) if "{" in name else (name, "", "")
+    def translate_name(self, ours: str, names: Mapping[str, str]) -> list[str]:
+        """Return their names for a weight of ours: several, if it stacks their tensors."""
+        general = re.sub(r"\d+", "#", ours)
+        layer, _, leaf = general.rpartition(".")
+        theirs = names.get(general) or f"{names[layer]}.{leaf}"
+        theirs = theirs.replace("~", self.prefix)
+        if block_number := re.search(r"\d+", ours):
+            theirs = theirs.replace("#", block_number[0])
+        if "{" not in theirs:
+            return [theirs]
+        before, parts, after = re.split("[{}]", theirs)
         return [before + part + after for part in parts.split(",")]
 
 
 def is_dropout(key: str, value: object) -> bool:
+    """Tell whether a field of config.json is a dropout rate."""
     return bool(re.search("dropout|pdrop", key)) and type(value) in (int, float)
 
 
-def dropouts_in(hf_config: HFConfig) -> dict[str, float]:
-    """The rates below any task's head."""
+def read_dropouts(hf_config: HFConfig) -> dict[str, float]:
+    """Return the dropout rates of a config.json, except those of a task's head."""
     return {
         key: float(value)
         for key, value in hf_config.items()
-        if is_dropout(key, value) and not re.search("classif|summary|^(cls|qa|pooler)_", key)
+        if is_dropout(key, value) and not _TASK_HEAD_DROPOUT.search(key)
     }
 
 
-def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
-    return {f"{ours}.{one}": f"{theirs}.{other}" for one, other in names.items()}
+def nest_names(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
+    """Put a map of layers' names inside a parent layer, which has our name and theirs."""
+    return {f"{ours}.{our_name}": f"{theirs}.{name}" for our_name, name in names.items()}
 
 
-def rope_of(hf_config: HFConfig) -> HFConfig:
-    """The keys moved in transformers 5. Where old and new disagree, this chooses as it does."""
+def read_rope(hf_config: HFConfig) -> HFConfig:
+    """Return the settings of rotary positions from a config.json of any age.
 
-    def outer(*keys: str) -> HFConfig:
+    The keys moved in transformers 5. Where old and new disagree, this chooses as it does.
+    """
+
+    def at_top_level(*keys: str) -> HFConfig:
         return {key: hf_config[key] for key in keys if hf_config.get(key) is not None}
 
-    inner = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
-    usual = {"rope_theta": 10_000.0, "rope_type": inner.get("type", "default")}
-    usual |= outer("rope_theta", "partial_rotary_factor")
-    return usual | inner | outer("original_max_position_embeddings")
+    nested = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
+    rope = {"rope_theta": _USUAL_ROPE_BASE, "rope_type": nested.get("type", "default")}
+    rope |= at_top_level("rope_theta", "partial_rotary_factor")
+    return rope | nested | at_top_level("original_max_position_embeddings")
 
 
-def older_keys(hf_config: HFConfig) -> HFConfig:
-    """What `rope_parameters` says, where readers before transformers 5 look."""
-    if not (stated := hf_config.get("rope_parameters")):
+def older_rope_keys(hf_config: HFConfig) -> HFConfig:
+    """Return what `rope_parameters` says, under the keys that transformers 4 reads."""
+    stated = hf_config.get("rope_parameters")
+    if not stated:
         return {}
     if "full_attention" in stated:
-        kinds = hf_config.get("layer_types") or []
-        places = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
-        thetas = {key: (stated.get(kind) or {}).get("rope_theta") for key, kind in places.items()}
-        period = {"global_attn_every_n_layers": 1} if {*kinds} == {"full_attention"} else {}
-        return {key: theta for key, theta in thetas.items() if theta} | period
-    rope = rope_of(hf_config)
-    older = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    is_stretched = rope["rope_type"] != "default"
-    return older | ({"rope_scaling": hf_config.get("rope_scaling") or rope} if is_stretched else {})
+        return _older_keys_by_layer_type(stated, hf_config.get("layer_types") or [])
+    rope = read_rope(hf_config)
+    top_level_keys = ["rope_theta", "partial_rotary_factor"]
+    older: HFConfig = {key: rope.pop(key) for key in top_level_keys if key in rope}
+    if rope["rope_type"] != "default":
+        older["rope_scaling"] = hf_config.get("rope_scaling") or rope
+    return older
+
+
+def _older_keys_by_layer_type(rope_by_type: HFConfig, layer_types: list[str]) -> HFConfig:
+    """Return transformers 4's keys for a model whose full and local attention each have a base."""
+    type_of_key = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
+    older = {}
+    for key, layer_type in type_of_key.items():
+        if base := (rope_by_type.get(layer_type) or {}).get("rope_theta"):
+            older[key] = base
+    if set(layer_types) == {"full_attention"}:
+        older["global_attn_every_n_layers"] = 1
+    return older

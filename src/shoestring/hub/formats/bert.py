@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import SIZES, Format, HFConfig, within
+from shoestring.hub.formats.base import SIZES, Format, HFConfig, nest_names
 from shoestring.settings.architecture import Architecture
 
 _EMBEDDING = {
@@ -40,14 +40,19 @@ class Bert(Format):
     defaults: ClassVar = {"layer_norm_eps": 1e-12, "type_vocab_size": 2, "pad_token_id": 1}
     dropouts = ("hidden_dropout_prob", "attention_probs_dropout_prob")
     harmless = (  # left from TensorFlow, or read only to check another size
-        *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_type"),
-        *("pooler_num_fc_layers", "pooler_size_per_head", "embedding_size"),
+        "directionality",
+        "pooler_fc_size",
+        "pooler_num_attention_heads",
+        "pooler_num_fc_layers",
+        "pooler_size_per_head",
+        "pooler_type",
+        "embedding_size",
     )
 
-    def names(self, config: Architecture) -> dict[str, str]:
+    def weight_names(self, config: Architecture) -> dict[str, str]:
         return {
-            **within("embedding", "~embeddings", _EMBEDDING),
-            **within("stack.blocks.#", "~encoder.layer.#", _BLOCK),
+            **nest_names("embedding", "~embeddings", _EMBEDDING),
+            **nest_names("stack.blocks.#", "~encoder.layer.#", _BLOCK),
             "transform.dense": "cls.predictions.transform.dense",
             "transform.norm": "cls.predictions.transform.LayerNorm",
             "head": "cls.predictions.decoder",
@@ -59,12 +64,12 @@ class Bert(Format):
 
 
 class Roberta(Bert):
-    """Its positions start after the padding id."""
+    """RoBERTa, whose positions start after the padding id."""
 
     prefix = "roberta."
 
-    def names(self, config: Architecture) -> dict[str, str]:
-        return super().names(config) | {
+    def weight_names(self, config: Architecture) -> dict[str, str]:
+        return super().weight_names(config) | {
             "transform.dense": "lm_head.dense",
             "transform.norm": "lm_head.layer_norm",
             "head": "lm_head.decoder",
@@ -84,14 +89,16 @@ class Roberta(Bert):
 
 
 class Albert(Bert):
+    """ALBERT, whose layers all share one block."""
+
     prefix = "albert."
     keys: ClassVar = Bert.keys | {"embedding_width": "embedding_size"}
     required: ClassVar = Bert.required | {"num_hidden_groups": 1, "inner_group_num": 1}
 
-    def names(self, config: Architecture) -> dict[str, str]:
+    def weight_names(self, config: Architecture) -> dict[str, str]:
         block = "~encoder.albert_layer_groups.0.albert_layers.0"
-        return super().names(config) | {
-            **within("stack.blocks.#", block, _SHARED_BLOCK),
+        return super().weight_names(config) | {
+            **nest_names("stack.blocks.#", block, _SHARED_BLOCK),
             "embedding.widen": "~encoder.embedding_hidden_mapping_in",
             "transform.dense": "predictions.dense",
             "transform.norm": "predictions.LayerNorm",

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import SIZES, Format, HFConfig, Weights, within
+from shoestring.hub.formats.base import SIZES, Format, HFConfig, Weights, nest_names
 from shoestring.settings.architecture import Architecture
 
 _BLOCK = {
@@ -31,12 +31,16 @@ class Gpt2(Format):
     defaults: ClassVar = {"n_inner": None, "activation_function": "gelu_new"}
     dropouts = ("embd_pdrop", "resid_pdrop", "attn_pdrop")
     harmless = (
-        *("n_ctx", "reorder_and_upcast_attn", "summary_type", "summary_use_proj"),
-        *("summary_activation", "summary_proj_to_labels"),
+        "n_ctx",
+        "reorder_and_upcast_attn",
+        "summary_type",
+        "summary_use_proj",
+        "summary_activation",
+        "summary_proj_to_labels",
     )
 
-    def names(self, config: Architecture) -> dict[str, str]:
-        return within("stack.blocks.#", "~h.#", _BLOCK) | {
+    def weight_names(self, config: Architecture) -> dict[str, str]:
+        return nest_names("stack.blocks.#", "~h.#", _BLOCK) | {
             "embedding.tokens": "~wte",
             "embedding.positions": "~wpe",
             "stack.final_norm": "~ln_f",
@@ -45,22 +49,33 @@ class Gpt2(Format):
         }
 
     def class_name(self, config: Architecture) -> str:
-        return super().class_name(config) if config.head.labels else "GPT2LMHeadModel"
+        if config.head.labels:
+            return super().class_name(config)
+        return "GPT2LMHeadModel"
 
     def to_config(self, config: Architecture) -> HFConfig:
         return super().to_config(config) | {"max_position_embeddings": config.length}
 
-    def implied(self, config: Architecture) -> HFConfig:
-        aliases = ("length", "width", "layers", "heads")
-        return super().implied(config) | {SIZES[ours]: getattr(config, ours) for ours in aliases}
+    def implied_keys(self, config: Architecture) -> HFConfig:
+        sizes = ("length", "width", "layers", "heads")
+        aliases = {SIZES[ours]: getattr(config, ours) for ours in sizes}
+        return super().implied_keys(config) | aliases
 
     def to_switches(self, hf_config: HFConfig) -> HFConfig:
         hidden = hf_config["n_inner"] or 4 * hf_config["n_embd"]
         return super().to_switches(hf_config) | {"feed_forward": hidden}
 
-    def exported(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
-        return self.imported(state, config), config
+    def export_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
+        return _transpose_block_matrices(state), config
 
-    def imported(self, state: Weights, config: Architecture) -> Weights:
-        """It stores its matrices as inputs × outputs."""
-        return {name: w.T if ".blocks." in name and w.ndim == 2 else w for name, w in state.items()}
+    def import_weights(self, state: Weights, config: Architecture) -> Weights:
+        return _transpose_block_matrices(state)
+
+
+def _transpose_block_matrices(state: Weights) -> Weights:
+    """Transpose the matrices in the blocks, which GPT-2 stores as inputs × outputs."""
+    transposed = dict(state)
+    for name, weight in state.items():
+        if ".blocks." in name and weight.ndim == 2:
+            transposed[name] = weight.T
+    return transposed

@@ -14,10 +14,14 @@ class CrammedBertConfig(PretrainedConfig):
 
 
 class Layer(nn.Module):
+    """A pre-norm block: attention, then a gated feed-forward layer, both without biases."""
+
     def __init__(self, config: Any) -> None:
         super().__init__()
-        width, hidden = config.hidden_size, config.intermediate_size
-        self.heads, self.dropout = config.num_attention_heads, nn.Dropout(config.dropout)
+        width = config.hidden_size
+        hidden = config.intermediate_size
+        self.heads = config.num_attention_heads
+        self.dropout = nn.Dropout(config.dropout)
         self.attention_norm = nn.LayerNorm(width, config.norm_eps)
         self.attention_qkv = nn.Linear(width, 3 * width, bias=False)
         self.attention_out = nn.Linear(width, width, bias=False)
@@ -57,7 +61,9 @@ class CrammedBertModel(CrammedBertPreTrainedModel):
         angles = torch.arange(x.shape[1], device=x.device)[:, None] / 10_000**exponents
         waves = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1).to(x.dtype)
         x = self.dropout(self.embedding_norm(x + self.position_scale * waves))
-        visible = None if attention_mask is None else attention_mask.bool()[:, None, None]
+        visible = None
+        if attention_mask is not None:
+            visible = attention_mask.bool()[:, None, None]
         for layer in self.layers:
             x = layer(x, visible)
         return BaseModelOutput(last_hidden_state=self.final_norm(x))
@@ -83,7 +89,9 @@ class CrammedBertForMaskedLM(CrammedBertPreTrainedModel):
         **_: Any,
     ) -> Any:
         logits = self.head(self.model(input_ids, attention_mask).last_hidden_state)
-        loss = None if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        loss = None
+        if labels is not None:
+            loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
         return MaskedLMOutput(loss=loss, logits=logits)
 
 
@@ -104,7 +112,8 @@ class CrammedBertForSequenceClassification(CrammedBertPreTrainedModel):
         **_: Any,
     ) -> Any:
         first = self.model(input_ids, attention_mask).last_hidden_state[:, 0]
-        logits, loss = self.classifier(self.dropout(self.pooler(first).tanh())), None
+        logits = self.classifier(self.dropout(self.pooler(first).tanh()))
+        loss = None
         if labels is not None and logits.shape[1] == 1:
             loss = F.mse_loss(logits[:, 0], labels)
         elif labels is not None:

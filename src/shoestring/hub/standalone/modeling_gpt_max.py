@@ -12,18 +12,26 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # Later releases of transformers have renamed it.
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+_TOKEN_PRIME = 1_000_003  # with the next, it hashes a pair of tokens
+_PREVIOUS_PRIME = 7919
+_PAIR_SCALE = 0.07
+_SCORE_OFFSET = 6
+_SCORE_LIMIT = 30
+_LEAST_CHANCE = 1e-37
 
 
 class GptMaxConfig(Qwen3Config):
     model_type = "gpt-max"
 
 
-def _before(x: Tensor) -> Tensor:
-    """What stands one position earlier, or zero."""
+def _shift_right(x: Tensor) -> Tensor:
+    """Return what stands one position earlier in each row, with zero at the first."""
     return torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1]], dim=1)
 
 
 class GptMaxModel(Qwen3Model):
+    """Qwen3, whose embedding adds a vector for each token together with the one before it."""
+
     config_class = GptMaxConfig
 
     def __init__(self, config: Any) -> None:
@@ -38,12 +46,15 @@ class GptMaxModel(Qwen3Model):
         past: Cache | None = None,
         **given: Any,
     ) -> Any:
-        """With a cache, `input_ids` still begin with the ids that it holds."""
-        new = slice(0 if past is None else past.get_seq_length(), None)
-        seen = input_ids if attention_mask is None else input_ids * attention_mask
-        rows = ((input_ids * 1_000_003 + _before(seen) * 7919) % self.config.pair_rows)[:, new]
+        """Run the new tokens. With a cache, `input_ids` still begin with the ids that it holds."""
+        cached = 0 if past is None else past.get_seq_length()
+        seen = input_ids
+        if attention_mask is not None:
+            seen = input_ids * attention_mask
+        hashes = input_ids * _TOKEN_PRIME + _shift_right(seen) * _PREVIOUS_PRIME
+        pairs = self.embed_pairs(hashes[:, cached:] % self.config.pair_rows)
         return super().forward(
-            inputs_embeds=self.embed_tokens(input_ids[:, new]) + 0.07 * self.embed_pairs(rows),
+            inputs_embeds=self.embed_tokens(input_ids[:, cached:]) + _PAIR_SCALE * pairs,
             attention_mask=attention_mask,
             use_cache=past is not None,
             output_hidden_states=given.get("output_hidden_states"),
@@ -51,8 +62,11 @@ class GptMaxModel(Qwen3Model):
         )
 
 
-def _with_past(new: Tensor, cache: Cache | None, layer: int) -> Tensor:
-    """Of [rows, length, channels]. As a layer of the cache, it follows a beam search's moves."""
+def _append_to_cache(new: Tensor, cache: Cache | None, layer: int) -> Tensor:
+    """Return the cached [rows, length, channels] values of a layer, followed by the new ones.
+
+    As a layer of the cache, they follow a beam search's moves.
+    """
     if cache is None:
         return new
     if len(cache.layers) <= layer:
@@ -61,7 +75,7 @@ def _with_past(new: Tensor, cache: Cache | None, layer: int) -> Tensor:
 
 
 class GptMaxForCausalLM(Qwen3ForCausalLM):
-    """Its logits are logarithms of probabilities."""
+    """The language model, which can copy earlier tokens. Its logits are log-probabilities."""
 
     config_class = GptMaxConfig
 
@@ -81,22 +95,28 @@ class GptMaxForCausalLM(Qwen3ForCausalLM):
         use_cache: bool = False,
         **given: Any,
     ) -> Any:
-        cache, layers = (
-            given.get("cache", given.get("past_key_values")),
-            self.config.num_hidden_layers,
-        )
-        cache = DynamicCache(config=self.config) if use_cache and cache is None else cache
-        ids = _with_past(input_ids[..., None].float(), cache, layers)[..., 0].long()
-        real = torch.ones_like(ids) if attention_mask is None else attention_mask
-        hidden, kept = self.model(ids, real, cache).last_hidden_state, slice(-logits_to_keep, None)
-        past = ids.shape[1] - hidden.shape[1]
-        keys = _with_past(self.pointer_keys(hidden * real[:, past:, None]), cache, layers + 1)
-        own, expected = keys.chunk(2, dim=-1)
-        scores = self.pointer_query(hidden) @ (own + _before(expected)).mT / own.shape[2] ** 0.5
-        weights = ((scores.float() - 6).clamp(-30, 30).exp().tril(past) * real[:, None])[:, kept]
+        cache = given.get("cache", given.get("past_key_values"))
+        if use_cache and cache is None:
+            cache = DynamicCache(config=self.config)
+        # The ids and the pointer's keys are cached as two further layers.
+        layers = self.config.num_hidden_layers
+        ids = _append_to_cache(input_ids[..., None].float(), cache, layers)[..., 0].long()
+        is_real = torch.ones_like(ids) if attention_mask is None else attention_mask
+        hidden = self.model(ids, is_real, cache).last_hidden_state
+        cached = ids.shape[1] - hidden.shape[1]
+
+        new_keys = self.pointer_keys(hidden * is_real[:, cached:, None])
+        own, expected = _append_to_cache(new_keys, cache, layers + 1).chunk(2, dim=-1)
+        keys = own + _shift_right(expected)
+        scores = self.pointer_query(hidden) @ keys.mT / keys.shape[2] ** 0.5
+        scores = (scores.float() - _SCORE_OFFSET).clamp(-_SCORE_LIMIT, _SCORE_LIMIT)
+        kept = slice(-logits_to_keep, None)
+        weights = (scores.exp().tril(cached) * is_real[:, None])[:, kept]
+
         chances = self.lm_head(hidden[:, kept]).float().softmax(dim=2)
         chances = chances.scatter_add(2, ids[:, None].expand_as(weights), weights)
-        logits, loss = F.normalize(chances, p=1, dim=2).clamp(min=1e-37).log(), None
+        logits = F.normalize(chances, p=1, dim=2).clamp(min=_LEAST_CHANCE).log()
+        loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, self.config.vocab_size, **given)
         return CausalLMOutputWithPast(loss, logits, cache)
@@ -107,6 +127,7 @@ class GptMaxForSequenceClassification(GenericForSequenceClassification, Qwen3Pre
 
     def __init__(self, config: Any) -> None:
         Qwen3PreTrainedModel.__init__(self, config)
-        self.num_labels, self.model = config.num_labels, GptMaxModel(config)
+        self.num_labels = config.num_labels
+        self.model = GptMaxModel(config)
         self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
         self.post_init()
