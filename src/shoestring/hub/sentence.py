@@ -83,9 +83,11 @@ class _Module(NamedTuple):
 
 def is_sentence_encoder(config: Architecture) -> bool:
     """Tell whether a model is a pretrained encoder, or was fine-tuned to embed."""
+    if config.head.labels:
+        return False
     if config.head.task:
-        return config.head.task.get("name") == "embed"
-    return not config.family_spec.generates and not config.head.labels
+        return not config.head.predicts_tokens
+    return not config.family_spec.generates
 
 
 def usual_length(config: Architecture) -> int:

@@ -22,14 +22,42 @@ class FamilySpec(NamedTuple):
     prompt: str  # an example
     temperature: float  # the default
     shortest_row: int  # that holds its special tokens and some text
-    drop_gamma: float = 20
+    drop_gamma: float = 20  # the default γ of progressive layer dropping: how soon it sets in
 
 
 _GAP = "It was a [MASK] day."
 FAMILIES: dict[Family, FamilySpec] = {
-    "decoder": FamilySpec(True, True, False, "causal_lm", "gpt", "Once upon a time", 0.8, 2),
-    "encoder": FamilySpec(False, False, False, "masked_lm", "encoder", _GAP, 0, 3, drop_gamma=100),
-    "seq2seq": FamilySpec(False, True, True, "span_corruption", "seq2seq", _GAP, 0, 3),
+    "decoder": FamilySpec(
+        causal=True,
+        generates=True,
+        has_decoder=False,
+        objective="causal_lm",
+        recipe="gpt",
+        prompt="Once upon a time",
+        temperature=0.8,
+        shortest_row=2,
+    ),
+    "encoder": FamilySpec(
+        causal=False,
+        generates=False,
+        has_decoder=False,
+        objective="masked_lm",
+        recipe="encoder",
+        prompt=_GAP,
+        temperature=0,
+        shortest_row=3,
+        drop_gamma=100,
+    ),
+    "seq2seq": FamilySpec(
+        causal=False,
+        generates=True,
+        has_decoder=True,
+        objective="span_corruption",
+        recipe="seq2seq",
+        prompt=_GAP,
+        temperature=0,
+        shortest_row=3,
+    ),
 }
 # The head's fields that go by another name in the flat form.
 _FLAT_NAMES = {
@@ -56,18 +84,20 @@ class Architecture:
     hashed_dropout: bool = False  # by a kernel, whose masks are not those that torch would draw
     decoder_layers: int = 0  # of an encoder-decoder
 
+    # The embedding and the positions.
     embedding_width: int | None = None  # if there is a map from it to the width
     embedding_norm: Literal["learned", "folded"] | None = None  # an export folds it into the table
     spelling: bool = False  # an export folds it into the table and the head
     induction: bool = False  # its head shares the embedding, which an export folds in too
-    pair_rows: int = 0
+    pair_rows: int = 0  # of a table for each token together with the one before it
     segments: int = 0
     positions: Literal["rotary", "learned", "sinusoid", "relative"] = "rotary"
     first_position: int = 0
     rope_base: float = 10_000.0
-    rope_share: float = 1.0
+    rope_share: float = 1.0  # of a head's channels, which turn with the position
     rope_stretch: dict[str, float] | None = None  # Llama 3's
 
+    # The blocks.
     norm: Literal["rms", "layer"] = "rms"
     norm_bias: bool = False
     norm_eps: float = 1e-6
@@ -79,7 +109,7 @@ class Architecture:
     qk_norm: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
-    drops_attention: bool = False
+    drops_attention: bool = False  # dropout acts on the attention weights too
     activation: str = "silu"
     gated: bool = True
     feed_forward_bias: bool = False
@@ -88,7 +118,7 @@ class Architecture:
     tied: bool = False
     head_bias: bool = False
     scaled_head: bool = False  # by width^-½, as in the first T5
-    pointer_width: int = 0
+    pointer_width: int = 0  # of the layer that copies earlier tokens, if there is one
 
     head: Head = field(default_factory=Head)
     origin: Origin = field(default_factory=Origin)

@@ -9,7 +9,11 @@ from shoestring.settings.architecture import FAMILIES, Family
 _LAYER_NORM = {"norm": "layer", "norm_bias": True, "norm_eps": 1e-5}
 _CLASSIC = {
     **_LAYER_NORM,
-    **dict.fromkeys(["qkv_bias", "out_bias", "feed_forward_bias", "drops_attention", "tied"], True),
+    "qkv_bias": True,
+    "out_bias": True,
+    "feed_forward_bias": True,
+    "drops_attention": True,
+    "tied": True,
     "positions": "learned",
     "gated": False,
 }
@@ -17,7 +21,10 @@ _ENCODER = {"family": "encoder", "embedding_norm": "learned", "activation": "gel
 _BERT = {
     **_CLASSIC,
     **_ENCODER,
-    **dict.fromkeys(["post_norm", "head_transform", "transform_bias", "head_bias"], True),
+    "post_norm": True,
+    "head_transform": True,
+    "transform_bias": True,
+    "head_bias": True,
     "norm_eps": 1e-12,
     "segments": 2,
     "pooling": "first",
@@ -31,7 +38,7 @@ class Design:
 
     switches: Mapping[str, Any]
     feed_forward: tuple[int, int] = (2, 3)  # times the width: below 512, and from there on
-    free_head_width: bool = False
+    free_head_width: bool = False  # heads × head width need not equal the width
     table_limit: int | None = None  # the widest that a factorized embedding is made
     bigrams: bool = False
     sliding_window: bool = False
@@ -62,18 +69,18 @@ DESIGNS = {
     "qwen2": Design({"qkv_bias": True}),
     "llama": Design({}, free_head_width=True),
     "mistral": Design({}, free_head_width=True),
-    "gpt2": Design(_CLASSIC | {"activation": "gelu_new"}, _UNGATED),
+    "gpt2": Design(_CLASSIC | {"activation": "gelu_new"}, feed_forward=_UNGATED),
     "stablelm": Design(
         _LAYER_NORM | {"norm_bias": False, "rope_share": 0.5, "tied": True},
-        (3, 3),
-        table_limit=2**31,
+        feed_forward=(3, 3),
+        table_limit=2**31,  # it is factorized at any width
     ),
-    "bert": Design(_BERT, _UNGATED, sentence_order=True),
-    "roberta": Design(_ROBERTA, _UNGATED),
-    "xlm-roberta": Design(_ROBERTA, _UNGATED),
+    "bert": Design(_BERT, feed_forward=_UNGATED, sentence_order=True),
+    "roberta": Design(_ROBERTA, feed_forward=_UNGATED),
+    "xlm-roberta": Design(_ROBERTA, feed_forward=_UNGATED),
     "albert": Design(
         _BERT | {"activation": "gelu_new", "shared_blocks": True},
-        _UNGATED,
+        feed_forward=_UNGATED,
         table_limit=128,
         sentence_order=True,
     ),
@@ -86,7 +93,7 @@ DESIGNS = {
     "crammed-bert": Design(
         _BARE_ENCODER
         | {"norm_eps": 1e-12, "positions": "sinusoid", "tied": True, "pooling": "first"},
-        (2, 2),
+        feed_forward=(2, 2),
         tags_tokens=False,
     ),
     "t5": Design(
