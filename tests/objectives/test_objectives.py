@@ -12,7 +12,9 @@ from shoestring.models.init import init_model
 from shoestring.models.positions import bucket_of
 from shoestring.objectives.base import objective_spec
 from shoestring.objectives.causal_lm import CausalLM
-from shoestring.objectives.masked_lm import MaskedLM, choose, framed_pairs, hide
+from shoestring.objectives.framing import frame_pairs
+from shoestring.objectives.masked_lm import MaskedLM
+from shoestring.objectives.masking import choose_tokens, hide_tokens
 from shoestring.objectives.span_corruption import Spans, corrupt, fitted_spans
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.train import train_tokenizer
@@ -46,10 +48,10 @@ def test_a_quarter_of_128_tokens_splits_26_3_3():
 def test_special_tokens_are_never_chosen_or_drawn(masking):
     text, keys = rows(200, 40)
     text = np.where(np.arange(40) % 5 == 0, VOCAB.end, text)
-    chosen = choose(text, keys, np.full(200, 12), masking, VOCAB)
+    chosen = choose_tokens(text, keys, np.full(200, 12), masking, VOCAB)
     assert not chosen[:, ::5].any()
     assert chosen.sum(axis=1).max() == 12 and chosen.sum(axis=1).mean() > 11.5
-    hidden = hide(text, chosen, keys, VOCAB)
+    hidden = hide_tokens(text, chosen, keys, VOCAB)
     assert (hidden[~chosen] == text[~chosen]).all()
     assert set(hidden[chosen]) & set(TOKENIZER.special_ids) == {VOCAB.mask}
 
@@ -59,13 +61,13 @@ def test_whole_words_are_masked_together():
     pieces = [TOKENIZER.encode(word) for word in words * 5]
     owners = np.repeat(np.arange(len(pieces)), [*map(len, pieces)])
     text = np.tile(np.concatenate(pieces), (50, 1))
-    for chosen in choose(text, np.arange(50), np.full(50, 15), "words", VOCAB):
+    for chosen in choose_tokens(text, np.arange(50), np.full(50, 15), "words", VOCAB):
         assert set(owners[chosen]).isdisjoint(owners[~chosen])
 
 
 def test_runs_of_n_words_come_with_a_chance_of_one_over_n():
     text = np.full((300, 4000), TOKENIZER.encode(" the")[0])
-    chosen = choose(text, np.arange(300), np.full(300, 60), "ngrams", VOCAB)
+    chosen = choose_tokens(text, np.arange(300), np.full(300, 60), "ngrams", VOCAB)
     edges = np.flatnonzero(np.diff(np.pad(chosen, [(0, 0), (1, 1)]).ravel()))
     lengths = Counter(edges[1::2] - edges[::2])
     shares = [lengths[n] / lengths.total() for n in (1, 2, 3)]
@@ -74,7 +76,7 @@ def test_runs_of_n_words_come_with_a_chance_of_one_over_n():
 
 def test_pairs_are_consecutive_whole_sentences_swapped_half_of_the_time():
     text, keys = rows(250, 144)
-    pairs = framed_pairs(text, keys, 128, VOCAB)
+    pairs = frame_pairs(text, keys, 128, VOCAB)
     for ids, [size], [cut], swapped in zip(*pairs, strict=True):
         assert (ids[0], ids[cut - 1], ids[size - 1]) == (VOCAB.start, *[VOCAB.separator] * 2)
         assert set(ids[size:]) <= {VOCAB.pad}

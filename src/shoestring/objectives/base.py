@@ -1,4 +1,4 @@
-"""What the pretraining objectives share, and what each says of itself."""
+"""The base class of the pretraining objectives, and the spec that registers one."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -30,23 +30,26 @@ NO_TARGET = -1
 
 
 class Targets(NamedTuple):
+    """These are the targets of one update, with the head rows that they are scored against."""
+
     places: np.ndarray  # ids, or places among the candidates; NO_TARGET where there is none
     groups: list[Candidates]  # none for the whole head
     total: int
     flops: float  # of the head
 
     def candidates(self, rows: slice) -> list[Candidates]:
-        """For the targets of these rows, which may begin or end within a group."""
+        """Return the groups for these rows, each counting only the targets that lie in them."""
         if not self.groups:
             return []
-        first, last = ((self.places[:row] != NO_TARGET).sum() for row in (rows.start, rows.stop))
+        first = (self.places[: rows.start] != NO_TARGET).sum()
+        last = (self.places[: rows.stop] != NO_TARGET).sum()
         bounds = np.cumsum([0, *(group.targets for group in self.groups)]).clip(first, last)
         shares = zip(self.groups, np.diff(bounds).tolist(), strict=True)
         return [group._replace(targets=count) for group, count in shares if count]
 
 
 class Objective(TrainModule):
-    """A subclass has `collate`, `forward` and `validation`."""
+    """An objective is a model with a loss. A subclass has `collate`, `forward` and `validation`."""
 
     shapes_repeat = True
 
@@ -54,50 +57,58 @@ class Objective(TrainModule):
         self, model: Model, settings: Settings, vocab: Vocabulary, counts: np.ndarray
     ) -> None:
         super().__init__(model)
-        self.settings, self.vocab = settings, vocab
-        if model.config.head.predicts_tokens and settings.softmax.sampled_until:
-            negatives, self._group = settings.softmax.negatives, settings.softmax.group
-            self._softmax = SampledSoftmax(counts, negatives, settings.seed, self.added_targets())
+        self.settings = settings
+        self.vocab = vocab
+        softmax = settings.softmax
+        if model.config.head.predicts_tokens and softmax.sampled_until:
+            self._group_size = softmax.group
+            self._softmax = SampledSoftmax(
+                counts, softmax.negatives, settings.seed, self.added_targets()
+            )
         if model.config.spelling:
             assign_subwords(model, vocab.token_strings)
 
     def collates_by_row(self, plan: UpdatePlan) -> bool:
-        """A sampled softmax draws its candidates for the whole update."""
+        """Tell whether rows collate alone: a sampled softmax draws for the whole update."""
         return not samples_softmax(self.settings, plan.progress)
 
     def added_targets(self) -> Sequence[int]:
-        """Ids that are targets although the text does not hold them."""
+        """Return the ids that are targets although the text does not hold them."""
         return ()
 
     def validation(self, stream: Stream, tokenizer: Tokenizer) -> Validation:
+        """Return the function that yields batches of this held-out text."""
         raise NotImplementedError
 
     def owners(self, batch: Any) -> Tensor:
-        """The row of each target in a training batch."""
+        """Return the row of each target in a training batch."""
         rows, targets = batch.targets.shape
         return torch.arange(rows).repeat_interleave(targets)
 
     def targets(self, ids: np.ndarray, plan: UpdatePlan) -> Targets:
-        """For the `ids` of a whole update."""
-        has_target, config = ids != NO_TARGET, self.model.config
+        """Return a whole update's target ids, with candidates drawn if the softmax is sampled."""
+        config = self.model.config
+        has_target = ids != NO_TARGET
         total = int(has_target.sum())
-        if not (total and samples_softmax(self.settings, plan.progress)):
+        if not total or not samples_softmax(self.settings, plan.progress):
             return Targets(ids, [], total, total * head_flops(config, config.vocab_size))
-        parts = np.array_split(ids[has_target], math.ceil(total / (self._group or total)))
-        drawn = [self._softmax.draw(part, plan.step, n) for n, part in enumerate(parts)]
-        groups, places = [group for group, _ in drawn], ids.copy()
-        places[has_target] = np.concatenate([some for _, some in drawn])
+        group_count = math.ceil(total / (self._group_size or total))
+        parts = np.array_split(ids[has_target], group_count)
+        drawn = [self._softmax.draw(part, plan.step, number) for number, part in enumerate(parts)]
+        groups = [group for group, _ in drawn]
+        places = ids.copy()
+        places[has_target] = np.concatenate([group_places for _, group_places in drawn])
         flops = sum(group.targets * head_flops(config, len(group.ids)) for group in groups)
         return Targets(places, groups, total, flops)
 
     def micro_batches(self, rows: int, plan: UpdatePlan) -> list[slice]:
-        """Of that many rows, counted after folding."""
+        """Return the slice of each micro-batch among that many rows, counted after folding."""
         size = plan.micro * (self.settings.data.length // plan.length)
         return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 class Sizing(NamedTuple):
-    """How an objective's needs differ from those of predicting the next token."""
+    """This says how an objective's needs differ from those of predicting the next token."""
 
     tokens_per_parameter: float = 1  # a factor
     least_layers: int = 1
@@ -110,7 +121,7 @@ class Sizing(NamedTuple):
 
 @dataclass(frozen=True)
 class ObjectiveSpec:
-    """All that the rest of shoestring knows of an objective. Functions take a row's length."""
+    """A spec describes an objective to the rest of shoestring. Functions take a row's length."""
 
     module: Callable[..., Objective]
     family: Family
@@ -126,9 +137,10 @@ class ObjectiveSpec:
 
 
 def objective_spec(settings: Settings) -> ObjectiveSpec:
+    """Return the spec of the run's objective, and refuse one for another family of models."""
     model = settings.model
     name = settings.objective.name or model.family_spec.objective
-    spec = load_spec(OBJECTIVES[name]) if name in OBJECTIVES else _imported(name)
+    spec = _load_objective(name)
     if spec.family != model.family:
         raise InputError(
             f"Setting objective.name={name} is for the {spec.family} family, and this model is of "
@@ -137,30 +149,40 @@ def objective_spec(settings: Settings) -> ObjectiveSpec:
     return spec
 
 
-def _imported(path: str) -> ObjectiveSpec:
-    """A subclass has the facts of the nearest built-in objective that it derives from."""
-    made, specs = load(path, "objective.name"), [*map(load_spec, OBJECTIVES.values())]
-    for kind in getattr(made.func, "__mro__", ()):
-        for spec in (spec for spec in specs if spec.module is kind):
-            return replace(spec, module=made)
-    names = ", ".join(spec.module.__name__ for spec in specs)
-    raise InputError(f"Setting objective.name: {path} must be a subclass of one of {names}.")
+def _load_objective(name: str) -> ObjectiveSpec:
+    """Return the spec of a registered objective, or of the class at an import path.
+
+    Such a class takes the spec of the nearest built-in objective that it derives from.
+    """
+    if name in OBJECTIVES:
+        return load_spec(OBJECTIVES[name])
+    imported = load(name, "objective.name")
+    built_in = [load_spec(entry) for entry in OBJECTIVES.values()]
+    for ancestor in getattr(imported.func, "__mro__", ()):
+        for spec in built_in:
+            if spec.module is ancestor:
+                return replace(spec, module=imported)
+    names = ", ".join(spec.module.__name__ for spec in built_in)
+    raise InputError(f"Setting objective.name: {name} must be a subclass of one of {names}.")
 
 
 def with_heads_of(spec: ObjectiveSpec, config: Architecture) -> Architecture:
-    """Without those that the objective would leave untrained."""
-    headless = config.replace_head(
+    """Return the architecture without the heads that the objective would leave untrained."""
+    if spec.token_head:
+        return config
+    return config.replace_head(
         predicts_tokens=False, has_transform=False, pooler=False, predicts_order=False
     )
-    return config if spec.token_head else headless
 
 
 def text_tokens(settings: Settings, length: int | None = None) -> int:
-    """Those that a row of this length, or of full length, is made from."""
+    """Return how many tokens of text go into a row of this length, or of `data.length`."""
     return objective_spec(settings).text_tokens(settings, length or settings.data.length)
 
 
 def noise_rate(settings: Settings, length: int) -> float:
-    """The share of tokens to corrupt, in a row of this length."""
+    """Return the share of tokens to corrupt in a row of this length."""
     objective = settings.objective
-    return (length < settings.data.length and objective.short_rate) or objective.rate
+    if length < settings.data.length and objective.short_rate:
+        return objective.short_rate
+    return objective.rate

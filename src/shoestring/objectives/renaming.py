@@ -16,14 +16,19 @@ _COMMON = 0.002  # share of the text from which a token is renamed less, in prop
 
 
 class Renamed(NamedTuple):
+    """These are the rows after renaming."""
+
     inputs: np.ndarray
     targets: np.ndarray
 
 
 class Renaming:
+    """Calling this swaps some repeated tokens of each row for others of the same kind."""
+
     def __init__(self, vocab: Vocabulary, counts: np.ndarray, rate: float, seed: int) -> None:
         kinds = np.zeros(len(counts), dtype=np.int64)
-        kinds[: vocab.size] = [*map(_kind_of, vocab.token_strings)] * vocab.is_text
+        token_kinds = [_classify_token(token) for token in vocab.token_strings]
+        kinds[: vocab.size] = np.where(vocab.is_text, token_kinds, 0)
         kinds[counts == 0] = 0
         shares = np.maximum(counts, 1) / max(1, counts.sum())
         self._chances = np.where(kinds > 0, rate * np.minimum(1, _COMMON / shares), 0)
@@ -41,11 +46,12 @@ class Renaming:
         predicted = np.column_stack([inputs[:, 0], targets])
         draws = self._draw(read)
         places = np.flatnonzero(as_uniform(draws) < self._chances[read])
-        ids_in_rows = places // read.shape[1] * len(self._chances) + read.flat[places]
-        _, firsts, owners, uses = np.unique(
-            ids_in_rows, return_index=True, return_inverse=True, return_counts=True
-        )
         old = read.flat[places]
+        row_numbers = places // read.shape[1]
+        row_and_id = row_numbers * len(self._chances) + old
+        _, firsts, owners, uses = np.unique(
+            row_and_id, return_index=True, return_inverse=True, return_counts=True
+        )
         offsets = (scramble(draws.flat[places]) % self._size_of_kind[old]).astype(np.int64)
         new = self._by_kind[self._first_of_kind[old] + offsets]
         repeats = uses[owners] > 1
@@ -62,7 +68,7 @@ class Renaming:
         return scramble(keys + ids)
 
 
-def _kind_of(token: str) -> int:
+def _classify_token(token: str) -> int:
     """Number a token by its space, its case and its letters. Mere punctuation gets 0."""
     word = token.strip()
     if not any(character.isalnum() for character in word):

@@ -1,4 +1,4 @@
-"""What an optimizer says of itself, and what the hand-written ones share."""
+"""The spec that registers an optimizer, and the parts that the hand-written ones share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from shoestring.settings.schema import OptimizerSettings
 
 State = dict[str, Any]
 
-
 ADAMW_LR = 1e-3
+_LEAST_RMS = 1e-3  # so that a weight that starts at zero can move
 
 
 @dataclass(frozen=True)
 class OptimizerSpec:
-    """All that the rest of shoestring knows of an optimizer. Only `build` and `lr` are needed."""
+    """A spec describes an optimizer to the rest of shoestring. It needs only `build` and `lr`."""
 
     build: Callable[[list[Group], OptimizerSettings, torch.dtype], torch.optim.Optimizer]
     lr: float  # the usual rate, for a model of about BERT's size
@@ -37,11 +37,20 @@ class OptimizerSpec:
     plain_vectors: Callable[[OptimizerSettings], bool] = lambda _: False  # they step as in Adam
 
     def defaults(self) -> dict[str, float]:
-        return {f"optimizer.{k}": getattr(self, k) for k in ("lr", "beta1", "beta2", "epsilon")}
+        """Return this optimizer's usual rate, betas and epsilon, by the names of their settings."""
+        return {
+            "optimizer.lr": self.lr,
+            "optimizer.beta1": self.beta1,
+            "optimizer.beta2": self.beta2,
+            "optimizer.epsilon": self.epsilon,
+        }
 
 
 class PerMatrixOptimizer(torch.optim.Optimizer):
-    """Steps each matrix of a fused weight on its own, with the tensors named in `moments`."""
+    """This base class steps each matrix of a fused weight on its own.
+
+    A subclass names its tensors of state in `moments`, and writes `update`.
+    """
 
     moments: tuple[str, ...] = ()
 
@@ -49,9 +58,11 @@ class PerMatrixOptimizer(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr, "weight_decay": 0.0, "parts": None, **constants})
 
     def update(self, weight: Tensor, gradient: Tensor, state: State, group: Group) -> None:
+        """Step one matrix or vector in place, and advance its moments in `state`."""
         raise NotImplementedError
 
     def state_of(self, weight: Tensor) -> State:
+        """Return a weight's state, whose moments start at zero."""
         state = self.state[weight]
         if "step" not in state:
             state.update({name: torch.zeros_like(weight) for name in self.moments}, step=0)
@@ -59,24 +70,44 @@ class PerMatrixOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                state = self.state_of(weight)
-                state["step"] += 1
-                tensors = [weight, weight.grad, *(state[name] for name in self.moments)]
-                split = (t.split(group["parts"]) if group["parts"] else [t] for t in tensors)
-                for part, gradient, *moments in zip(*split, strict=True):
-                    own = dict(zip(self.moments, moments, strict=True))
-                    self.update(part, gradient, state | own, group)
+        """Call `update` on each matrix of each weight that has a gradient."""
+        for weight, gradient, group in weights_with_gradients(self):
+            state = self.state_of(weight)
+            state["step"] += 1
+            tensors = [weight, gradient, *(state[name] for name in self.moments)]
+            for part, part_gradient, *moments in split_fused(tensors, group):
+                part_state = state | dict(zip(self.moments, moments, strict=True))
+                self.update(part, part_gradient, part_state, group)
 
 
-def own_size(weight: Tensor) -> Tensor:
-    """ρ(w) = max(1e-3, RMS(w))"""
-    return (weight.norm() / weight.numel() ** 0.5).clamp(min=1e-3)
+def weights_with_gradients(optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, Tensor, Group]]:
+    """Return each weight that has a gradient, with that gradient and its parameter group."""
+    found = []
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None:
+                found.append((weight, weight.grad, group))
+    return found
+
+
+def split_fused(tensors: list[Tensor], group: Group) -> list[tuple[Tensor, ...]]:
+    """Return, for each matrix in a fused weight, its rows of each of the tensors."""
+    if not group["parts"]:
+        return [tuple(tensors)]
+    pieces = [tensor.split(group["parts"]) for tensor in tensors]
+    return list(zip(*pieces, strict=True))
+
+
+def floored_rms(weight: Tensor) -> Tensor:
+    """Return ρ(w) = max(1e-3, RMS(w)), the size to which a relative step is scaled."""
+    return (weight.norm() / weight.numel() ** 0.5).clamp(min=_LEAST_RMS)
 
 
 def advance_moments(gradient: Tensor, state: State, group: Group) -> tuple[float, float]:
-    """Adam's m ← β1·m + (1−β1)g and v ← β2·v + (1−β2)g². Returns 1 − β1ᵗ and 1 − β2ᵗ."""
+    """Advance Adam's moments, and return their bias corrections 1 − β1ᵗ and 1 − β2ᵗ.
+
+    m ← β1·m + (1−β1)g and v ← β2·v + (1−β2)g²
+    """
     beta1, beta2 = group["betas"]
     state["mean"].lerp_(gradient, 1 - beta1)
     state["square"].mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
@@ -84,7 +115,7 @@ def advance_moments(gradient: Tensor, state: State, group: Group) -> tuple[float
 
 
 def decay_and_step(weight: Tensor, direction: Tensor, group: Group) -> None:
-    """w ← (1−ηλ)w − η·direction, which is scaled by ρ(w) in a `relative` group."""
+    """Apply w ← (1−ηλ)w − η·direction. In a `relative` group the direction is scaled by ρ(w)."""
     if group["relative"]:
-        direction.mul_(own_size(weight))
+        direction.mul_(floored_rms(weight))
     weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])

@@ -14,10 +14,13 @@ from shoestring.utils import plugins
 
 log = logging.getLogger(__name__)
 
+Builder = Callable[[list[Group]], Optimizer]
+_TRIAL_SHAPES = {"matrix": (8, 8), "vector": (8,)}  # by role
+
 
 @cache
-def imported_spec(path: str) -> OptimizerSpec:
-    """It is taken to want AdamW's rates."""
+def import_optimizer(path: str) -> OptimizerSpec:
+    """Return a spec for the optimizer class at an import path. It is given AdamW's rates."""
     build = plugins.load(path, "optimizer.name")
     matrices_only = _takes_only_matrices(build, path)
     return OptimizerSpec(
@@ -25,11 +28,12 @@ def imported_spec(path: str) -> OptimizerSpec:
     )
 
 
-def _takes_only_matrices(build: Callable[[list[Group]], Optimizer], path: str) -> bool:
-    """Found by a trial step, which also refuses one that cannot run in our loop at all."""
-    if _failure(build, [(8, 8), (8,)]) is None:
+def _takes_only_matrices(build: Builder, path: str) -> bool:
+    """Tell by a trial step whether an optimizer fails on vectors. Refuse one that always fails."""
+    if _try_step(build, ["matrix", "vector"]) is None:
         return False
-    if error := _failure(build, [(8, 8)]):
+    error = _try_step(build, ["matrix"])
+    if error:
         raise InputError(
             f"Setting optimizer.name: {path} cannot take a plain step: {error!r}. Check its "
             "arguments, or name an optimizer that needs only parameter groups and no closure."
@@ -38,16 +42,14 @@ def _takes_only_matrices(build: Callable[[list[Group]], Optimizer], path: str) -
     return True
 
 
-def _failure(
-    build: Callable[[list[Group]], Optimizer], shapes: list[tuple[int, ...]]
-) -> Exception | None:
+def _try_step(build: Builder, roles: list[str]) -> Exception | None:
+    """Step a small random weight of each role, and return the error that this raises, if any."""
     with torch.random.fork_rng([]):
         groups = []
-        for shape in shapes:
-            weight = torch.nn.Parameter(torch.randn(shape))
-            weight.grad = torch.randn(shape)
-            role = "matrix" if len(shape) == 2 else "vector"
-            constants = {"parts": None, "by_row": False, "lr": 1e-3, "weight_decay": 0.0}
+        for role in roles:
+            weight = torch.nn.Parameter(torch.randn(_TRIAL_SHAPES[role]))
+            weight.grad = torch.randn_like(weight)
+            constants = {"parts": None, "by_row": False, "lr": ADAMW_LR, "weight_decay": 0.0}
             groups.append({"params": [weight], "role": role, **constants})
         try:
             optimizer = build(groups)

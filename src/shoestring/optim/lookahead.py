@@ -10,17 +10,23 @@ from shoestring.optim.base import State
 
 
 class Lookahead:
-    """After `every` updates of a weight w, its slow copy s ← s + share·(w − s), and w ← s."""
+    """Lookahead keeps a slow copy s of each weight w, and pulls w back to it.
+
+    After `every` updates of w, s ← s + share·(w − s), and then w ← s.
+    """
 
     def __init__(self, every: int, share: float) -> None:
-        self._every, self._share = every, share
+        self._every = every
+        self._share = share
         self.state: dict[Tensor, State] = {}
 
     def load(self, state: dict[Tensor, State]) -> None:
+        """Take the slow copies and their counts from a checkpoint."""
         self.state = state
 
     @contextmanager
     def around_step(self, weights: Iterable[Tensor]) -> Iterator[None]:
+        """Wrap an optimizer's step, and afterwards pull back the weights whose turn it is."""
         stepped = [weight for weight in weights if weight.grad is not None]
         for weight in stepped:
             if weight not in self.state:

@@ -3,12 +3,21 @@
 import torch
 from torch import Tensor
 
-from shoestring.optim.base import OptimizerSpec, PerMatrixOptimizer, State, decay_and_step
+from shoestring.optim.base import (
+    OptimizerSpec,
+    PerMatrixOptimizer,
+    State,
+    decay_and_step,
+    weights_with_gradients,
+)
 from shoestring.optim.groups import Group
+from shoestring.settings.schema import OptimizerSettings
 
 
 class Sophia(PerMatrixOptimizer):
-    """m ← β1·m + (1−β1)g;  w ← (1−ηλ)w − η·sign(m)·min(1, |m|/(r·B·h + 1e-15))
+    """Sophia divides the momentum by the curvature h, and clips the result.
+
+    m ← β1·m + (1−β1)g;  w ← (1−ηλ)w − η·sign(m)·min(1, |m|/(r·B·h + 1e-15))
 
     The state holds B·h, since the number of targets B changes from one batch to the next.
     """
@@ -21,31 +30,35 @@ class Sophia(PerMatrixOptimizer):
         decay_and_step(weight, ratio.clamp_(-1, 1), group)
 
     def wants_curvature(self, step: int) -> bool:
+        """Tell whether this update is one at which the curvature is estimated afresh."""
         return step > 0 and step % self.defaults["every"] == 0
 
     @torch.no_grad()
     def note_curvature(self, targets: float) -> None:
-        """h ← β2·h + (1−β2)ĝ², where the gradients ĝ are of labels drawn from the model itself."""
-        for group in self.param_groups:
+        """Advance h ← β2·h + (1−β2)ĝ², from gradients ĝ of labels that the model itself drew."""
+        for weight, gradient, group in weights_with_gradients(self):
             beta = group["betas"][1]
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                curvature = self.state_of(weight)["curvature"].mul_(beta)
-                curvature.addcmul_(weight.grad, weight.grad, value=(1 - beta) * targets)
+            curvature = self.state_of(weight)["curvature"].mul_(beta)
+            curvature.addcmul_(gradient, gradient, value=(1 - beta) * targets)
+
+
+def _build_sophia(groups: list[Group], settings: OptimizerSettings, _: torch.dtype) -> Sophia:
+    return Sophia(
+        groups,
+        settings.lr,
+        betas=(settings.beta1, settings.beta2),
+        relative=settings.relative,
+        rho=settings.rho,
+        every=settings.curvature_every,
+    )
 
 
 SOPHIA = OptimizerSpec(
-    lambda groups, s, _: Sophia(
-        groups,
-        s.lr,
-        betas=(s.beta1, s.beta2),
-        relative=s.relative,
-        rho=s.rho,
-        every=s.curvature_every,
-    ),
+    _build_sophia,
     lr=5e-4,
     beta1=0.965,
     beta2=0.99,
-    extra_passes=lambda s: 1 / s.curvature_every,
-    relative=lambda s: s.relative,
+    extra_passes=lambda settings: 1 / settings.curvature_every,
+    relative=lambda settings: settings.relative,
     relative_lr=0.01,
 )
