@@ -15,7 +15,7 @@ from support import ALICE, tiny_settings
 import shoestring
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
-from shoestring.scoring import baselines
+from shoestring.scoring import baselines, tfidf
 from shoestring.scoring.metrics import class_figures, confusion_table, number_metrics
 from shoestring.scoring.verdict import verdict
 from shoestring.tables.examples import Example, Fields, TaskData
@@ -103,8 +103,8 @@ def test_the_commonest_and_the_nearest_answer():
 
 
 def test_a_sample_is_announced(monkeypatch, caplog):
-    monkeypatch.setattr(baselines, "_MOST_CHARACTERS", 50)
-    assert len(baselines.affordable([Example("0123456789")] * 20)) == 5
+    monkeypatch.setattr(tfidf, "_MOST_CHARACTERS", 50)
+    assert len(tfidf.sample_affordable([Example("0123456789")] * 20)) == 5
     assert "5 of the 20" in caplog.text
 
 
@@ -160,3 +160,22 @@ def test_they_are_skipped_with_a_word(monkeypatch, caplog):
     summary = tune(model, out="late", deadline="10m").summary
     assert summary["baselines"] == {} and summary["weights_sha256"]
     assert "--deadline leaves no time" in caplog.text
+
+
+def test_a_tasks_own_baseline_is_scored_once_in_one_command(monkeypatch, cli):
+    calls = []
+
+    def first_label(data):
+        calls.append(data)
+        guesses = [data.labels[0]] * len(baselines.held_out(data))
+        return baselines.scored(
+            data, guesses, lambda truths, guessed: {"macro_f1": np.mean(truths == guessed).item()}
+        )
+
+    offer(monkeypatch, {"first label": first_label})
+    model, _ = base(), table()
+    summary = tune(model, seeds=2).summary
+    assert summary["baselines"]["first label"]["macro_f1"] == pytest.approx(2 / 3)
+    assert len(calls) == 1
+    said = cli("finetune", model, "--task", "classify", "--data", "data", "--budget", "1steps").out
+    assert len(calls) == 2 and "'first label'" in said

@@ -15,6 +15,7 @@ from support import ALICE, tiny_settings, write_rows
 import shoestring
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
+from shoestring.settings.keys import build
 from shoestring.tables.examples import Example, Fields, TaskData
 from shoestring.tasks.embedding import EMBED, contrastive_loss, cosent_loss
 from shoestring.tokenizer.train import train_tokenizer
@@ -96,3 +97,50 @@ def test_a_pair_without_its_second_text_is_named_in_predicting(caplog):
     run = tuned(PAIRS, budget="1steps")
     shoestring.predict(run, write_rows("new.jsonl", [PAIRS[0], PAIRS[1] | {"positive": ""}]))
     assert "1 row without a second, the first at new.jsonl, line 2" in caplog.text
+
+
+def load_pairs(column, values, texts=("premise", "hypothesis"), **settings):
+    rows = [
+        {texts[0]: f"The lamp {number} is lit.", texts[1]: f"It is {number}.", column: value}
+        for number, value in enumerate(values)
+    ]
+    files = {"corpus": write_rows("pairs.jsonl", rows), "valid": write_rows("same.jsonl", rows)}
+    return EMBED.load(build(files | settings), None)
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "scores"),
+    [
+        ("label", ["entailment", "neutral", "contradiction", -1], [1, 0.5, 0]),
+        ("gold_label", ["CONTRADICTION", "ENTAILMENT", "-"], [0, 1]),
+        ("judgment", ["e", "n", "c"], [1, 0.5, 0]),
+        ("label", ["not_entailment", "entailment"], [0.5, 1]),
+        ("score", [0, 1, 2], [0, 1, 2]),
+    ],
+)
+def test_entailments_score_highest_and_contradictions_lowest(column, values, scores):
+    assert [example.target for example in load_pairs(column, values).train] == scores
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "texts"),
+    [
+        ("label", [0, 1, 2], ("premise", "hypothesis")),
+        ("label", [0, 1], ("premise", "hypothesis")),
+        ("gold_label", [-1, 0, 1, 2], ("sentence1", "sentence2")),
+    ],
+)
+@pytest.mark.parametrize("is_named", [False, True])
+def test_numbered_classes_are_not_taken_for_scores(column, values, texts, is_named):
+    named = {"task.label_field": column} if is_named else {}
+    with pytest.raises(shoestring.InputError, match=r"\(NLI\).*Write entailment"):
+        load_pairs(column, values, texts, **named)
+    assert load_pairs("label", [0, 1, 2], **{"data.rules": 1}).train[2].target == 2
+
+
+def test_a_column_that_may_say_which_pairs_match_is_not_passed_over():
+    texts = ("question1", "question2")
+    with pytest.raises(shoestring.InputError, match=r"is_duplicate.*task\.label_field"):
+        load_pairs("is_duplicate", [0, 1], texts)
+    data = load_pairs("is_duplicate", [0, 1], texts, **{"task.label_field": "is_duplicate"})
+    assert [example.target for example in data.train] == [0, 1]

@@ -9,10 +9,12 @@ from sklearn import metrics
 from support import write_rows
 
 import shoestring
+from shoestring.scoring.label_sets import label_set_metrics
 from shoestring.settings.keys import build
 from shoestring.tasks.classification import CLASSIFY
-from shoestring.tasks.multilabel import MULTILABEL, set_metrics
+from shoestring.tasks.multilabel import MULTILABEL
 
+CASES = Path(__file__).parents[1] / "fixtures" / "cases"
 TEXTS = ("A fine and funny film.", "Dull jokes all the way.", "It is on at eight.")
 
 
@@ -31,6 +33,11 @@ def loaded(header, cells, spec=MULTILABEL, **settings):
         ("genre", ['"fun, good"', "fun", ""]),
         ("labels", ["\"['fun', 'good']\"", '"[""fun""]"', "[]"]),
         ("id,fun,good", ["7,1,1.0", "8,true,0", "9,0,0"]),
+        ("fun,good", ["Y,Yes", "y,N", "no,n"]),
+        ("fun,good", ["x,X", "x,", ","]),
+        ("fun,good", ["WAHR,ja", "✓,FALSCH", "✗,nein"]),
+        ("Topic 1,Topic 2,Topic 3", ["fun,good,", ",fun,", ",,"]),
+        ("labels", ["\"{'fun': 1.0, 'good': True}\"", "\"{'fun': 1, 'good': 0}\"", "{}"]),
     ],
 )
 def test_each_layout_gives_the_same_labels(header, cells):
@@ -45,11 +52,20 @@ def test_each_layout_gives_the_same_labels(header, cells):
         ("labels", ["a b", "a", "b"], "line 2: 'a b' may be one label or several"),
         ("tags,x,y", ["a|b,0,1", "a,1,1", ",0,0"], "tags or x,y.*task.label_field"),
         ("x,y", ["0,1", "1,", "0,0"], "a.csv, line 3: 'y' is ''"),
+        ("x,y", ["0,1", "1,-1", "0,0"], "a.csv, line 3: 'y' is '-1'"),
+        ("a,b", ["✓,x", "x,✓", "x,x"], "may mean yes or no"),
+        ("label1,label2", ["tak,nie", "nie,nie", "tak,tak"], "line 2: 'label1' is 'tak'"),
+        ("labels", ['"{a,b}"', "{a}", "{}"], "line 2: cannot read {a,b} as a list"),
     ],
 )
 def test_an_open_choice_is_refused(header, cells, message):
     with pytest.raises(shoestring.InputError, match=message):
         loaded(header, cells)
+
+
+@pytest.mark.parametrize("cells", [["[1 1]", "[1. 0.]", "[0 0]"], ["1 1", '"1,0"', "0;0"]])
+def test_a_zero_or_one_for_each_label_names_them_by_position(cells):
+    assert [example.target for example in loaded("labels", cells).train] == [["0", "1"], ["0"], []]
 
 
 def test_naming_the_columns_settles_it():
@@ -66,7 +82,7 @@ def test_a_label_never_taught_is_given_with_its_line(spec, caplog):
 
 def test_metrics_are_those_of_scikit_learn():
     truths, guesses = np.random.default_rng(0).random((2, 40, 4)) < 0.4
-    ours = set_metrics(truths, guesses)
+    ours = label_set_metrics(truths, guesses)
     assert ours["accuracy"] == pytest.approx(metrics.accuracy_score(truths, guesses))
     for kind in ("micro", "macro"):
         assert ours[f"{kind}_f1"] == pytest.approx(metrics.f1_score(truths, guesses, average=kind))
@@ -91,3 +107,48 @@ def test_the_stock_pipeline_gives_the_same_answers(trained):
         assert row["labels"] == given["labels"]
     with pytest.raises(shoestring.InputError, match=r"line 2: The model has no label 'new'"):
         shoestring.evaluate("out", write_rows("new.jsonl", [given, given | {"labels": ["new"]}]))
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "multi-label-spellings/cats.jsonl",
+        "multi-label-spellings/label-1-label-2.csv",
+        "multi-label-spellings/named-code.csv",
+        "multi-label-spellings/one-or-blank.csv",
+        "multi-label-spellings/sets.csv",
+        "multi-label-spellings/tuples.csv",
+        "multi-label-spellings/yes-no.csv",
+        "numpy-lists/topics.csv",
+        "sparse-columns/absent-flags.jsonl",
+    ],
+)
+def test_each_row_has_the_labels_that_its_text_names(file):
+    data = MULTILABEL.load(build({"corpus": str(CASES / file)}), None)
+    assert len(data.labels) == 3 and len(data.labelled) == 40
+    for example in data.labelled:
+        assert set(example.target) == set(example.text.split()[3:-2]) - {"and"}
+
+
+def test_a_stray_cell_does_not_drop_its_column():
+    with pytest.raises(shoestring.InputError, match=r"line 19: 'travel' is '2'"):
+        MULTILABEL.load(build({"corpus": str(CASES / "multi-label-spellings/stray-two.csv")}), None)
+
+
+def test_a_held_out_file_may_lack_a_key_but_not_a_zero():
+    rows = [{"text": TEXTS[0], "fun": True, "good": True}, {"text": TEXTS[1], "fun": True}]
+    valid = write_rows("valid.jsonl", [{"text": TEXTS[2], "good": True}])
+    data = MULTILABEL.load(build({"corpus": write_rows("a.jsonl", rows), "valid": valid}), None)
+    assert [example.target for example in data.labelled] == [["fun", "good"], ["fun"], ["good"]]
+    write_rows(valid, [{"text": TEXTS[2], "good": False}])
+    with pytest.raises(shoestring.InputError, match=r"valid.jsonl, line 1: 'fun' is absent"):
+        MULTILABEL.load(build({"corpus": "a.jsonl", "valid": valid}), None)
+
+
+@pytest.mark.parametrize(
+    ("file", "labels"),
+    [("cats.jsonl", "cats.money cats.sport cats.travel"), ("named-code.csv", "money sport")],
+)
+def test_the_first_rules_keep_their_labels(file, labels):
+    settings = build({"corpus": str(CASES / "multi-label-spellings" / file), "data.rules": 1})
+    assert MULTILABEL.load(settings, None).labels == tuple(labels.split())

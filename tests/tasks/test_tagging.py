@@ -14,11 +14,12 @@ from support import randomise, tiny_settings, train_tiny, write_rows
 
 import shoestring
 from shoestring.hub.convert import from_hf, to_hf
-from shoestring.scoring.tag_scores import tag_counts, tag_metrics
+from shoestring.scoring.tag_scores import count_tags, tag_metrics
 from shoestring.settings.keys import build
 from shoestring.store.load_model import open_model
 from shoestring.tables.examples import Example
-from shoestring.tables.sentences import Sentence, split_words
+from shoestring.tables.words import Sentence, split_words
+from shoestring.tasks.preview import format_preview
 from shoestring.tasks.tagging import TAG, Tagging
 
 ROWS = TAG.examples * 8
@@ -92,15 +93,25 @@ def test_entities_count_as_in_conlleval():
     labels = ["O", "B-a", "I-a", "B-b"]
     # Found though it opens with I; cut short; of the wrong type; invented.
     truths, guesses = [[1, 2, 0], [1, 2], [3], [0]], [[2, 2, 0], [1, 0], [1], [3]]
-    assert tag_metrics(tag_counts(truths, guesses, labels)) == pytest.approx(
+    assert tag_metrics(count_tags(truths, guesses, labels)) == pytest.approx(
         {"accuracy": 3 / 7, "f1": 2 / 7, "precision": 1 / 4, "recall": 1 / 3}
     )
-    assert [*tag_metrics(tag_counts(truths, guesses, ["X", "DET", "B", "I"]))] == ["accuracy"]
+    assert [*tag_metrics(count_tags(truths, guesses, ["X", "DET", "B", "I"]))] == ["accuracy"]
 
 
 def test_running_text_is_split_around_punctuation():
     words = split_words('"Well..." said (the U.S. man), @bo :) 3.5')
     assert " ".join(words) == '" Well ... " said ( the U.S. man ) , @bo :) 3.5'
+
+
+def test_the_first_example_shows_each_word_with_its_tag(tagger):
+    model, tokenizer = open_model(os.fspath(tagger))
+    example = Example(
+        "Ada left Rome", None, Sentence(["Ada", "left", "Rome"], ["B-PER", "O", "B-LOC"])
+    )
+    [encoded] = Tagging.encode([example], tokenizer, model.config, tiny_settings())
+    shown = format_preview(Tagging.show_example(encoded, tokenizer, model.config))
+    assert " Ada«B-PER» left«O» Rome«B-LOC» " in shown
 
 
 def test_a_long_sentence_is_split_and_loses_nothing(tagger):

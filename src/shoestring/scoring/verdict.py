@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from shoestring.events import ScoresJSON
 
 _FEW_ROWS = 500
+_TIE = 1e-6
+_FORMATS = {"accuracy": ".1%", "rouge_l": ".2f"}
+_HIGHEST = {"rouge_l": 100}  # of the metrics that do not end at 1
 _TITLES = {
     "majority": "the majority answer",
     "tfidf": "TF-IDF",
@@ -18,16 +21,18 @@ _TITLES = {
 
 
 def figure(scores: "ScoresJSON", metric: str) -> str:
-    """Such as `0.812 ± 0.009`."""
+    """Format a score with its standard error, such as `0.812 ± 0.009`."""
     value = scores.get(metric)
-    error = scores.get("standard_error") or None  # rows that all score alike prove no certainty
     if value is None:
         return "not a number"
-    return _number(value, metric) + ("" if error is None else f" ± {_number(error, metric)}")
+    error = scores.get("standard_error")
+    if not error:  # rows that all score alike prove no certainty
+        return _format_score(value, metric)
+    return f"{_format_score(value, metric)} ± {_format_score(error, metric)}"
 
 
-def _number(value: float, metric: str) -> str:
-    return format(value, {"accuracy": ".1%", "rouge_l": ".2f"}.get(metric, ".3f"))
+def _format_score(value: float, metric: str) -> str:
+    return format(value, _FORMATS.get(metric, ".3f"))
 
 
 def noise_of(metric: str, rows: int, *errors: float) -> float:
@@ -35,8 +40,7 @@ def noise_of(metric: str, rows: int, *errors: float) -> float:
 
     A few rows that are all right have no spread, so it is never less than three rows' worth.
     """
-    highest = 100 if metric == "rouge_l" else 1
-    return max(2 * math.hypot(*errors), 3 * highest / rows)
+    return max(2 * math.hypot(*errors), 3 * _HIGHEST.get(metric, 1) / rows)
 
 
 def verdict(
@@ -45,35 +49,44 @@ def verdict(
     metric: str,
     missing: Sequence[str] = (),
 ) -> str:
-    """Set the model against its best baseline. Those that are `missing` could not be scored."""
-    rivals = {name: each for name, each in baselines.items() if _has(each, metric)}
-    if not rivals or not _has(valid, metric):
+    """Say how the model stands beside its best baseline. The `missing` could not be scored."""
+    rivals = {name: each for name, each in baselines.items() if _has_score(each, metric)}
+    if not rivals or not _has_score(valid, metric):
         return ""
-    name = max(rivals, key=lambda name: rivals[name][metric])
-    title, rows = _title(name), valid["examples"]
-    lead = valid[metric] - rivals[name][metric]
-    errors = [each.get("standard_error") or 0.0 for each in (valid, rivals[name])]
-    gap = f"{100 * abs(lead):.1f} points" if metric == "accuracy" else _number(abs(lead), metric)
-    if abs(lead) < 1e-6:
-        sentence = f"The model does no better than {title}."
-    elif abs(lead) <= noise_of(metric, rows, *errors):
-        sentence = f"No winner: the model and {title} differ by {gap}, which is within the noise."
-    elif lead < 0:
-        sentence = f"A baseline wins: {title} is ahead of the model by {gap}."
-    elif missing:
-        sentence = f"The model is ahead of {title} by {gap}."
-    else:
-        sentence = f"The model beats every baseline, and {title} by {gap}."
+    best = max(rivals, key=lambda name: rivals[name][metric])
+    sentence = _compare_scores(valid, rivals[best], _describe(best), metric, not missing)
     if missing:
-        sentence += f" Not scored: {', '.join(map(_title, missing))}."
-    if rows < _FEW_ROWS:
-        sentence += f" That rests on only {counted(rows, 'row')}."
+        sentence += f" Not scored: {', '.join(map(_describe, missing))}."
+    if valid["examples"] < _FEW_ROWS:
+        sentence += f" That rests on only {counted(valid['examples'], 'row')}."
     return sentence
 
 
-def _title(baseline: str) -> str:
+def _compare_scores(
+    valid: "ScoresJSON", rival: "ScoresJSON", title: str, metric: str, all_scored: bool
+) -> str:
+    """Return a sentence on whether the model or the baseline called `title` is ahead."""
+    lead = valid[metric] - rival[metric]
+    errors = [each.get("standard_error") or 0.0 for each in (valid, rival)]
+    gap = _format_score(abs(lead), metric)
+    if metric == "accuracy":
+        gap = f"{100 * abs(lead):.1f} points"
+    if abs(lead) < _TIE:
+        return f"The model does no better than {title}."
+    if abs(lead) <= noise_of(metric, valid["examples"], *errors):
+        return f"No winner: the model and {title} differ by {gap}, which is within the noise."
+    if lead < 0:
+        return f"A baseline wins: {title} is ahead of the model by {gap}."
+    if all_scored:
+        return f"The model beats every baseline, and {title} by {gap}."
+    return f"The model is ahead of {title} by {gap}."
+
+
+def _describe(baseline: str) -> str:
+    """Return a baseline's name as a sentence has it. A task's own goes by its name, in quotes."""
     return _TITLES.get(baseline, f"'{baseline}'")
 
 
-def _has(scores: "ScoresJSON", metric: str) -> bool:
+def _has_score(scores: "ScoresJSON", metric: str) -> bool:
+    """Tell whether the scores have a finite value for the metric."""
     return scores.get(metric) is not None and math.isfinite(scores[metric])

@@ -1,196 +1,289 @@
-"""Sentences as lists of words with their tags, from CoNLL files, JSON or tables."""
+"""The data of tagging: sentences with a tag for each word, from CoNLL files, JSON or tables."""
 
 import logging
-import re
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shoestring.errors import InputError
-from shoestring.readers.conll import WORD_LINES, is_named_conll
+from shoestring.readers.conll import WORD_LINES, WORD_NUMBERS, is_named_conll
 from shoestring.readers.fields import plain
-from shoestring.readers.selection import listed
+from shoestring.readers.places import Place, Row
 from shoestring.readers.sources import find_files
 from shoestring.settings.architecture import Architecture
-from shoestring.settings.head import TaskCard
 from shoestring.settings.schema import Settings
-from shoestring.tables.columns import Columns, label_of, list_of, text_of, usable
-from shoestring.tables.examples import Example, Fields, Row, TaskData, free_name
+from shoestring.tables.cells import as_label, as_text
+from shoestring.tables.entity_tags import OUTSIDE, list_plain_tags, parse_entity_tags
+from shoestring.tables.examples import Example, Fields, Inputs, TaskData, free_name, group_of
+from shoestring.tables.labels import in_order, require_known, warn_of_untaught
+from shoestring.tables.lists import as_list
 from shoestring.tables.rows import Read, read_held_out, read_splits, reader
+from shoestring.tables.schema import ColumnMatch, Schema, match_columns
+from shoestring.tables.skipping import SkipRowError, build_examples
+from shoestring.tables.spans import SPAN_SCHEMA, holds_spans, read_spanned
 from shoestring.tables.splitting import held_apart
-from shoestring.tasks.tabular import in_order, require_known, warn_of_untaught
+from shoestring.tables.table import Table
+from shoestring.tables.word_columns import (
+    FIRST_RULES_SCHEMA,
+    LAYOUT,
+    TAG_NAMES,
+    TEXT_NAMES,
+    TOKEN_NAMES,
+    WORD_SCHEMA,
+)
+from shoestring.tables.word_rows import arrange_sentences
+from shoestring.tables.words import Sentence, split_words
 from shoestring.tokenizer.tokenizer import Tokenizer
-from shoestring.utils.units import counted
+from shoestring.utils.units import counted, listed
 
 log = logging.getLogger(__name__)
 
-_WORDS = ("tokens", "words", "form", "text", "sentence")
-_TAGS = ("tags", "labels", "ner_tags", "ner", "upos", "pos_tags", "pos", "tag", "label")
 _MOST_TAGS = 10_000
-_OPENING, _CLOSING = '"([{“‘«¿¡', '")]}”’».,;:!?…'
-
-
-class Sentence(NamedTuple):
-    """The target of an example."""
-
-    words: list[str]
-    tags: list[str]  # empty if they are to be predicted
+_NO_COLUMNS = Fields("", None, None)
+_READERS_COLUMNS = (WORD_LINES, WORD_NUMBERS)
 
 
 def load_sentences(settings: Settings, _: Tokenizer) -> TaskData:
-    train, valid, test = read_splits(settings, _reader(settings), _reader(settings, "any"))
-    fields = _fields(train, settings, {})
-    train, valid = held_apart(train, valid, fields, settings)
-    (taught, taught_at), (held, held_at) = _tagged(train, fields), _tagged(valid, fields)
+    """Read the training, held-out and test sentences of a tagging run."""
+    splits = read_splits(settings, _make_reader(settings), _make_reader(settings, "any"))
+    train, valid, test = (_arrange(rows, settings) for rows in splits)
+    match = _match_tagged(train, settings, _NO_COLUMNS)
+    train, valid = held_apart(train, valid, match.fields, settings)
+    taught, taught_at = _read_tagged(match, train)
+    held, held_at = _read_tagged(match.carry_to(valid), valid)
     if not 1 < len(taught_at) <= _MOST_TAGS:
-        problem = f"'{fields.label}' has {counted(len(taught_at), 'distinct tag')}. The columns are"
-        raise _columns(train).unclear(problem, _columns(train).values, "task.label_field")
-    if settings.data.rules > 1 and all(len(example.target.words) == 1 for example in taught):
-        raise InputError(
-            f"In {_columns(train).file} every sentence has one word. Give a table a sentence in "
-            "each row, or write a word and its tag on each line of a .conll file, with an empty "
-            "line between sentences. To label single words, use --task classify."
-        )
+        tags = counted(len(taught_at), "distinct tag")
+        problem = f"'{match.fields.label}' has {tags}. The columns are"
+        raise match.refusal(problem, match.schema.roles[-1])
+    _require_sentences(taught, match)
     warn_of_untaught({tag: place for tag, place in held_at.items() if tag not in taught_at})
-    data = TaskData(fields, taught, {"dev": held}, labels=in_order(taught_at | held_at))
+    data = TaskData(match.fields, taught, {"dev": held}, labels=in_order(taught_at | held_at))
+    _explain_missing_entity_scores(data.labels)
     if test:
-        found = _untagged(test, _fields(test, settings, {"text": fields.text}, needs_tags=False))
-        data.tests["test"] = [each or _example([], []) for each in found]
+        examples = _read_untagged(_match_untagged(test, settings, match.fields), test)
+        data.tests["test"] = [each or _make_example(Sentence([], [])) for each in examples]
     return data
 
 
 def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
-    rows = read_held_out(settings, _reader(settings))
-    fields = _fields(rows, settings, config.head.task or {})
-    examples, places = _tagged(rows, fields)
+    """Read the tagged sentences on which `evaluate` scores a model."""
+    rows = _arrange(read_held_out(settings, _make_reader(settings)), settings)
+    match = _match_tagged(rows, settings, _trained_fields(config))
+    examples, places = _read_tagged(match, rows)
     require_known(places, config.head.labels)
-    return TaskData(fields, [], {"dev": examples})
+    if len(examples) > 1:
+        _require_sentences(examples, match)
+    return TaskData(match.fields, [], {"dev": examples})
 
 
-def read_untagged(
-    settings: Settings, config: Architecture
-) -> tuple[list[Row], Fields, list[Example | None]]:
-    """Rows of running text gain the `tokens` that it was split into."""
-    rows = _reader(settings, "any")(find_files(settings.corpus), must_match=True)
-    fields = _fields(rows, settings, config.head.task or {}, needs_tags=False)
-    examples = _untagged(rows, fields)
-    own_tokens = free_name("tokens", {name for _, row in rows for name in row})
-    for (_, row), example in zip(rows, examples, strict=True):
-        row.pop(WORD_LINES, None)
-        if isinstance(row.get(fields.text), list):
+def read_inputs(settings: Settings, config: Architecture) -> Inputs:
+    """Read the sentences to predict for. A row of running text gains the `tokens` that it has."""
+    read = _make_reader(settings, "any")
+    rows = _arrange(read(find_files(settings.corpus), must_match=True), settings)
+    match = _match_untagged(rows, settings, _trained_fields(config))
+    examples = _read_untagged(match, rows)
+    column = match.fields.text
+    spare_name = free_name("tokens", match.table.names)
+    for row, example in zip(rows, examples, strict=True):
+        row.cells.pop(WORD_LINES, None)
+        if isinstance(match.table.cell(row, column), list):
             continue
-        if "tokens" in row and fields.text != "tokens":
-            row[own_tokens] = row.pop("tokens")
-        row["tokens"] = example.target.words if example else []
-    return rows, fields, examples
+        if "tokens" in row.cells and column != "tokens":
+            row.cells[spare_name] = row.cells.pop("tokens")
+        row.cells["tokens"] = []
+        if example:
+            row.cells["tokens"] = example.target.words
+    return rows, match.fields, examples
 
 
-def split_words(text: str) -> list[str]:
-    """At spaces, and around the punctuation at either end of a word."""
-    words: list[str] = []
-    for chunk in text.split():
-        opened = chunk.lstrip(_OPENING)
-        word = opened.rstrip(_CLOSING)
-        if initials := re.match(r"([^\W\d]\.){2,}", opened):
-            word = max(word, initials[0], key=len)
-        if re.search(r"\w", word):
-            closing = re.findall(r"\.+|.", opened.removeprefix(word))
-            words += [*chunk.removesuffix(opened), word, *closing]
-        else:
-            words.append(chunk)
-    return words
+def _make_reader(settings: Settings, words: str = "tagged") -> Read:
+    """Return a reader of sentences. With `words="any"`, their files need not have tags."""
+    read = reader(settings, _word_schema(settings).header_names(settings), words=words)
 
-
-def _reader(settings: Settings, words: str = "tagged") -> Read:
-    named = filter(None, (settings.data.text_field, settings.task.label_field))
-    read = reader(settings, (*_WORDS, *_TAGS, *map(plain, named)), words=words)
-
-    def without_raw_text(files: Iterable[Path], **options: Any) -> list[Row]:
+    def read_without_raw_text(files: Iterable[Path], **options: Any) -> list[Row]:
         """Read the files, less the raw text that a treebank has beside its sentences."""
-        chosen = [file for file in files if is_named_conll(file.name)] or [*files]
-        if others := [file.name for file in files if file not in chosen]:
+        every = list(files)
+        chosen = [file for file in every if is_named_conll(file.name)] or every
+        others = [file.name for file in every if file not in chosen]
+        if others:
             log.info(f"Reading the CoNLL files only, and not {listed(others)}.")
         return read(chosen, **options)
 
-    return without_raw_text
+    return read_without_raw_text
 
 
-def _columns(rows: Sequence[Row]) -> Columns:
-    columns = Columns(rows)
-    columns.values.pop(WORD_LINES, None)
-    return columns
+def _word_schema(settings: Settings) -> Schema:
+    """Return the schema of words and tags under the run's `data.rules`."""
+    if settings.data.rules == 1:
+        return FIRST_RULES_SCHEMA
+    return WORD_SCHEMA
 
 
-def _fields(
-    rows: Sequence[Row], settings: Settings, card: TaskCard, needs_tags: bool = True
-) -> Fields:
-    columns, asked = _columns(rows), settings.data.text_field
-    words = columns.first_of(filter(None, (*_WORDS[:3], card.get("text"), *_WORDS[3:])))
-    if asked:
-        words = columns.named(asked, "data.text_field")
-    if words is None:
-        problem = "it is unclear which column holds the words"
-        raise columns.unclear(problem, columns.values, "data.text_field")
-    if not needs_tags:
-        return Fields(words, None, None)
-    if asked := settings.task.label_field:
-        return Fields(words, None, columns.named(asked, "task.label_field"))
-    others = [name for name in columns.values if name != words]
-    if not others:
-        raise InputError(f"{columns.file} has words and no tags. Add a column `tags`.")
-    trained = columns.first_of(filter(None, [card.get("label")]))
-    last = others[-1:] if WORD_LINES in rows[0][1] or len(others) == 1 else []
-    likely = [trained] if trained else [name for name in others if plain(name) in _TAGS] or last
-    if len(likely) != 1:
-        problem = "it is unclear which column holds the tags"
-        raise columns.unclear(problem, likely or others, "task.label_field")
-    if others[1:] and not trained:
-        log.info(f"Taking the tags from column '{likely[0]}'. Set task.label_field to change it.")
-    return Fields(words, None, likely[0])
+def _arrange(rows: list[Row], settings: Settings) -> list[Row]:
+    """Return a row for each sentence. The first rules take the rows as they are."""
+    if _word_schema(settings) is FIRST_RULES_SCHEMA:
+        return rows
+    return arrange_sentences(rows, settings)
 
 
-def _items(cell: Any) -> list[Any]:
-    return text_of(cell).split() if (items := list_of(cell)) is None else items
+def _trained_fields(config: Architecture) -> Fields:
+    """Return the columns of the words and the tags in the model's training."""
+    card = config.head.task or {}
+    return Fields(card.get("text") or "", None, card.get("label"))
 
 
-def _example(words: list[str], tags: list[str]) -> Example:
-    return Example(" ".join(words), None, Sentence(words, tags))
+def _match_tagged(rows: Sequence[Row], settings: Settings, trained: Fields) -> ColumnMatch:
+    """Find the columns of words and tags, or else of a text and its spans, and say which."""
+    table = Table(rows)
+    if _has_spans(table, settings):
+        match = match_columns(rows, SPAN_SCHEMA, settings, _usable_span_columns(table, trained))
+    else:
+        match = match_columns(rows, _word_schema(settings), settings, _usable(table, trained))
+    match.report(also_used=_READERS_COLUMNS)
+    return match
 
 
-def _words(items: Sequence[Any], place: str) -> list[str]:
-    words = [*map(text_of, items)]
+def _match_untagged(rows: Sequence[Row], settings: Settings, trained: Fields) -> ColumnMatch:
+    """Find the column of words or of running text in rows to predict for."""
+    schema = _word_schema(settings).without_targets()
+    return match_columns(rows, schema, settings, _usable(Table(rows), trained))
+
+
+def _has_spans(table: Table, settings: Settings) -> bool:
+    """Tell whether entities are given as spans. A usual column of tags comes before them."""
+    if WORD_LINES in table.names:
+        return False
+    named = table.find([settings.task.label_field])
+    if named:
+        return holds_spans(table, named)
+    spans = [column for column in table.names if holds_spans(table, column)]
+    has_tags = any(column not in spans for column in table.find_all(TAG_NAMES))
+    return bool(spans) and not (has_tags and table.find(TOKEN_NAMES))
+
+
+def _usable_span_columns(table: Table, trained: Fields) -> dict[str, str | None]:
+    """Return the trained columns by role, if the table has spans in the trained one."""
+    column = table.find([trained.label])
+    if column and holds_spans(table, column):
+        return {"text": trained.text, "spans": column}
+    return {}
+
+
+def _usable(table: Table, trained: Fields) -> dict[str, str | None]:
+    """Return, by role, the trained columns that mean the same in this table.
+
+    Words that are split already come before running text. A column's number holds only in a file
+    whose words stand where they stood in training.
+    """
+    is_vague = trained.text.isdigit() or plain(trained.text) in TEXT_NAMES
+    if table.find([trained.text]) and not (is_vague and table.find(TOKEN_NAMES)):
+        return {"words": trained.text, "tags": trained.label}
+    if trained.label and not trained.label.isdigit():
+        return {"tags": trained.label}
+    return {}
+
+
+def _read_tagged(match: ColumnMatch, rows: Sequence[Row]) -> tuple[list[Example], dict[str, Place]]:
+    """Return the rows' examples, and the place where each tag first stands."""
+    if match.schema is SPAN_SCHEMA:
+        sentences = read_spanned(match, rows)
+    else:
+        sentences = build_examples(rows, lambda row: _read_sentence(match, row))
+    places: dict[str, Place] = {}
+    for row, sentence in sentences:
+        for position, tag in enumerate(sentence.tags):
+            if tag not in places:
+                places[tag] = _locate_word(row, position)
+    return [_make_example(sentence, group_of(row)) for row, sentence in sentences], places
+
+
+def _locate_word(row: Row, position: int) -> Place:
+    """Return the line of a word if it has one of its own, or else the place of its sentence."""
+    if WORD_LINES in row.cells:
+        return row.place._replace(number=row.cells[WORD_LINES][position])
+    return row.place
+
+
+def _read_sentence(match: ColumnMatch, row: Row) -> Sentence:
+    """Return a row's words and tags, and refuse it unless each word has one tag."""
+    words = _read_words(match, row)
+    tags = [as_label(item) for item in _read_flat(match, "tags", row)]
+    if len(words) != len(tags) or not all(tags):
+        given = counted(sum(1 for tag in tags if tag), "tag")
+        raise InputError(
+            f"{row.place} has {counted(len(words), 'token')} and {given}. Give each token one "
+            f"tag. An accepted layout: {LAYOUT}"
+        )
+    if not words:
+        raise SkipRowError("without words")
+    return Sentence(words, tags)
+
+
+def _read_words(match: ColumnMatch, row: Row) -> list[str]:
+    """Return a row's words, and refuse an empty one."""
+    words = [as_text(item) for item in _read_flat(match, "words", row)]
     if not all(words):
-        raise InputError(f"{place}: word {words.index('') + 1} is empty. Fill it in or remove it.")
+        position = words.index("")
+        raise InputError(
+            f"{_locate_word(row, position)}: word {position + 1} is empty. Fill it in or remove it."
+        )
     return words
 
 
-def _tagged(rows: Sequence[Row], fields: Fields) -> tuple[list[Example], dict[str, str]]:
-    """With the place where each tag first stands."""
-    if not rows:
-        return [], {}
-    columns, places = _columns(rows), dict[str, str]()
-    text = columns.named(fields.text, "data.text_field")
-    label = columns.named(str(fields.label), "task.label_field")
-    examples: list[Example | None] = []
-    for place, row in rows:
-        words, tags = _words(_items(row.get(text)), place), [*map(label_of, _items(row.get(label)))]
-        if len(words) != len(tags) or not all(tags):
+def _read_flat(match: ColumnMatch, role: str, row: Row) -> list[Any]:
+    """Return the items of a row's words or tags, and refuse lists or objects among them."""
+    items = match.read(role, row)
+    for item in items:
+        if isinstance(item, list | dict):
             raise InputError(
-                f"{place} has {counted(len(words), 'token')} and "
-                f"{counted(len([*filter(None, tags)]), 'tag')}. Give each token one tag."
+                f"{row.place}: the {role} in '{match.column(role)}' hold {str(item)[:60]}, which "
+                f"is no string. An accepted layout: {LAYOUT}"
             )
-        for tag, line in zip_longest(tags, row.get(WORD_LINES, ())):
-            if tag not in places:
-                places[tag] = f"{place.rpartition(', ')[0]}, line {line}" if line else place
-        examples.append(_example(words, tags) if words else None)
-    return usable(rows, examples), places
+    return items
 
 
-def _untagged(rows: Sequence[Row], fields: Fields) -> list[Example | None]:
-    def example(place: str, cell: Any) -> Example | None:
-        is_prose = list_of(cell) is None and plain(fields.text) not in _WORDS[:3]
-        words = split_words(text_of(cell)) if is_prose else _words(_items(cell), place)
-        return _example(words, []) if words else None
+def _read_untagged(match: ColumnMatch, rows: Sequence[Row]) -> list[Example | None]:
+    """Return an example for each row, or None where it has no words."""
+    column = match.fields.text
+    examples: list[Example | None] = []
+    for row in rows:
+        cell = match.table.cell(row, column)
+        if as_list(cell) is None and plain(column) not in TOKEN_NAMES:
+            words = split_words(as_text(cell))
+        else:
+            words = _read_words(match, row)
+        if words:
+            examples.append(_make_example(Sentence(words, [])))
+        else:
+            examples.append(None)
+    return examples
 
-    return [example(place, row.get(fields.text)) for place, row in rows]
+
+def _make_example(sentence: Sentence, group: str | None = None) -> Example:
+    """Return the example whose text is the sentence's words, joined by spaces."""
+    return Example(" ".join(sentence.words), None, sentence, group)
+
+
+def _require_sentences(examples: Sequence[Example], match: ColumnMatch) -> None:
+    """Refuse data in which nothing showed where a sentence ends, so that each word is one."""
+    if match.schema is FIRST_RULES_SCHEMA:
+        return
+    if all(len(example.target.words) == 1 for example in examples):
+        raise InputError(
+            f"In {match.table.file} every sentence has one word. Add a column `sentence_id` that "
+            "the consecutive rows of a sentence share, or leave an empty line between sentences. "
+            "To label single words, use --task classify."
+        )
+
+
+def _explain_missing_entity_scores(labels: Sequence[str]) -> None:
+    """Warn if the tags seem to mark entities, but some have no prefix to show where they begin."""
+    if parse_entity_tags(labels):
+        return
+    unprefixed = list_plain_tags(labels)
+    has_prefixes = any(label.startswith(("B-", "I-")) for label in labels)
+    if unprefixed and (has_prefixes or OUTSIDE in labels):
+        log.warning(
+            "Scoring accuracy alone. For entity scores, each tag must be O or have a prefix, as "
+            f"B-PER does. These have none: {listed(unprefixed)}."
+        )

@@ -1,42 +1,37 @@
 """Multi-label classification: a yes or no for each label, of a text or a pair of texts."""
 
-import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoestring.events import Scores, ScoresJSON
+from shoestring.events import Scores
 from shoestring.protocols import Term
-from shoestring.scoring.baselines import (
-    SECONDS,
-    Candidate,
-    Matrix,
-    affordable,
-    feature_sets,
-    held_out,
-    scored,
-    tuned_guesses,
-)
+from shoestring.scoring.label_sets import LABEL_SETS, label_set_metrics
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
-from shoestring.tables.columns import label_numbers
 from shoestring.tables.examples import Cells, Encoded, Example, TaskData
 from shoestring.tables.label_sets import load_held_out, load_label_sets
+from shoestring.tables.labels import label_numbers
 from shoestring.tasks.base import TaskSpec
 from shoestring.tasks.classification import LabelledBatch, SequenceTask
+from shoestring.tasks.preview import Piece, decode_all
 from shoestring.tasks.probe import fit_label_sets
 from shoestring.tokenizer.tokenizer import Tokenizer
 
+_THRESHOLD = 0.5  # the probability above which a label is predicted
+
 
 class Multilabel(SequenceTask):
+    """This task gives each label a logit of its own, under a binary cross-entropy."""
+
     head = "label sets"
 
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
+        """Return the architecture with a classifier whose labels do not exclude one another."""
         return super().with_head(config, data).replace_head(label_kind="set")
 
     @classmethod
@@ -47,18 +42,35 @@ class Multilabel(SequenceTask):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
+        """Return the examples as ids, each with the numbers of its labels as its target."""
         number_of = label_numbers(config.head.labels)
-        numbered = [e._replace(target=[*map(number_of, e.target or ())]) for e in examples]
+        numbered = []
+        for example in examples:
+            numbers = [number_of(label) for label in example.target or ()]
+            numbered.append(example._replace(target=numbers))
         return super().encode(numbered, tokenizer, config, settings)
 
+    @classmethod
+    def show_example(
+        cls, example: Encoded, tokenizer: Tokenizer, config: Architecture
+    ) -> list[Piece]:
+        """Return the text as the model reads it, and then each label that it is taught."""
+        labels = [config.head.labels[number] for number in example.target]
+        pieces = [Piece(f"{decode_all(tokenizer, example.ids)} →")]
+        for label in labels or ["no label"]:
+            pieces += [Piece(" "), Piece(label, is_taught=True)]
+        return pieces
+
     def init_head(self, train: Sequence[Encoded]) -> None:
-        """At each label's log-odds, so that no updates go on learning that most are rare."""
-        if train and (bias := self.model.classifier_bias) is not None:
-            numbers = torch.tensor([number for each in train for number in each.target])
+        """Start each bias at its label's log-odds, so no updates go on learning that it is rare."""
+        bias = self.model.classifier_bias
+        if train and bias is not None:
+            numbers = torch.tensor([number for example in train for number in example.target])
             shares = (numbers.bincount(minlength=len(bias)) + 0.5) / (len(train) + 1)
             bias.detach().copy_(shares.logit())
 
     def batch(self, examples: Sequence[Encoded]) -> LabelledBatch:
+        """Pad the examples into a batch whose targets are [rows, labels] zeros and ones."""
         targets = torch.zeros(len(examples), len(self.model.config.head.labels))
         for row, example in zip(targets, examples, strict=True):
             row[example.target] = 1
@@ -66,77 +78,34 @@ class Multilabel(SequenceTask):
         return texts._replace(targets=targets)
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:
-        (logits, more), targets = self.logits(batch), batch.targets
+        """Return each row's mean loss over the labels and, in scoring, its guesses."""
+        logits, further_terms = self.logits(batch)
+        targets = batch.targets
         if self.sample_labels:
             targets = logits.detach().sigmoid().bernoulli()
         losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-        return self.terms(losses.mean(dim=1), logits > 0, targets.bool()) | more
+        return self.terms(losses.mean(dim=1), logits > 0, targets.bool()) | further_terms
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return the weight and bias of a linear probe for each label."""
         return fit_label_sets(features, targets.astype(int), not self.model.config.causal)
 
     def summarise(self, scores: Scores) -> Scores:
-        truths, guesses = (scores.per_example[name].numpy() for name in ("truth", "guess"))
-        metrics = {"loss": scores.metrics["loss"]} | set_metrics(truths, guesses)
+        """Return the loss, the exact-match accuracy and the F1 scores over all held-out rows."""
+        truths = scores.per_example["truth"].numpy()
+        guesses = scores.per_example["guess"].numpy()
+        metrics = {"loss": scores.metrics["loss"]} | label_set_metrics(truths, guesses)
         return Scores(scores.examples, metrics)
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
-        rows = self.model.classify(*batch[:4]).sigmoid().tolist()
-        return [
-            {"prediction": [label for label in each if each[label] > 0.5], "confidence": each}
-            for each in (dict(zip(self.model.config.head.labels, row, strict=True)) for row in rows)
-        ]
-
-
-def set_metrics(truths: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
-    """Of [rows, labels] booleans. As scikit-learn has them, which is too slow for a bootstrap."""
-    right, true, guessed = (
-        np.count_nonzero(x, axis=0) for x in (truths & guesses, truths, guesses)
-    )
-    marked = true + guessed
-    macro = float(np.mean(2 * right[marked > 0] / marked[marked > 0])) if marked.any() else 0.0
-    return {
-        "accuracy": float(np.mean((truths == guesses).all(axis=1))),
-        "macro_f1": macro,
-        "micro_f1": float(2 * right.sum() / max(1, marked.sum())),
-    }
-
-
-def _flags(data: TaskData, examples: Sequence[Example]) -> np.ndarray:
-    from sklearn.preprocessing import MultiLabelBinarizer
-
-    sets = [example.target for example in examples]
-    return MultiLabelBinarizer(classes=data.labels).fit_transform(sets).astype(bool)
-
-
-def _commonest_set(data: TaskData) -> np.ndarray:
-    sets, counts = np.unique(_flags(data, data.train), axis=0, return_counts=True)
-    return np.tile(sets[counts.argmax()], (len(held_out(data)), 1))
-
-
-def _one_vs_rest(known: Matrix, flags: np.ndarray, asked: Matrix, *, c: float) -> np.ndarray:
-    from sklearn.multiclass import OneVsRestClassifier
-    from sklearn.svm import LinearSVC
-
-    svm = LinearSVC(C=c, class_weight="balanced", dual=True, tol=0.05, max_iter=200, random_state=0)
-    return OneVsRestClassifier(svm).fit(known, flags.astype(int)).predict(asked).astype(bool)
-
-
-def _linear_sets(data: TaskData) -> np.ndarray:
-    def merit(truths: np.ndarray, guesses: np.ndarray) -> float:
-        return set_metrics(truths, guesses)["micro_f1"]
-
-    until, train = time.monotonic() + 0.9 * SECONDS, affordable(data.train, len(data.labels))
-    candidates = [
-        Candidate(features, partial(_one_vs_rest, c=c))
-        for features in feature_sets(train, held_out(data))
-        for c in (1, 0.3, 3, 0.1)
-    ]
-    return tuned_guesses(candidates, _flags(data, train), merit, until)
-
-
-def _baseline(guess: Callable[[TaskData], np.ndarray], data: TaskData) -> ScoresJSON:
-    return scored(data, guess(data), set_metrics, _flags(data, held_out(data)))
+        """Return each row's likely labels as `prediction`, and all chances as `confidence`."""
+        logits = self.model.classify(*batch.model_inputs)
+        rows = []
+        for chances in logits.sigmoid().tolist():
+            by_label = dict(zip(self.model.config.head.labels, chances, strict=True))
+            likely = [label for label, chance in by_label.items() if chance > _THRESHOLD]
+            rows.append({"prediction": likely, "confidence": by_label})
+        return rows
 
 
 MULTILABEL = TaskSpec(
@@ -150,8 +119,5 @@ MULTILABEL = TaskSpec(
         {"text": "It is on at eight.", "labels": []},
     ),
     packages=("sklearn", "scipy"),
-    baselines={
-        "majority": partial(_baseline, _commonest_set),
-        "tfidf": partial(_baseline, _linear_sets),
-    },
+    baselines=LABEL_SETS,
 )
