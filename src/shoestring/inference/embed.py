@@ -5,7 +5,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import chain, groupby, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
 
@@ -18,14 +18,11 @@ from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError, ShoestringError
 from shoestring.hub.sentence import usual_length
 from shoestring.models.transformer import pool
-from shoestring.readers.context import Reading
+from shoestring.readers.places import Place
 from shoestring.readers.sources import find_files
 from shoestring.settings.request import Request
-from shoestring.settings.schema import Settings
 from shoestring.store.load_model import open_sentence_encoder
-from shoestring.tables.columns import Columns, find_fields, header_names, text_of
-from shoestring.tables.examples import Row
-from shoestring.tables.rows import stream_rows
+from shoestring.tables.texts import stream_texts
 from shoestring.tasks.base import padded
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text
 from shoestring.tokenizer.unknown import Spelling
@@ -36,14 +33,18 @@ from shoestring.utils.tally import Tally
 log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
-_SAMPLE_ROWS = 1000  # that decide which column holds the text
-_WINDOW_ROWS, _WINDOW_BYTES = 8192, 2_000_000  # the most that is sorted by length together
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 32_768  # in a batch; on a CPU, for each two threads
+# The most that is sorted by length together.
+_WINDOW_ROWS = 8192
+_WINDOW_BYTES = 2_000_000
+_CPU_TOKENS = 1024  # in a batch, for each two threads
+_ACCELERATOR_TOKENS = 32_768  # in a batch
 _LONGEST = 2**16  # tokens in a row
 _DTYPE = np.dtype("<f4")
 
 
 class Embedded(NamedTuple):
+    """The vectors, and the numbers of rows that were cut short, empty or not wholly spelt."""
+
     vectors: np.ndarray
     cut: int
     empty: int
@@ -54,53 +55,71 @@ class Embedder:
     """A model with its pooling, on its device."""
 
     def __init__(self, name: str, request: Request) -> None:
-        model, self._tokenizer, self._pipeline = open_sentence_encoder(name, request.settings)
-        config, pipeline, settings = model.config, self._pipeline, request.settings
-        self._name, self._hardware = name, Hardware.choose(settings)
+        settings = request.settings
+        model, self._tokenizer, self._pipeline = open_sentence_encoder(name, settings)
+        self._name = name
+        self._hardware = Hardware.choose(settings)
         self._autocast = nullcontext if settings.precision == "auto" else self._hardware.autocast
         self._model = model.eval().to(self._hardware.device)
-        self._layers = nn.Sequential(*pipeline.layers).eval().to(self._hardware.device)
+        self._layers = nn.Sequential(*self._pipeline.layers).eval().to(self._hardware.device)
         self._vocab = Vocabulary.of(self._tokenizer)
-        self._before, self._after = pipeline.framing or around_text(self._vocab, config)
-        # Relative positions and local attention work at any length.
-        is_unbounded = config.positions == "relative" or config.window
-        longest = _LONGEST if is_unbounded else config.length
-        self.length = pipeline.length or usual_length(config)
-        if not config.window:
-            self.length = min(self.length, config.length)
-        framing = len(self._before + self._after)
-        if "data.length" in request.given:
-            self.length = settings.data.length
-            if not framing < self.length <= longest:
-                raise InputError(f"Setting data.length: {name} takes {framing + 1} to {longest}.")
-        self._room = self.length - framing
+        self._before, self._after = self._pipeline.framing or around_text(self._vocab, model.config)
+        framing = len(self._before) + len(self._after)
+        self.length = self._choose_length(request, framing)
+        self._room = self.length - framing  # for the prompt and the text
+        self._prompt_size = len(self._tokenize([""])[0])
+        self._unpooled = 0  # tokens at the start of a row that the pooling leaves out
+        if self._pipeline.prompt and not self._pipeline.pools_prompt:
+            self._unpooled = len(self._before) + self._prompt_size
+        self._batch_rows = settings.eval.batch if request.is_given("eval.batch") else None
         self.cut = Tally()
         self.spelling = Spelling(self._tokenizer)
-        self._prompt_size = len(self._tokenize([""])[0])
-        self._rows = settings.eval.batch if "eval.batch" in request.given else None
-        self._unpooled = 0
-        if pipeline.prompt and not pipeline.pools_prompt:
-            self._unpooled = len(self._before) + self._prompt_size
+        self._report_prompt()
+
+    def _choose_length(self, request: Request, framing: int) -> int:
+        """Return the tokens in a row: the user's `data.length`, or else the model's usual one."""
+        config = self._model.config
+        if request.is_given("data.length"):
+            longest = config.length
+            if config.positions == "relative" or config.window:  # these work at any length
+                longest = _LONGEST
+            length = request.settings.data.length
+            if not framing < length <= longest:
+                raise InputError(
+                    f"Setting data.length: {self._name} takes {framing + 1} to {longest}."
+                )
+            return length
+        length = self._pipeline.length or usual_length(config)
+        if config.window:
+            return length
+        return min(length, config.length)
+
+    def _report_prompt(self) -> None:
+        pipeline = self._pipeline
         if pipeline.prompt:
             log.info(f"Each text follows the model's prompt {pipeline.prompt!r}.")
         elif pipeline.prompts:
             listed = "; ".join(f"{use}: {text!r}" for use, text in pipeline.prompts.items())
-            log.warning(f"{name} has no default prompt. Start your texts with one of: {listed}.")
+            log.warning(
+                f"{self._name} has no default prompt. Start your texts with one of: {listed}."
+            )
 
-    def encode(self, texts: Sequence[tuple[str, str]]) -> Iterator[list[int]]:
+    def encode(self, texts: Sequence[tuple[Place, str]]) -> Iterator[list[int]]:
         """Turn each place and text into the model's input, and count what is lost on the way."""
         spelt = self._tokenize([text for _, text in texts])
         for (place, _), ids in zip(texts, spelt, strict=True):
             if len(ids) > self._room:
                 self.cut.add(place)
-            self.spelling.add(place, ids[self._prompt_size : self._room])
-            yield self._before + ids[: self._room] + self._after or [self._vocab.end]
+            self.spelling.add(str(place), ids[self._prompt_size : self._room])
+            framed = self._before + ids[: self._room] + self._after
+            yield framed or [self._vocab.end]
 
     @torch.inference_mode()
     def __call__(self, rows: Sequence[list[int]]) -> np.ndarray:
         """Compute the vector of each encoded row, in their order."""
         order = sorted(range(len(rows)), key=lambda place: -len(rows[place]))
-        parts = [*map(self._vectors, self._batches([rows[place] for place in order]))]
+        batches = self._split_into_batches([rows[place] for place in order])
+        parts = [self._embed_batch(batch) for batch in batches]
         vectors = torch.cat(parts).cpu()[torch.tensor(order).argsort()]
         if not vectors.isfinite().all():
             raise ShoestringError(
@@ -115,15 +134,18 @@ class Embedder:
             prompted = [text.lower() for text in prompted]
         return self._tokenizer.encode_enough(prompted, self._room)
 
-    def _batches(self, longest_first: list[list[int]]) -> Iterator[list[list[int]]]:
-        start, on_cpu = 0, _CPU_TOKENS * max(1, torch.get_num_threads() // 2)
-        tokens = _ACCELERATOR_TOKENS if self._hardware.is_accelerator else on_cpu
+    def _split_into_batches(self, longest_first: list[list[int]]) -> Iterator[list[list[int]]]:
+        """Yield batches of about the same number of tokens, unless the user set their rows."""
+        tokens = _CPU_TOKENS * max(1, torch.get_num_threads() // 2)
+        if self._hardware.is_accelerator:
+            tokens = _ACCELERATOR_TOKENS
+        start = 0
         while start < len(longest_first):
-            size = self._rows or max(1, tokens // len(longest_first[start]))
+            size = self._batch_rows or max(1, tokens // len(longest_first[start]))
             yield longest_first[start : start + size]
             start += size
 
-    def _vectors(self, rows: list[list[int]]) -> Tensor:
+    def _embed_batch(self, rows: list[list[int]]) -> Tensor:
         ids, mask = self._hardware.move(padded(rows, self._vocab.pad))
         with self._autocast():
             hidden = self._model.hidden(ids, mask).float()
@@ -133,7 +155,7 @@ class Embedder:
 
 
 def _pool(hidden: Tensor, mask: Tensor, mode: str, start: int) -> Tensor:
-    """Over the positions from `start` on, and the last one at least."""
+    """Pool in a `mode` of sentence-transformers, from position `start` on or else the last one."""
     if mode == "lasttoken":
         return pool(hidden, mask, "last")
     positions = torch.arange(mask.shape[1], device=mask.device)
@@ -143,64 +165,40 @@ def _pool(hidden: Tensor, mask: Tensor, mode: str, start: int) -> Tensor:
     mask = mask & (positions >= starts)
     if mode == "max":
         return hidden.masked_fill(~mask[..., None], -torch.inf).amax(dim=1)
-    means = pool(hidden, torch.where(mask, positions + 1, 0) if mode == "weightedmean" else mask)
-    return means * mask.sum(dim=1, keepdim=True).sqrt() if mode == "mean_sqrt_len_tokens" else means
+    if mode == "weightedmean":
+        return pool(hidden, torch.where(mask, positions + 1, 0))
+    if mode == "mean_sqrt_len_tokens":
+        return pool(hidden, mask) * mask.sum(dim=1, keepdim=True).sqrt()
+    return pool(hidden, mask)
 
 
 def embed_file(name: str, request: Request, out: Path | None) -> Embedded:
-    """All rows are encoded first, into a scratch file, so that a bad one costs no model time."""
-    files = [*find_files(request.settings.corpus)]
+    """Embed each row of the request's files with the model `name`, into `out` if it is given.
+
+    All rows are encoded first, into a scratch file, so that a bad one costs no model time.
+    """
+    files = list(find_files(request.settings.corpus))
     embedder = Embedder(name, request)
-    with (
-        writing(out or Path(tempfile.gettempdir())),
-        tempfile.TemporaryFile(dir=out.parent if out else None) as scratch,
-    ):
-        count, empty = _spool(_read_texts(files, request.settings), embedder, scratch)
+    folder = out.parent if out else Path(tempfile.gettempdir())
+    with writing(out or folder), tempfile.TemporaryFile(dir=folder) as scratch:
+        count, empty = _spool_ids(stream_texts(files, request.settings), embedder, scratch)
         embedder.spelling.settle(name)
         if empty.count:
             log.warning(f"Embedded as an empty text: {empty}.")
         if embedder.cut.count:
             log.warning(f"Cut short to data.length={embedder.length}: {embedder.cut}.")
-        meter = Meter("Embedding", scratch.tell())
-        scratch.seek(0)
-
-        def blocks() -> Iterator[np.ndarray]:
-            for window in _windows(scratch, len):
-                yield embedder([*map(json.loads, window)])
-                meter.advance(sum(map(len, window)))
-
-        vectors = _save(out, blocks(), count) if out else np.concatenate([*blocks()])
+        blocks = _embed_spooled(embedder, scratch)
+        vectors = _save_vectors(out, blocks, count) if out else np.concatenate(list(blocks))
     return Embedded(vectors, embedder.cut.count, empty.count, embedder.spelling.unspelt.count)
 
 
-def _windows(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    window: list[Item] = []
-    size = 0
-    for item in items:
-        if len(window) == _WINDOW_ROWS or size > _WINDOW_BYTES:
-            yield window
-            window, size = [], 0
-        window.append(item)
-        size += size_of(item)
-    yield window
-
-
-def _save(out: Path, blocks: Iterator[np.ndarray], count: int) -> np.ndarray:
-    first = next(blocks)
-    header = {"descr": _DTYPE.str, "fortran_order": False, "shape": (count, first.shape[1])}
-    with new_file(out) as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        file.writelines(block.astype(_DTYPE).tobytes() for block in chain([first], blocks))
-    return np.load(out, mmap_mode="r")
-
-
-def _spool(
-    texts: Iterable[tuple[str, str]], embedder: Embedder, scratch: IO[bytes]
+def _spool_ids(
+    texts: Iterable[tuple[Place, str]], embedder: Embedder, scratch: IO[bytes]
 ) -> tuple[int, Tally]:
-    """Write a line of ids for each text. Returns their number, and the empty ones."""
+    """Write a line of ids for each text. Return their number, and a tally of the empty ones."""
     count = 0
     empty = Tally()
-    for window in _windows(texts, lambda each: len(each[1])):
+    for window in _split_into_windows(texts, lambda each: len(each[1])):
         count += len(window)
         for place, text in window:
             if not text:
@@ -210,27 +208,36 @@ def _spool(
     return count, empty
 
 
-def _read_texts(files: Sequence[Path], settings: Settings) -> Iterator[tuple[str, str]]:
-    """Yield the place and the text of each row. Files with the same columns are read alike."""
-    names = header_names(settings)
-    reading = Reading(settings.data, wants_rows=True, columns=names, must_match=True)
-    chosen: dict[frozenset[str], str] = {}
-    for _, rows in groupby(stream_rows(files, reading), lambda row: row[0].rpartition(", ")[0]):
-        sample = [*islice(rows, _SAMPLE_ROWS)]
-        columns = frozenset(name for _, cells in sample for name in cells)
-        if columns not in chosen:
-            chosen[columns] = _text_column(sample, settings)
-        for place, cells in chain(sample, rows):  # the rest, after the sample
-            yield place, text_of(cells.get(chosen[columns]))
+def _embed_spooled(embedder: Embedder, scratch: IO[bytes]) -> Iterator[np.ndarray]:
+    """Yield blocks of vectors for the lines that `_spool_ids` has just written."""
+    meter = Meter("Embedding", scratch.tell())
+    scratch.seek(0)
+    for lines in _split_into_windows(scratch, len):
+        yield embedder([json.loads(line) for line in lines])
+        meter.advance(sum(map(len, lines)))
 
 
-def _text_column(sample: Sequence[Row], settings: Settings) -> str:
-    columns = Columns(sample)
-    if named := settings.data.text_field:
-        return columns.named(named, "data.text_field")
-    if len(columns.values) == 1:  # even if its first rows are empty
-        return next(iter(columns.values))
-    text, pair, _ = find_fields(sample, settings, None)
-    if pair:
-        raise columns.unclear("two columns hold text", [text, pair], "data.text_field")
-    return text
+def _split_into_windows(
+    items: Iterable[Item], size_of: Callable[[Item], int]
+) -> Iterator[list[Item]]:
+    """Yield the items in lists of a bounded number and size."""
+    window: list[Item] = []
+    size = 0
+    for item in items:
+        if len(window) == _WINDOW_ROWS or size > _WINDOW_BYTES:
+            yield window
+            window = []
+            size = 0
+        window.append(item)
+        size += size_of(item)
+    yield window
+
+
+def _save_vectors(out: Path, blocks: Iterator[np.ndarray], count: int) -> np.ndarray:
+    """Write `count` vectors to a .npy file block by block, and return it mapped into memory."""
+    first = next(blocks)
+    header = {"descr": _DTYPE.str, "fortran_order": False, "shape": (count, first.shape[1])}
+    with new_file(out) as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(block.astype(_DTYPE).tobytes() for block in chain([first], blocks))
+    return np.load(out, mmap_mode="r")

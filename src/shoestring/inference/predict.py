@@ -1,73 +1,86 @@
 """Using a fine-tuned model: labelling new rows, or scoring labelled ones."""
 
 import logging
+from collections.abc import Iterable
 
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
 from shoestring.models.base import Model
 from shoestring.planning.finetune import fitted_to_task
 from shoestring.planning.published import rows_per_pass
+from shoestring.readers.places import Row
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tables.examples import Cells, Example, Row, TaskData, free_name
+from shoestring.tables.examples import Cells, Example, Fields, TaskData, free_name
 from shoestring.tasks.base import fitting_eval_batch, task_of, task_spec
 from shoestring.tasks.data_module import FinetuneDataModule
-from shoestring.tasks.tabular import read_table_inputs
+from shoestring.tasks.tabular import read_text_inputs
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import Spelling
-from shoestring.utils.files import column_names
+from shoestring.utils.csv_output import column_names
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
+RowExamples = list[tuple[Row, Example | None]]  # None for a row without text
+
 
 def predict_rows(model: Model, tokenizer: Tokenizer, name: str, request: Request) -> list[Cells]:
-    """Each row with its own cells, and a `prediction` that is None if it has no text."""
+    """Return each row with its own cells, and a `prediction` that is None if it has no text."""
     config = model.config
     if not (config.head.labels or config.head.task or config.origin.chat_template):
         other = "embed" if config.is_embedder else "generate"
         raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `{other}`.")
-    settings = settings_for_task(request, config, name, task_of(config))
-    read_inputs = task_spec(task_of(config)).read_inputs or read_table_inputs
+    task = task_of(config)
+    settings = settings_for_task(request, config, name, task)
+    read_inputs = task_spec(task).read_inputs or read_text_inputs
     rows, fields, examples = read_inputs(settings, config)
-    _check_spelling(rows, examples, tokenizer, name, settings.data.length)
-    if empty := [place for (place, _), found in zip(rows, examples, strict=True) if not found]:
-        log.warning(
-            f"No prediction for {counted(len(empty), 'row')} without text, the first at {empty[0]}."
-        )
-    pairs = zip(rows, examples, strict=True)
-    if fields.pair and (halves := [row[0] for row, found in pairs if found and not found.pair]):
-        log.warning(
-            f"Predicting from the first text alone for {counted(len(halves), 'row')} without a "
-            f"second, the first at {halves[0]}."
-        )
+    inputs = list(zip(rows, examples, strict=True))
+    _check_spelling(inputs, tokenizer, name, settings.data.length)
+    _warn_of_missing_texts(inputs, fields)
+
     hardware = Hardware.choose(settings)
     data_module = FinetuneDataModule(TaskData(fields, [], {}), tokenizer, config, settings)
-    module = data_module.module(model, settings).to(hardware.device)
-    found = iter(data_module.predict(module, [*filter(None, examples)], hardware))
+    module = data_module.scorer(model, settings).to(hardware.device)
+    found = iter(data_module.predict(module, [each for each in examples if each], hardware))
     results = [next(found) if example else {"prediction": None} for example in examples]
-    answered = zip(rows, results, strict=True)
-    if stopped := [place for (place, _), result in answered if result.get("unfinished")]:
-        log.warning(
-            f"Stopped {counted(len(stopped), 'answer')} at task.max_answer="
-            f"{settings.task.max_answer}, the first at {stopped[0]}. They are marked `unfinished`."
-        )
-    return _join_results([cells for _, cells in rows], results)
+    _warn_of_unfinished(zip(rows, results, strict=True), settings.task.max_answer)
+    return _join_results([row.cells for row in rows], results)
 
 
-def _check_spelling(
-    rows: list[Row], examples: list[Example | None], tokenizer: Tokenizer, name: str, length: int
-) -> None:
+def _check_spelling(inputs: RowExamples, tokenizer: Tokenizer, name: str, length: int) -> None:
+    """Count the rows that the model's tokenizer cannot spell, or refuse if they are most."""
     if not tokenizer.unknown_ids:
         return
     spelling = Spelling(tokenizer)
-    for (place, _), example in zip(rows, examples, strict=True):
+    for row, example in inputs:
         if example:
             first, second = tokenizer.encode_enough([example.text, example.pair or ""], length)
-            spelling.add(place, first[:length] + second[:length])
+            spelling.add(str(row.place), first[:length] + second[:length])
     spelling.settle(name)
+
+
+def _warn_of_missing_texts(inputs: RowExamples, fields: Fields) -> None:
+    if empty := [row.place for row, example in inputs if not example]:
+        log.warning(
+            f"No prediction for {counted(len(empty), 'row')} without text, the first at {empty[0]}."
+        )
+    singles = [row.place for row, example in inputs if example and not example.pair]
+    if fields.pair and singles:
+        log.warning(
+            f"Predicting from the first text alone for {counted(len(singles), 'row')} without a "
+            f"second, the first at {singles[0]}."
+        )
+
+
+def _warn_of_unfinished(results: Iterable[tuple[Row, Cells]], max_answer: int) -> None:
+    if stopped := [row.place for row, result in results if result.get("unfinished")]:
+        log.warning(
+            f"Stopped {counted(len(stopped), 'answer')} at task.max_answer={max_answer}, the "
+            f"first at {stopped[0]}. They are marked `unfinished`."
+        )
 
 
 def _join_results(rows: list[Cells], results: list[Cells]) -> list[Cells]:
@@ -83,14 +96,13 @@ def _join_results(rows: list[Cells], results: list[Cells]) -> list[Cells]:
 
 
 def settings_for_task(request: Request, config: Architecture, name: str, task: str) -> Settings:
-    request = Request.gather({}, overrides=request.given | {"task.name": task})
+    """Return the settings for using a model on a task: its lengths, and a batch that fits."""
+    request = request.with_given({"task.name": task})
     settings = fitted_to_task(request, config, name).settings
-    if "eval.batch" in request.given:
+    if request.is_given("eval.batch"):
         return settings
     rows = fitting_eval_batch(config, settings, Hardware.choose(settings))
-    settings = settings if rows == settings.eval.batch else updated(settings, {"eval.batch": rows})
-    return (
-        updated(settings, rows_per_pass(config, settings, ["eval.batch"]))
-        if config.origin.stock
-        else settings
-    )
+    settings = updated(settings, {"eval.batch": rows})
+    if config.origin.stock:
+        return updated(settings, rows_per_pass(config, settings, ["eval.batch"]))
+    return settings

@@ -60,7 +60,7 @@ def header_names(settings: Settings, target: Target | None = None) -> tuple[str,
 
 class Columns:
     def __init__(self, rows: Sequence[Row]) -> None:
-        self.file = rows[0][0].rpartition(", ")[0]
+        self.file = rows[0][0].file
         self.values: dict[str, list[Any]] = {}
         for _, row in rows[:: len(rows) // 1000 + 1]:
             for name, value in row.items():
@@ -265,7 +265,7 @@ def usable(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Exam
             f"Skipped {counted(len(places), 'row')} without text or label, "
             f"the first at {places[0]}."
         )
-    return keep_found(rows, examples)
+    return keep_found([Row(*row) for row in rows], examples)
 
 
 def _single(cell: Any, place: str, target: Target | None) -> Any:

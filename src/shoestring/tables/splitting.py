@@ -1,21 +1,28 @@
 """Keeping the rows that are scored apart from those that are learnt: a held-out share, or folds."""
 
-import hashlib
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from shoestring.errors import InputError
+from shoestring.readers.places import Row
 from shoestring.settings.schema import Settings
-from shoestring.tables.columns import CLASS, Columns, label_by_first_rules, label_of, text_of
-from shoestring.tables.examples import GROUP, Fields, Row, TaskData
-from shoestring.utils.units import counted
+from shoestring.tables import first_rules
+from shoestring.tables.cells import as_label, as_text
+from shoestring.tables.drawing import (
+    assign_folds,
+    hold_out_groups,
+    require_two_groups,
+    shuffle_names,
+)
+from shoestring.tables.examples import Example, Fields, TaskData
+from shoestring.tables.table import Table
+from shoestring.utils.tally import Tally
 
 log = logging.getLogger(__name__)
 
 _LEAST_TO_REDRAW = 20  # distinct texts, of which a tenth can be spared
-_LEAST_TO_SHARE = 4  # rows of a class, from which one is always held out
 _LONGEST_KEY = 100_000  # characters: texts that begin with as many alike are copies to a model
 
 
@@ -29,71 +36,90 @@ def held_apart(
 ) -> tuple[list[Row], list[Row]]:
     """Return training and held-out rows that share no text and no group.
 
-    Without `valid`, they are drawn from `train`. Two pairs are copies if both their texts are
-    equal or, in a draw `by_either_text`, if one is.
+    Without `valid`, they are drawn from `train`, and from each class if `by_class`. Two pairs are
+    copies if both their texts are equal or, in a draw `by_either_text`, if one is.
     """
-    was_given = bool(valid)
-    if was_given and settings.data.rules > 1:
-        valid = _drop_copies(train, valid, fields, settings)
+    noun = "text"
+    if settings.task.group_field or by_either_text:
+        noun = "group"
+    by_class = by_class and settings.task.stratify
+    if settings.data.rules == 1:
+        return first_rules.hold_out_rows(train, valid, fields, settings, by_class, noun)
+
+    if valid and (unseen := _drop_copies(train, valid, fields, settings)):
+        return train, unseen
+    table = Table(train)
+    groups = _find_groups(table, fields, settings, by_either_text)
     if valid:
-        return train, valid
-    groups = _find_groups(train, fields, settings, by_either_text)
-    if was_given and len(set(groups)) < _LEAST_TO_REDRAW:
-        log.warning("That leaves none, so the run gets no score.")
-        return train, []
-    if was_given:
+        if len(set(groups)) < _LEAST_TO_REDRAW:
+            log.warning("That leaves none, so the run gets no score.")
+            return train, []
         log.warning("That leaves none, so some of the training rows are held out instead.")
-    if len(set(groups)) < 2:
-        kind = "group" if settings.task.group_field or by_either_text else "text"
-        source = train[0][0].rpartition(", ")[0]
-        raise InputError(
-            f"{source} has one {kind} only, so none can be held out. Add rows, or name --valid."
-        )
+    require_two_groups(train, groups, noun)
     labels = None
-    if by_class and settings.task.stratify:
-        labels = _read_keys(train, [str(fields.label)], settings)
-    held = _draw_groups(groups, labels, settings)
-    rows = [(at, cells | {GROUP: group}) for (at, cells), group in zip(train, groups, strict=True)]
-    return (
-        [row for row in rows if row[1][GROUP] not in held],
-        [row for row in rows if row[1][GROUP] in held],
-    )
+    if by_class:
+        labels = _read_keys(table, [str(fields.label)])
+    return hold_out_groups(train, groups, _order_groups(groups), labels, settings.task.holdout)
+
+
+def _order_groups(groups: list[str]) -> list[str]:
+    """Shuffle the groups, but put one with most of the rows last, where it is never drawn."""
+    sizes = Counter(groups)
+    return sorted(shuffle_names(sizes), key=lambda name: sizes[name] > len(groups) / 2)
 
 
 def _drop_copies(
     train: list[Row], valid: list[Row], fields: Fields, settings: Settings
 ) -> list[Row]:
     """Return the held-out rows whose text and group no training row has."""
-    kinds = {"text": _text_columns(fields)}
-    if column := settings.task.group_field:
-        kinds[f"'{column}'"] = [column]
-    for kind, columns in kinds.items():
-        known = {key for key in _read_keys(train, columns, settings) if key.strip()}
-        keyed = [*zip(valid, _read_keys(valid, columns, settings), strict=True)]
-        copies = [row for row, key in keyed if key in known]
-        valid = [row for row, key in keyed if key not in known]
-        if copies:
-            log.warning(
-                f"Not scored, since a training row has the same {kind}: "
-                f"{counted(len(copies), 'held-out row')}, the first at {copies[0][0]}."
-            )
-        if not valid:
-            break
-    return valid
+    unseen = _drop_shared(train, valid, fields.texts, "text")
+    column = settings.task.group_field
+    if unseen and column:
+        return _drop_shared(train, unseen, [column], f"'{column}'")
+    return unseen
+
+
+def _drop_shared(
+    train: list[Row], valid: list[Row], columns: Sequence[str], noun: str
+) -> list[Row]:
+    """Return the held-out rows that differ in those columns from every training row."""
+    known = {key for key in _read_keys(Table(train), columns) if key.strip()}
+    kept = []
+    copies = Tally()
+    for row, key in zip(valid, _read_keys(Table(valid), columns), strict=True):
+        if key in known:
+            copies.add(row.place)
+        else:
+            kept.append(row)
+    if copies.count:
+        log.warning(f"Held out but not scored, since a training row has the same {noun}: {copies}.")
+    return kept
+
+
+def drop_learnt(data: TaskData, learnt: Sequence[Example]) -> TaskData:
+    """Return the data without the held-out examples whose texts are among the `learnt`."""
+
+    def key_of(example: Example) -> tuple[str, str]:
+        return _as_key(example.text), _as_key(example.pair)
+
+    known = set(map(key_of, learnt))
+    valid = {}
+    for name, part in data.valid.items():
+        if unseen := [example for example in part if key_of(example) not in known]:
+            valid[name] = unseen
+    return replace(data, valid=valid)
 
 
 def _find_groups(
-    rows: list[Row], fields: Fields, settings: Settings, by_either_text: bool
+    table: Table, fields: Fields, settings: Settings, by_either_text: bool
 ) -> list[str]:
     """Return a name for each row, which it shares with all that must stay on its side."""
     kinds = []
     if settings.task.group_field:
-        kinds.append(_read_keys(rows, [settings.task.group_field], settings))
-    kinds.append(_read_keys(rows, _text_columns(fields), settings))
-    if settings.data.rules == 1:
-        return kinds[0]
+        kinds.append(_read_keys(table, [settings.task.group_field]))
+    kinds.append(_read_keys(table, fields.texts))
     if by_either_text:
-        kinds += [_read_keys(rows, [column], settings) for column in _text_columns(fields)]
+        kinds += [_read_keys(table, [column]) for column in fields.texts]
     return _join_linked(kinds)
 
 
@@ -102,7 +128,7 @@ def _join_linked(kinds: Sequence[list[str]]) -> list[str]:
 
     Each kind has a key for every row. An empty key links nothing.
     """
-    parents = [*range(len(kinds[0]))]
+    parents = list(range(len(kinds[0])))
 
     def find_root(row: int) -> int:
         while parents[row] != row:
@@ -123,91 +149,32 @@ def _join_linked(kinds: Sequence[list[str]]) -> list[str]:
     return [names[find_root(row)] for row in range(len(parents))]
 
 
-def _text_columns(fields: Fields) -> list[str]:
-    return [column for column in (fields.text, fields.pair) if column]
+def _read_keys(table: Table, names: Sequence[str]) -> list[str]:
+    """Return a key for each row, which is equal for rows that are alike in those columns."""
+    columns = [table.require(name, "task.group_field") for name in names]
+    return ["\n".join(_as_key(table.cell(row, column)) for column in columns) for row in table.rows]
 
 
-def _read_keys(rows: list[Row], columns: Sequence[str], settings: Settings) -> list[str]:
-    """Return each row's cells in those columns, without regard to letter case or spacing."""
-    known = Columns(rows)
-    names = [known.named(column, "task.group_field") for column in columns]
-
-    def read(cell: object) -> str:
-        if settings.data.rules == 1:
-            return label_by_first_rules(cell)
-        return label_of(text_of(cell)[:_LONGEST_KEY])
-
-    return ["\n".join(read(cells.get(name)).casefold() for name in names) for _, cells in rows]
-
-
-def _draw_groups(groups: list[str], labels: list[str] | None, settings: Settings) -> set[str]:
-    """Choose the groups to hold out, of each class if given. No seed or row order changes them."""
-    sizes, share = Counter(groups), settings.task.holdout
-    order = _shuffle(sizes)
-    if settings.data.rules > 1:  # the last is never drawn
-        order.sort(key=lambda name: sizes[name] > len(groups) / 2)
-    held: set[str] = set()
-    for names in _stratify(order, groups, labels) if labels else ():
-        rows = sum(sizes[name] for name in names)
-        least = 1 if rows >= _LEAST_TO_SHARE else 0
-        held |= _take_first(names, sizes, max(round(share * rows), least))
-    held = held or _take_first(order, sizes, share * len(groups))
-    held_rows = sum(sizes[name] for name in held)
-    if held_rows > max(3, 3 * share * len(groups)):
-        log.warning(
-            f"Holding out {held_rows / len(groups):.0%} of the rows, to keep large groups whole."
-        )
-    return held
-
-
-def _shuffle(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())
-
-
-def _stratify(order: list[str], groups: list[str], labels: list[str]) -> list[list[str]]:
-    """Return the groups of each class, in that order. A mixed one counts for its rarest."""
-    counts = Counter(labels)
-    pairs = sorted(zip(groups, labels, strict=True), key=lambda pair: (counts[pair[1]], pair[1]))
-    rarest = dict(reversed(pairs))
-    strata = defaultdict[str, list[str]](list)
-    for name in order:
-        strata[rarest[name]].append(name)
-    return [names for label, names in strata.items() if label not in CLASS.missing]
-
-
-def _take_first(names: list[str], sizes: Counter[str], rows: float) -> set[str]:
-    """Return as many of the groups as hold that many rows, but never all."""
-    chosen = set()
-    for name in names[:-1]:
-        if rows > 0:
-            chosen.add(name)
-            rows -= sizes[name]
-    return chosen
+def _as_key(cell: Any) -> str:
+    """Return a cell's text without regard to letter case or spacing."""
+    return as_label(as_text(cell)[:_LONGEST_KEY]).casefold()
 
 
 def count_groups(data: TaskData) -> int:
     """Count the groups that folds can be made of: none if the user's files set the split."""
     groups = {example.group for example in data.labelled}
-    return 0 if None in groups else len(groups)
+    if None in groups:
+        return 0
+    return len(groups)
 
 
 def split_into_folds(data: TaskData, folds: int) -> list[TaskData]:
     """Return the data once for each fold, with that fold held out. Classes are spread evenly."""
     examples = data.labelled
-    groups = [str(example.group) for example in examples]
-    sizes = Counter(groups)
-    has_classes = all(isinstance(example.target, str) for example in examples)
-    labels = [f"class {example.target}" if has_classes else "one" for example in examples]
-    largest_first = sorted(_shuffle(sizes), key=lambda name: -sizes[name])
-    fold_of: dict[str, int] = {}
-    rows = Counter[int]()
-    for names in _stratify(largest_first, groups, labels):
-        of_class = Counter[int]()
-        for name in names:
-            fold = min(range(folds), key=lambda fold: (of_class[fold], rows[fold]))
-            fold_of[name] = fold
-            of_class[fold] += sizes[name]
-            rows[fold] += sizes[name]
+    labels = ["one"] * len(examples)
+    if all(isinstance(example.target, str) for example in examples):
+        labels = [f"class {example.target}" for example in examples]
+    fold_of = assign_folds([str(example.group) for example in examples], labels, folds)
     return [
         replace(
             data,

@@ -21,52 +21,64 @@ from shoestring.settings.architecture import Architecture
 from shoestring.settings.registry import TASKS, load_spec
 from shoestring.settings.schema import Settings
 from shoestring.tables.examples import Cells, Encoded, Example, Inputs, TaskData, frame
+from shoestring.tasks.preview import Piece, decode_all
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.tokenizer.tokenizer import Tokenizer
-from shoestring.utils.files import column_names, to_csv, write_text
+from shoestring.utils.csv_output import column_names, to_csv
+from shoestring.utils.files import write_text
 
+LONGEST_ROW = 4096  # tokens that a default allows
+_FRAMING = 4  # special tokens in a row, at most
+_MEASURED_TEXTS = 256  # the longest in bytes, among which is the longest in tokens
 _MOST_EVAL_ROWS = 256
-LONGEST_ROW, _FRAMING = 4096, 4  # tokens that a default allows, and special ones in a row
+_EVAL_MEMORY_SHARE = 0.25
+_FLOAT_BYTES = 4
 
 
 class FinetuneTask(TrainModule):
-    """A subclass has `batch`, `forward` and `predictions`. Rows are padded to the longest."""
+    """A model with a task's loss and scores. A subclass has `batch`, `forward`, `predictions`."""
 
     head: ClassVar[str]  # tasks with the same one can score each other's models
+    needs_head: ClassVar[bool] = True  # or else it can score any model
+    can_probe: ClassVar[bool] = False  # its head can be fitted to frozen features first
     is_text: Tensor
 
     def __init__(self, model: Model, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model)
-        self.settings, self.tokenizer = settings, tokenizer
-        self.vocab, _ = Vocabulary.of(tokenizer), settings.eval.batch  # so that it counts as used
-        self._mask_rate = 0 if model.config.family_spec.generates else settings.task.mask_rate
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.vocab = Vocabulary.of(tokenizer)
         self.register_buffer("is_text", torch.tensor(self.vocab.is_text), persistent=False)
 
     @classmethod
     def require_model(cls, config: Architecture, name: str, task: str) -> None:
-        """Refuse one that cannot learn the task."""
+        """Refuse a model that cannot learn the task."""
 
     @classmethod
     def with_tokens(
         cls, config: Architecture, tokenizer: Tokenizer, settings: Settings
     ) -> tuple[Architecture, Tokenizer]:
-        """With whatever special tokens and conventions the task adds."""
+        """Return the architecture and the tokenizer with any special tokens that the task adds."""
         return config, tokenizer
 
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
+        """Return the architecture with the head that the task trains."""
         return config
 
     @classmethod
     def limits(
         cls, data: TaskData, tokenizer: Tokenizer, config: Architecture, settings: Settings
     ) -> dict[str, int]:
-        """Settings under which its longest examples are whole, as far as the model allows."""
+        """Return settings that keep the longest examples whole, as far as the model allows."""
         return {"data.length": whole_length(data, tokenizer, config, settings, _FRAMING)}
 
     @classmethod
     def head_lr(cls, config: Architecture, data: TaskData) -> float | None:
-        """A new head's rate, over the share of their size by which the other weights move."""
+        """Return a new head's rate, over the share of their size by which other weights move.
+
+        None means that the task adds no head.
+        """
         return None
 
     @classmethod
@@ -77,49 +89,71 @@ class FinetuneTask(TrainModule):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
+        """Turn examples into the ids that the model reads."""
         return frame(examples, tokenizer, config, settings.data.length)
 
+    @classmethod
+    def show_example(
+        cls, example: Encoded, tokenizer: Tokenizer, config: Architecture
+    ) -> list[Piece]:
+        """Return what the model reads of an example, and the label or answer that it is taught."""
+        if example.answers:
+            taught = decode_all(tokenizer, example.answers[0])
+        elif isinstance(example.target, int):
+            taught = config.head.labels[example.target]
+        else:
+            taught = str(example.target)
+        return [Piece(decode_all(tokenizer, example.ids)), Piece(" → "), Piece(taught, True)]
+
     def init_head(self, train: Sequence[Encoded]) -> None:
-        """Before any weights are loaded."""
+        """Set the head's first values from the training examples, before any weights are loaded."""
+
+    @property
+    def _metric(self) -> str:
+        return task_spec(self.settings.task.name).metric
 
     def finish(self, scores: Scores) -> Scores:
-        return with_standard_error(
-            self.summarise, task_spec(self.settings.task.name).metric, scores
-        )
+        """Return the task's own figures, with the standard error of its metric."""
+        return with_standard_error(self.summarise, self._metric, scores)
 
     def badness(self, scores: Scores) -> float:
-        """The loss can rise with overconfidence while the answers still improve."""
-        return -scores.metrics.get(
-            task_spec(self.settings.task.name).metric, -scores.metrics["loss"]
-        )
+        """Return the negated metric, since the loss can rise while the answers still improve."""
+        if self._metric in scores.metrics:
+            return -scores.metrics[self._metric]
+        return scores.metrics["loss"]
 
     def noise(self, scores: Scores) -> float:
+        """Return how far `badness` may move by chance."""
         if self.badness(scores) == scores.metrics["loss"]:
             return super().noise(scores)
-        metric = task_spec(self.settings.task.name).metric
-        return noise_of(metric, scores.examples, scores.metrics.get("standard_error", 0.0))
+        return noise_of(self._metric, scores.examples, scores.metrics.get("standard_error", 0.0))
 
     def masked(self, ids: Tensor) -> Tensor:
-        """In training, with a random share of the text hidden."""
-        if not (self.training and self._mask_rate):
+        """Return the ids with a random share of the text masked, while an encoder trains."""
+        rate = self.settings.task.mask_rate
+        if not (self.training and rate) or self.model.config.family_spec.generates:
             return ids
-        is_chosen = torch.rand(ids.shape, device=ids.device) < self._mask_rate
+        is_chosen = torch.rand(ids.shape, device=ids.device) < rate
         return ids.masked_fill(is_chosen & self.is_text[ids], self.vocab.mask)
 
     def batch(self, examples: Sequence[Encoded]) -> Any:
+        """Return the tensors that `forward` and `predictions` take, padded to the longest row."""
         raise NotImplementedError
 
     def predictions(self, batch: Any) -> list[Cells]:
-        """For each row, its `prediction` and whatever else is known of it."""
+        """Return for each row its `prediction`, and whatever else is known of it."""
         raise NotImplementedError
 
     def target_count(self, example: Encoded) -> int:
+        """Count the terms that an example adds to the loss."""
         return 1
 
     def flops(self, example: Encoded) -> float:
+        """Return the operations that training on an example takes."""
         return row_flops(self.model.active_config, len(example.ids), len(example.ids))
 
     def collate(self, examples: Sequence[Encoded], plan: UpdatePlan) -> MicroBatches:
+        """Divide the examples of an update into micro-batches."""
         starts = range(0, len(examples), plan.micro)
         return MicroBatches(
             batches=[self.batch(examples[start : start + plan.micro]) for start in starts],
@@ -129,41 +163,49 @@ class FinetuneTask(TrainModule):
         )
 
     def by_length(self, examples: Sequence[Encoded]) -> Iterator[tuple[Any, list[int]]]:
-        """Batches for scoring, each with the places of its rows."""
+        """Yield batches for scoring, the longest rows first, each with the places of its rows."""
         size = self.settings.eval.batch
         order = sorted(range(len(examples)), key=lambda place: -len(examples[place].ids))
-        for places in (order[start : start + size] for start in range(0, len(order), size)):
+        for start in range(0, len(order), size):
+            places = order[start : start + size]
             yield self.batch([examples[place] for place in places]), places
 
 
 def whole_length(
     data: TaskData, tokenizer: Tokenizer, config: Architecture, settings: Settings, more: int
 ) -> int:
-    """For the longest text or pair, and `more` tokens."""
+    """Return a length that holds the longest text or pair and `more` tokens, if the model can."""
     longest = most_tokens((f"{each.text} {each.pair or ''}" for each in data.labelled), tokenizer)
     return max(settings.data.length, min(longest + more, config.length, LONGEST_ROW))
 
 
 def most_tokens(texts: Iterable[str], tokenizer: Tokenizer) -> int:
     """Count the tokens of the longest text, or stop somewhere past `LONGEST_ROW`."""
-    longest = heapq.nlargest(256, texts, key=lambda text: len(text.encode(errors="replace")))
+
+    def count_bytes(text: str) -> int:
+        return len(text.encode(errors="replace"))
+
+    longest = heapq.nlargest(_MEASURED_TEXTS, texts, key=count_bytes)
     return max(map(len, tokenizer.encode_enough(longest, LONGEST_ROW)), default=0)
 
 
 def fitting_eval_batch(config: Architecture, settings: Settings, hardware: Hardware) -> int:
-    """An accelerator idles on a few rows, so it takes as many as a quarter of its memory holds."""
+    """Return the rows to score at once. An accelerator idles on a few, so it gets what fits."""
     if not hardware.is_accelerator:
         return settings.eval.batch
-    writes = task_spec(settings.task.name).module.head == "text"
-    length = settings.data.length + (settings.task.max_answer if writes else 0)
-    cached = config.layers * sum(config.attention_sizes[1:]) if writes else 0
+    length = settings.data.length
+    cached = 0  # keys and values, for each token
+    if task_spec(settings.task.name).module.head == "text":
+        length += settings.task.max_answer
+        cached = config.layers * sum(config.attention_sizes[1:])
     in_a_block = 8 * config.width + 4 * config.feed_forward + 3 * config.heads * length
-    row_bytes = 4 * (length * (cached + in_a_block) + config.vocab_size)
-    rows = int(min(_MOST_EVAL_ROWS, hardware.free_memory() / 4 / row_bytes))
+    row_bytes = _FLOAT_BYTES * (length * (cached + in_a_block) + config.vocab_size)
+    rows = int(min(_MOST_EVAL_ROWS, hardware.free_memory() * _EVAL_MEMORY_SHARE / row_bytes))
     return max(settings.eval.batch, rows)
 
 
 def write_csv(stem: Path, rows: list[Cells]) -> None:
+    """Write predictions to the file `stem` with .csv added."""
     write_text(stem.with_name(f"{stem.name}.csv"), to_csv(column_names(rows), rows))
 
 
@@ -181,31 +223,42 @@ class TaskSpec:
     length: int = 512
     may_outgrow_context: bool = False  # where the model's positions are relative
     follows_data: bool = False  # whether the module's `limits` may raise that length
+    answers_fill_row: bool = False  # so task.max_answer follows data.length, not the model's card
     batch_size: int = 16
     lr_factor: float = 1.0
     bare_quotes: bool = False  # in its files, quotation marks are text
     # Simple alternatives by name, each scored on the held-out examples. See `baselines`.
     baselines: Mapping[str, Callable[[TaskData], ScoresJSON]] = field(default_factory=dict)
     write_predictions: Callable[[Path, list[Cells]], None] = write_csv  # of a test split
-    read_inputs: Callable[[Settings, Architecture], Inputs] | None = None  # if not from a table
+    # Reads the rows for `predict`. None stands for a table with a text or a pair.
+    read_inputs: Callable[[Settings, Architecture], Inputs] | None = None
+    prompt_ending: str = ""  # that a decoder learnt to answer after, and `generate` so adds
+    next_command: tuple[str, ...] = ("predict", "FILE")  # to suggest; the run is its first argument
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of settings, in training
     subtasks: Callable[[str], list[str]] | None = None  # of a suite, from its --data
 
 
 def task_spec(name: str | None) -> TaskSpec:
+    """Return the spec of a task in the registry."""
     return load_spec(TASKS[str(name)])
 
 
 def task_of(config: Architecture) -> str:
-    """The one that a model was fine-tuned for. A published model tells only by its head."""
-    writing = "chat" if config.origin.chat_template and config.causal else "seq2seq"
-    by_head = "classify" if config.head.labels[1:] else "regress" if config.head.labels else writing
-    return (config.head.task or {}).get("name") or by_head
+    """Return the task that a model was fine-tuned for. A published one tells only by its head."""
+    if name := (config.head.task or {}).get("name"):
+        return name
+    if len(config.head.labels) > 1:
+        return "classify"
+    if config.head.labels:
+        return "regress"
+    if config.origin.chat_template and config.causal:
+        return "chat"
+    return "seq2seq"
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> tuple[Tensor, Tensor]:
-    """The rows, and where they are not filler."""
-    sizes = torch.tensor([*map(len, rows)])
+    """Return the rows filled up to the longest, and a mask of where they are not filler."""
+    sizes = torch.tensor([len(row) for row in rows])
     longest = int(sizes.max())
-    filled = torch.tensor([[*row, *[filler] * (longest - len(row))] for row in rows])
+    filled = torch.tensor([list(row) + [filler] * (longest - len(row)) for row in rows])
     return filled, torch.arange(longest) < sizes[:, None]

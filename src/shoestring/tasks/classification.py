@@ -21,17 +21,24 @@ from shoestring.scoring.metrics import class_figures, confusion_table, number_me
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.designs import DESIGNS
 from shoestring.settings.schema import Settings
-from shoestring.tables.columns import CLASS, NUMBER, label_numbers
 from shoestring.tables.examples import Cells, Encoded, Example, TaskData
+from shoestring.tables.labels import label_numbers
+from shoestring.tables.roles import CLASS, NUMBER
 from shoestring.tasks.base import FinetuneTask, padded
 from shoestring.tasks.probe import fit_classes, fit_numbers, linear_transform
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.tokenizer import Tokenizer
 
-_LEAST_PROBE_EXAMPLES, _PROBE_EXAMPLES, _PROBE_FLOPS = 128, 4096, 3e12
+_HEAD_LR = 0.16  # a fresh head has far to go
+_LEAST_PROBE_EXAMPLES = 128
+_MOST_PROBE_EXAMPLES = 4096
+_PROBE_FLOPS = 3e12  # a few seconds' worth
+_PASSES_IN_TRAINING = 3  # a backward pass costs two forward ones
 
 
 class LabelledBatch(NamedTuple):
+    """Rows with one target each."""
+
     inputs: Tensor
     attention_mask: Tensor
     segments: Tensor | None
@@ -39,23 +46,30 @@ class LabelledBatch(NamedTuple):
     targets: Tensor
     shared: Tensor | None  # of a pair: whether the other text has this token too
 
+    @property
+    def model_inputs(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The arguments of a model's `classify` and `features`."""
+        return self.inputs, self.attention_mask, self.segments, self.decoder_inputs
+
 
 class SequenceTask(FinetuneTask):
-    """A new head on one vector for the whole row."""
+    """A task with a new head on one vector for the whole row."""
 
     needs_every_example = True
+    can_probe = True
 
     def __init__(self, model: Model, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(model, settings, tokenizer)
-        has_pairs = (model.config.head.task or {}).get(
-            "pair"
-        ) and not model.config.family_spec.generates
-        self._overlap = settings.task.overlap if has_pairs else 0
+        self._overlap = 0.0  # the weight of the loss for tokens that a pair's texts share
+        card = model.config.head.task or {}
+        if card.get("pair") and not model.config.family_spec.generates:
+            self._overlap = settings.task.overlap
         if settings.task.probe:  # now, since the probe is on the clock and the import takes seconds
             import_module("sklearn.linear_model")
 
     @classmethod
     def with_head(cls, config: Architecture, data: TaskData) -> Architecture:
+        """Return the architecture with an output for each label, or one for a number."""
         transforms = DESIGNS[config.design].transform_classifier
         return config.replace_head(
             labels=data.labels or (str(data.fields.label),),
@@ -67,35 +81,37 @@ class SequenceTask(FinetuneTask):
 
     @classmethod
     def head_lr(cls, config: Architecture, data: TaskData) -> float:
-        return 0.16  # a fresh one has far to go
+        return _HEAD_LR
 
     def batch(self, examples: Sequence[Encoded]) -> LabelledBatch:
-        config, pad = self.model.config, self.vocab.pad
-        inputs, attention_mask = padded([example.ids for example in examples], pad)
-        seconds = torch.tensor([[example.second] for example in examples])
-        is_second, shared = torch.arange(inputs.shape[1]) >= seconds, None
+        config = self.model.config
+        inputs, attention_mask = padded([example.ids for example in examples], self.vocab.pad)
+        starts = torch.tensor([[example.second] for example in examples])
+        is_second = torch.arange(inputs.shape[1]) >= starts
+        segments = None
+        if config.segments > 1:
+            segments = is_second.long()
+        decoder_inputs = None
+        if config.decoder_layers:
+            decoder_inputs = F.pad(inputs[:, :-1], (1, 0), value=self.vocab.pad)
+        shared = None
         if self._overlap and self.training:
-            is_same = inputs[:, :, None] == inputs[:, None]
-            shared = (is_same & (is_second[:, :, None] != is_second[:, None])).any(dim=2)
-        return LabelledBatch(
-            inputs,
-            attention_mask,
-            is_second.long() if config.segments > 1 else None,
-            F.pad(inputs[:, :-1], (1, 0), value=pad) if config.decoder_layers else None,
-            torch.tensor([float(example.target or 0) for example in examples]),
-            shared,
-        )
+            shared = _find_shared_tokens(inputs, is_second)
+        targets = torch.tensor([float(example.target or 0) for example in examples])
+        return LabelledBatch(inputs, attention_mask, segments, decoder_inputs, targets, shared)
 
     def collate(self, examples: Sequence[Encoded], plan: UpdatePlan) -> MicroBatches:
         batches = super().collate(examples, plan)
-        overlap = {"overlap_loss": batches.tokens} if self._overlap else {}
-        return replace(batches, counts=batches.counts | overlap)
+        if not self._overlap:
+            return batches
+        return replace(batches, counts=batches.counts | {"overlap_loss": batches.tokens})
 
     def logits(self, batch: LabelledBatch) -> tuple[Tensor, dict[str, Term]]:
-        """With any further terms to minimise."""
-        if batch.shared is None:
-            return self.model.classify(self.masked(batch.inputs), *batch[1:4]), {}
+        """Return the head's outputs, and any further terms to minimise."""
         model = self.model
+        if batch.shared is None:
+            masked = batch._replace(inputs=self.masked(batch.inputs))
+            return model.classify(*masked.model_inputs), {}
         assert isinstance(model, Transformer)
         hidden = model.hidden(batch.inputs, batch.attention_mask, batch.segments)
         # One channel learns to flag shared tokens, so its mean is the overlap of the two texts.
@@ -105,40 +121,51 @@ class SequenceTask(FinetuneTask):
             self.is_text[batch.inputs].float(),
             reduction="sum",
         )
-        logits = model.logits(
-            model.summarise(pool(hidden, batch.attention_mask, model.config.head.pooling))
-        )
+        pooled = pool(hidden, batch.attention_mask, model.config.head.pooling)
+        logits = model.logits(model.summarise(pooled))
         return logits, {"overlap_loss": Term(self._overlap * losses, batch.attention_mask.sum())}
 
     def fit_probe(self, examples: Examples, to_device: Callable[[Any], Any]) -> Probe:
-        model, chosen = self.model, _within_reach(examples, self.flops)
+        """Fit the head to the frozen model's features, and return its weights and their cost."""
+        model = self.model
         assert isinstance(model, Transformer)
-        summaries, targets = [], []
+        chosen = _choose_probe_examples(examples, self.flops)
+        summaries = []
+        targets = []
         for batch, _ in self.by_length(chosen):
-            summaries.append(model.features(*to_device(batch)[:4]))
+            summaries.append(model.features(*to_device(batch).model_inputs))
             targets.append(batch.targets)
-        pooled, weights = torch.cat(summaries), {}
+        pooled = torch.cat(summaries)
+        weights = {}
         if model.config.head.has_transform:
             weights = linear_transform(pooled.cpu())
             model.load_state_dict(weights, strict=False)
         features = model.summarise(pooled).cpu()
         weight, bias = self.fit_head(features.numpy(), torch.cat(targets).numpy())
-        weights |= {"classifier.weight": weight} | (
-            {} if model.config.causal else {"classifier.bias": bias}
-        )
-        tokens, flops = sum(len(e.ids) for e in chosen), sum(map(self.flops, chosen)) / 3
-        return Probe({f"model.{name}": w for name, w in weights.items()}, tokens, flops)
+        weights["classifier.weight"] = weight
+        if not model.config.causal:
+            weights["classifier.bias"] = bias
+        tokens = sum(len(example.ids) for example in chosen)
+        flops = sum(map(self.flops, chosen)) / _PASSES_IN_TRAINING
+        return Probe({f"model.{name}": value for name, value in weights.items()}, tokens, flops)
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias of a linear model from features to targets."""
         raise NotImplementedError
 
     def terms(self, losses: Tensor, guesses: Tensor, targets: Tensor) -> dict[str, Term]:
-        scoring = {} if self.training else {"guess": _each(guesses), "truth": _each(targets)}
-        return {"loss": _each(losses)} | scoring
+        """Return each row's loss and, outside training, its "guess" and "truth" for `summarise`."""
+        terms = {"loss": _per_row(losses)}
+        if not self.training:
+            terms |= {"guess": _per_row(guesses), "truth": _per_row(targets)}
+        return terms
 
 
 class Classification(SequenceTask):
-    head, f1_of_second = "classes", False
+    """Gives each row one of several labels."""
+
+    head = "classes"
+    f1_of_second = False  # whether the second label is the positive one, whose F1 is reported
 
     @classmethod
     def encode(
@@ -148,103 +175,130 @@ class Classification(SequenceTask):
         config: Architecture,
         settings: Settings,
     ) -> list[Encoded]:
+        """Encode the examples, each with its label's number as the target."""
         number_of = label_numbers(config.head.labels)
-        if strange := {e.target for e in examples if e.target and number_of(e.target) is None}:
+        numbers = {each.target: number_of(each.target) for each in examples if each.target}
+        if strange := [label for label, number in numbers.items() if number is None]:
             raise InputError(
                 f"The model has no label '{min(strange)[:40]}'. "
                 f"It has {', '.join(config.head.labels[:20])}. Write the labels as it does."
             )
-        numbered = [e._replace(target=e.target and number_of(e.target)) for e in examples]
+        numbered = [each._replace(target=numbers.get(each.target)) for each in examples]
         return super().encode(numbered, tokenizer, config, settings)
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:
-        (logits, more), targets = self.logits(batch), batch.targets.long()
+        logits, more = self.logits(batch)
+        targets = batch.targets.long()
         if self.sample_labels:
             targets = logits.softmax(dim=1).multinomial(1)[:, 0]
-        losses, guesses = F.cross_entropy(logits, targets, reduction="none"), logits.argmax(dim=1)
-        return self.terms(losses, guesses, targets) | {"accuracy": _each(guesses == targets)} | more
+        losses = F.cross_entropy(logits, targets, reduction="none")
+        guesses = logits.argmax(dim=1)
+        accuracy = {"accuracy": _per_row(guesses == targets)}
+        return self.terms(losses, guesses, targets) | accuracy | more
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         config = self.model.config
-        return fit_classes(
-            features, targets.astype(int), len(config.head.labels), not config.causal
-        )
+        classes = len(config.head.labels)
+        return fit_classes(features, targets.astype(int), classes, has_bias=not config.causal)
 
     def summarise(self, scores: Scores) -> Scores:
-        guesses, truths = (scores.per_example[name].numpy() for name in ("guess", "truth"))
-        labels = self.model.config.head.labels
+        """Return the loss, the accuracy, the figures over classes and the confusion table."""
+        guesses = scores.per_example["guess"].numpy()
+        truths = scores.per_example["truth"].numpy()
         metrics = {name: scores.metrics[name] for name in ("loss", "accuracy")}
         metrics |= class_figures(truths, guesses, self.f1_of_second)
-        return Scores(scores.examples, metrics, tables=confusion_table(truths, guesses, labels))
+        tables = confusion_table(truths, guesses, self.model.config.head.labels)
+        return Scores(scores.examples, metrics, tables=tables)
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
-        chances, best = self.model.classify(*batch[:4]).softmax(dim=1).max(dim=1)
-        labels, pairs = (
-            self.model.config.head.labels,
-            zip(best.tolist(), chances.tolist(), strict=True),
-        )
-        return [{"prediction": labels[number], "confidence": chance} for number, chance in pairs]
+        chances, best = self.model.classify(*batch.model_inputs).softmax(dim=1).max(dim=1)
+        labels = self.model.config.head.labels
+        return [
+            {"prediction": labels[number], "confidence": chance}
+            for number, chance in zip(best.tolist(), chances.tolist(), strict=True)
+        ]
 
 
 class Regression(SequenceTask):
+    """Gives each row a number."""
+
     head = "number"
 
     @classmethod
     def head_lr(cls, config: Architecture, data: TaskData) -> float:
+        """Return a rate in the unit of the targets."""
         numbers = np.array([example.target for example in data.train])
-        spread = np.sqrt(np.mean(numbers**2)) if config.causal else numbers.std()  # it has no bias
+        spread = numbers.std()
+        if config.causal:  # its head has no bias, so the weights must also reach the mean
+            spread = np.sqrt(np.mean(numbers**2))
         return super().head_lr(config, data) * (float(spread) or 1.0)
 
     def init_head(self, train: Sequence[Encoded]) -> None:
-        if train and (bias := self.model.classifier_bias) is not None:
-            nn.init.constant_(bias, fmean(each.target for each in train))  # whatever the unit
+        """Start the bias at the targets' mean, whatever their unit."""
+        bias = self.model.classifier_bias
+        if train and bias is not None:
+            nn.init.constant_(bias, fmean(each.target for each in train))
 
     def forward(self, batch: LabelledBatch) -> dict[str, Term]:
         logits, more = self.logits(batch)
-        guesses, targets = logits[:, 0], batch.targets
+        guesses = logits[:, 0]
+        targets = batch.targets
         if self.sample_labels:
             targets = guesses.detach() + torch.randn_like(guesses)
         return self.terms((guesses - targets).square(), guesses, targets) | more
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
-        return fit_numbers(features, targets, not self.model.config.causal)
+        return fit_numbers(features, targets, has_bias=not self.model.config.causal)
 
     def summarise(self, scores: Scores) -> Scores:
-        guesses, truths = (scores.per_example[name].numpy() for name in ("guess", "truth"))
-        return Scores(
-            scores.examples, {"loss": scores.metrics["loss"]} | number_metrics(truths, guesses)
-        )
+        """Return the loss, and how well the guesses follow the targets."""
+        guesses = scores.per_example["guess"].numpy()
+        truths = scores.per_example["truth"].numpy()
+        metrics = {"loss": scores.metrics["loss"]} | number_metrics(truths, guesses)
+        return Scores(scores.examples, metrics)
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
-        return [{"prediction": number} for number in self.model.classify(*batch[:4])[:, 0].tolist()]
+        numbers = self.model.classify(*batch.model_inputs)[:, 0]
+        return [{"prediction": number} for number in numbers.tolist()]
 
 
-def _within_reach(examples: Examples, flops: Callable[[Encoded], float]) -> list[Encoded]:
-    """The first of an epoch, as many as a probe needs and a few seconds can pay for."""
-    some: list[Encoded] = examples.read(0, min(examples.per_epoch() or 1, _PROBE_EXAMPLES))
-    costs = np.cumsum([*map(flops, some)])
-    return some[: max(_LEAST_PROBE_EXAMPLES, int(costs.searchsorted(_PROBE_FLOPS)))]
+def _find_shared_tokens(inputs: Tensor, is_second: Tensor) -> Tensor:
+    """Return a mask of the tokens that the other text of their pair has too."""
+    is_same = inputs[:, :, None] == inputs[:, None]
+    is_across = is_second[:, :, None] != is_second[:, None]
+    return (is_same & is_across).any(dim=2)
 
 
-def _each(values: Tensor) -> Term:
+def _choose_probe_examples(examples: Examples, flops: Callable[[Encoded], float]) -> list[Encoded]:
+    """Return the first examples: as many as a probe needs, and a few seconds can pay for."""
+    first: list[Encoded] = examples.read(0, min(examples.per_epoch() or 1, _MOST_PROBE_EXAMPLES))
+    costs = np.cumsum([flops(example) for example in first])
+    return first[: max(_LEAST_PROBE_EXAMPLES, int(costs.searchsorted(_PROBE_FLOPS)))]
+
+
+def _per_row(values: Tensor) -> Term:
     return Term(values.sum(), len(values), values.detach())
 
 
 PACKAGES = ("sklearn", "scipy")
-_PRAISE, _BLAME = {"text": "A fine film."}, {"text": "Dull and long."}
 CLASSIFY = tabular_task(
     Classification,
     CLASS,
     "macro_f1",
+    layout='{"text": "A fine film.", "label": "good"}',
     baselines=CLASSIFICATION,
-    examples=(_PRAISE | {"label": "good"}, _BLAME | {"label": "bad"}),
+    examples=(
+        {"text": "A fine film.", "label": "good"},
+        {"text": "Dull and long.", "label": "bad"},
+    ),
     packages=PACKAGES,
 )
 REGRESS = tabular_task(
     Regression,
     NUMBER,
     "spearman",
+    layout='{"text": "A fine film.", "score": 4.5}',
     baselines=REGRESSION,
-    examples=(_PRAISE | {"score": "4.5"}, _BLAME | {"score": "1"}),
+    examples=({"text": "A fine film.", "score": "4.5"}, {"text": "Dull and long.", "score": "1"}),
     packages=PACKAGES,
 )

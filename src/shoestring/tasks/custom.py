@@ -14,9 +14,12 @@ from shoestring.protocols import PARTS, MicroBatches, Part, Term
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Any]]
 
+_FLOPS_PER_WEIGHT = 6.0  # for each token, forward and backward
+_ENDED = object()
+
 
 class CustomModule(TrainModule):
-    """Here an example, to the loop, is one of the user's batches."""
+    """Wraps a user's module and loss function. To the loop, each of their batches is an example."""
 
     def __init__(self, model: Any, loss: LossFunction) -> None:
         super().__init__(model)
@@ -30,16 +33,19 @@ class CustomModule(TrainModule):
         return None
 
     def use_sparse_gradients(self) -> None:
-        """That is the user's to choose."""
+        """Do nothing: sparse gradients are the user's to choose."""
 
     def collate(self, examples: Sequence[Any], plan: UpdatePlan) -> MicroBatches:
-        tokens = sum(map(_tokens, examples))
+        tokens = sum(map(_count_tokens, examples))
         # Only the loss function knows the true count; the update corrects this guess.
-        counts = {"loss": sum(map(_rows, examples))}
-        return MicroBatches(examples, counts, tokens, 6.0 * self._weights * tokens)
+        counts = {"loss": sum(map(_count_rows, examples))}
+        return MicroBatches(examples, counts, tokens, _FLOPS_PER_WEIGHT * self._weights * tokens)
 
     def forward(self, batch: Any) -> dict[str, Term]:
-        """A stranger's labels cannot be replaced, so curvature comes from the true ones."""
+        """Return the terms of the user's loss function.
+
+        Its labels cannot be replaced by samples, so curvature comes from the true ones.
+        """
         results = self._loss(self.model, batch)
         if not isinstance(results, Mapping):
             results = {"loss": results}
@@ -47,7 +53,7 @@ class CustomModule(TrainModule):
             raise InputError(
                 "The loss function must return a tensor, or a dict with one as 'loss'."
             )
-        return {name: _as_term(value, _rows(batch)) for name, value in results.items()}
+        return {name: _as_term(value, _count_rows(batch)) for name, value in results.items()}
 
 
 class RepeatedBatches:
@@ -58,53 +64,66 @@ class RepeatedBatches:
     """
 
     def __init__(self, batches: Iterable[Any], seed: int) -> None:
-        self._batches, self._seed = batches, seed
+        self._batches = batches
+        self._seed = seed
         self._iterator: Iterator[Any] = iter(())
         self._position = 0
 
     def per_epoch(self) -> int | None:
+        """Return the number of batches, or None if they are a stream."""
+        if not isinstance(self._batches, Sized):
+            return None
         try:
-            return len(self._batches) if isinstance(self._batches, Sized) else None
+            return len(self._batches)
         except TypeError:  # a DataLoader over a stream claims a length, then refuses
             return None
 
     def read(self, start: int, count: int) -> list[Any]:
+        """Return `count` batches from position `start` of the endless series of epochs."""
         if start != self._position:
-            size = self.per_epoch()
-            self._position, self._iterator = start - start % size if size else 0, iter(())
-            while self._position < start:
-                self._next()
-        return [self._next() for _ in range(count)]
+            self._seek(start)
+        return [self._take_next() for _ in range(count)]
 
-    def _next(self) -> Any:
+    def _seek(self, position: int) -> None:
+        """Read forward to a position, from the start of its epoch or else of the stream."""
+        self._iterator = iter(())
+        self._position = 0
+        if size := self.per_epoch():
+            self._position = position - position % size
+        while self._position < position:
+            self._take_next()
+
+    def _take_next(self) -> Any:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(hash((self._seed, self._position)))
             self._position += 1
-            for batch in self._iterator:
-                return batch
-            torch.default_generator.manual_seed(hash((self._seed, self._position)))
-            self._iterator = iter(self._batches)
-            for batch in self._iterator:
-                return batch
-        raise InputError(
-            "The batches are empty, or ran out before the budget did. Pass a filled list, a "
-            "DataLoader or a generator that never ends."
-        )
+            batch = next(self._iterator, _ENDED)
+            if batch is _ENDED:
+                torch.default_generator.manual_seed(hash((self._seed, self._position)))
+                self._iterator = iter(self._batches)
+                batch = next(self._iterator, _ENDED)
+        if batch is _ENDED:
+            raise InputError(
+                "The batches are empty, or ran out before the budget did. Pass a filled list, a "
+                "DataLoader or a generator that never ends."
+            )
+        return batch
 
 
 def sized_batches(
     batches: Iterable[Any], limit: int | None, part: Part = "all"
 ) -> Iterator[tuple[Any, int]]:
-    """Whole batches with their sizes, until `limit` examples are reached."""
+    """Yield whole batches with their sizes, until `limit` examples are reached."""
     seen = 0
     for batch in islice(batches, PARTS[part].start, None, PARTS[part].step):
-        yield batch, _rows(batch)
-        seen += _rows(batch)
+        yield batch, _count_rows(batch)
+        seen += _count_rows(batch)
         if limit and seen >= limit:
             return
 
 
 def _as_term(value: Any, rows: int) -> Term:
+    """Return a term for a (total, count) pair, a mean over the rows, or a value for each item."""
     if isinstance(value, tuple):
         total, items = value
         return Term(torch.as_tensor(total).float(), items)
@@ -115,20 +134,28 @@ def _as_term(value: Any, rows: int) -> Term:
 
 
 def _first_tensor(batch: Any) -> Tensor | None:
+    """Return the first tensor in a batch, however deep in dicts, tuples and lists."""
     if isinstance(batch, Tensor):
         return batch
-    parts = batch.values() if isinstance(batch, Mapping) else batch
-    if not isinstance(batch, Mapping | tuple | list):
-        return None
-    return next((found for found in map(_first_tensor, parts) if found is not None), None)
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    if isinstance(batch, tuple | list):
+        for part in batch:
+            if (tensor := _first_tensor(part)) is not None:
+                return tensor
+    return None
 
 
-def _rows(batch: Any) -> int:
+def _count_rows(batch: Any) -> int:
     tensor = _first_tensor(batch)
-    return len(tensor) if tensor is not None and tensor.ndim else 1
+    if tensor is None or tensor.ndim == 0:
+        return 1
+    return len(tensor)
 
 
-def _tokens(batch: Any) -> int:
-    """Ids count one each; a row of anything else counts as one."""
+def _count_tokens(batch: Any) -> int:
+    """Count the ids in a batch. A row of anything else counts as one token."""
     tensor = _first_tensor(batch)
-    return _rows(batch) if tensor is None or tensor.is_floating_point() else tensor.numel()
+    if tensor is None or tensor.is_floating_point():
+        return _count_rows(batch)
+    return tensor.numel()

@@ -1,121 +1,174 @@
-"""A user's own task, from rows with a text, perhaps a second text, and a target."""
+"""Tasks whose rows hold a text, perhaps a second text, and one target."""
 
-import logging
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from shoestring.errors import InputError
-from shoestring.readers.fields import plain
-from shoestring.readers.selection import listed
+from shoestring.readers.places import Place, Row
 from shoestring.readers.sources import find_files
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
-from shoestring.tables.columns import (
-    ANSWER,
-    ANSWER_BY_FIRST_RULES,
-    CLASS,
-    CLASS_BY_FIRST_RULES,
-    Columns,
-    Target,
-    find_fields,
-    header_names,
-    label_numbers,
-    to_examples,
-    usable,
+from shoestring.tables.cells import read_class
+from shoestring.tables.examples import Example, Inputs, TaskData, group_of
+from shoestring.tables.labels import require_known, settle_classes
+from shoestring.tables.roles import COMMON_HEADERS, PAIR, TEXT
+from shoestring.tables.rows import (
+    Read,
+    join_class_folders,
+    make_model_reader,
+    read_held_out,
+    read_splits,
+    reader,
 )
-from shoestring.tables.conversations import as_questions
-from shoestring.tables.examples import Example, Fields, Inputs, Row, TaskData
-from shoestring.tables.rows import by_class_folder, read_held_out, read_splits, reader
+from shoestring.tables.schema import ColumnMatch, Role, Schema, match_columns
+from shoestring.tables.skipping import SkipRowError, build_examples
 from shoestring.tables.splitting import held_apart
 from shoestring.tasks.base import FinetuneTask, TaskSpec, task_of, task_spec
 from shoestring.tokenizer.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
-_MOST_LABELS = 10_000
-_NO_CLASS = ("-1", "?", "-", "none", "unlabeled", "unlabelled", "unsup", "unknown")
+Reshape = Callable[[list[Row], Settings], list[Row]]  # gives one row for each row
 
 
-def tabular_task(module: type[FinetuneTask], target: Target, metric: str, **more: Any) -> TaskSpec:
-    def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
-        rows = rows_as_trained(settings, config, target, to_score=True)
-        rows = _shaped(rows, target, settings)
-        fields = fields_as_trained(rows, settings, config, target)
-        if target.is_class and config.head.labels:
-            require_known(_label_places(rows, fields, target), config.head.labels)
-        return TaskData(fields, [], {"dev": labelled(rows, fields, target)})
+def _keep_shape(rows: list[Row], settings: Settings) -> list[Row]:
+    return rows
 
+
+def tabular_task(
+    module: type[FinetuneTask],
+    target: Role,
+    metric: str,
+    layout: str,
+    reshape: Reshape = _keep_shape,
+    **more: Any,
+) -> TaskSpec:
+    """Return the spec of a task that reads a text, perhaps a pair, and a `target` named "label".
+
+    `layout` is an accepted row, for refusals to show. `more` are further fields of `TaskSpec`.
+    """
+    loader = TableLoader(Schema((TEXT, PAIR, target), layout, COMMON_HEADERS), reshape)
     more.setdefault("follows_data", True)
-    return TaskSpec(module, metric, lambda s, _: load_table(s, target), load_held_out, **more)
-
-
-def load_table(settings: Settings, target: Target) -> TaskData:
-    if settings.data.rules == 1:
-        target = {CLASS: CLASS_BY_FIRST_RULES, ANSWER: ANSWER_BY_FIRST_RULES}.get(target, target)
-    splits = read_splits(settings, reader(settings, header_names(settings, target)))
-    train, valid, test = (_shaped(rows, target, settings) for rows in splits)
-    fields = find_fields(train, settings, target)
-    train, valid = held_apart(train, valid, fields, settings, target.is_class)
-    data = TaskData(
-        fields, labelled(train, fields, target), {"dev": labelled(valid, fields, target)}
+    return TaskSpec(
+        module, metric, loader.load, loader.load_held_out, read_inputs=loader.read_inputs, **more
     )
-    if test:
-        data.tests["test"] = [found or Example("") for found in to_examples(test, fields, None)]
-    if target.is_class:
-        _settle_labels(data, _label_places(valid, fields, target))
-        _warn_of_odd_labels(data)
-    return data
 
 
-def _shaped(rows: list[Row], target: Target | None, settings: Settings) -> list[Row]:
-    """Where they are not a table as they stand."""
-    is_answer = target and target.is_prose
-    if is_answer and not settings.data.text_field and settings.data.discovery == "full":
-        return as_questions(rows, settings)
-    return by_class_folder(rows) if target and target.is_class else rows
+@dataclass(frozen=True)
+class TableLoader:
+    """Reads a table with the roles "text", "pair" and "label" for each command."""
+
+    schema: Schema
+    reshape: Reshape = _keep_shape
+
+    @property
+    def _has_classes(self) -> bool:
+        return any(role.kind is read_class for role in self.schema.roles)
+
+    def load(self, settings: Settings, _: Tokenizer) -> TaskData:
+        """Read the examples to fine-tune on, to score, and to predict for afterwards."""
+        splits = read_splits(settings, reader(settings, self.schema.header_names(settings)))
+        train, valid, test = (self._shape_split(rows, settings) for rows in splits)
+        match = match_columns(train, self.schema, settings)
+        match.report()
+        train, valid = held_apart(train, valid, match.fields, settings, self._has_classes)
+        taught = read_labelled(train, match)
+        held = read_labelled(valid, match.carry_to(valid))
+        data = TaskData(match.fields, list_examples(taught), {"dev": list_examples(held)})
+        if test:
+            data.tests["test"] = read_test(test, match.carry_to(test, with_targets=False))
+        if self._has_classes:
+            settle_classes(data, _find_label_places(held))
+        return data
+
+    def load_held_out(self, settings: Settings, _: Tokenizer, config: Architecture) -> TaskData:
+        """Read the examples that `evaluate` scores a fine-tuned model on."""
+        rows = read_held_out(settings, self._make_reader(settings, config))
+        rows = self._shape_split(rows, settings)
+        match = match_as_trained(rows, self.schema, settings, config)
+        held = read_labelled(rows, match)
+        if self._has_classes and config.head.labels:
+            require_known(_find_label_places(held), config.head.labels)
+        return TaskData(match.fields, [], {"dev": list_examples(held)})
+
+    def read_inputs(self, settings: Settings, config: Architecture) -> Inputs:
+        """Read the rows to predict for, each with its own cells, and find the text of each."""
+        rows = self._make_reader(settings, config)(find_files(settings.corpus), must_match=True)
+        shaped = self.reshape(rows, settings)
+        match = match_as_trained(shaped, self.schema.without_targets(), settings, config)
+        return rows, match.fields, [read_texts(row, match) for row in shaped]
+
+    def _make_reader(self, settings: Settings, config: Architecture) -> Read:
+        bare_quotes = task_spec(task_of(config)).bare_quotes
+        return make_model_reader(self.schema, settings, config, bare_quotes=bare_quotes)
+
+    def _shape_split(self, rows: list[Row], settings: Settings) -> list[Row]:
+        if self._has_classes:
+            rows = join_class_folders(rows)
+        return self.reshape(rows, settings)
 
 
-def _label_places(rows: list[Row], fields: Fields, target: Target) -> dict[str, str]:
-    """Where each label first stands."""
-    places: dict[str, str] = {}
-    for (place, _), example in zip(rows, to_examples(rows, fields, target), strict=True):
-        if example:
-            places.setdefault(example.target, place)
+# The `read_inputs` of any task that predicts from a text or a pair.
+read_text_inputs = TableLoader(
+    Schema((TEXT, PAIR), '{"text": "Fine."}', COMMON_HEADERS)
+).read_inputs
+
+
+def match_as_trained(
+    rows: list[Row], schema: Schema, settings: Settings, config: Architecture
+) -> ColumnMatch:
+    """Find the columns that the model was trained on or, failing those, whichever look right."""
+    match = match_columns(rows, schema, settings, schema.trained_columns(config))
+    match.report()
+    if (config.head.task or {}).get("pair") and not match.column("pair"):
+        raise match.refusal("the model needs a second text. The columns are", PAIR)
+    return match
+
+
+def read_texts(row: Row, match: ColumnMatch) -> Example | None:
+    """Return a row's text and pair as an example without a target, or None if it has no text."""
+    text = match.read("text", row)
+    if text is None:
+        return None
+    if match.column("pair") is None:
+        return Example(text)
+    return Example(text, match.read("pair", row) or "")
+
+
+def read_test(rows: list[Row], match: ColumnMatch) -> list[Example]:
+    """Return an example for every row, even one without text, since predictions are numbered."""
+    return [read_texts(row, match) or Example("") for row in rows]
+
+
+def read_labelled(rows: list[Row], match: ColumnMatch) -> list[tuple[Row, Example]]:
+    """Return the rows that have a text and a label, each with its example, and count the others."""
+
+    def build(row: Row) -> Example:
+        example = read_texts(row, match)
+        if example is not None and (target := match.read("label", row)) is not None:
+            return example._replace(target=target, group=group_of(row))
+        raise SkipRowError("without text or label")
+
+    return build_examples(rows, build)
+
+
+def list_examples(built: list[tuple[Row, Example]]) -> list[Example]:
+    """Return the examples without their rows."""
+    return [example for _, example in built]
+
+
+def _find_label_places(built: list[tuple[Row, Example]]) -> dict[str, Place]:
+    """Return the place where each label first stands."""
+    places: dict[str, Place] = {}
+    for row, example in built:
+        places.setdefault(example.target, row.place)
     return places
 
 
-def require_known(places: Mapping[str, str], labels: Sequence[str]) -> None:
-    number_of = label_numbers(labels)
-    for label, place in places.items():
-        if number_of(label) is None:
-            raise InputError(
-                f"{place}: The model has no label '{label[:40]}'. It has {', '.join(labels[:20])}."
-            )
-
-
-def warn_of_untaught(places: Mapping[str, str]) -> None:
-    if places:
-        label, place = next(iter(places.items()))
-        log.warning(
-            f"These labels are only in held-out rows: {', '.join(sorted(places)[:10])}. "
-            f"The first is '{label[:40]}' at {place}."
-        )
-
-
-def in_order(labels: Iterable[str]) -> tuple[str, ...]:
-    """Whole numbers by their value, and then the rest by the alphabet."""
-    return tuple(sorted(labels, key=lambda x: (len(x) if x.isdigit() else 99, x.casefold(), x)))
-
-
-def read_table_inputs(settings: Settings, config: Architecture) -> Inputs:
-    """Read the rows to predict for, each with its own cells, and find the text of each."""
-    rows = rows_as_trained(settings, config, None, to_score=False)
-    shaped = _shaped(rows, ANSWER if task_of(config) == "seq2seq" else None, settings)
-    fields = fields_as_trained(shaped, settings, config, None)
-    return rows, fields, to_examples(shaped, fields, None)
+# OLD: goes once label_sets.py and sentences.py have switched.
+import re  # noqa: E402, I001
+from shoestring.readers.fields import plain  # noqa: E402
+from shoestring.tables.columns import Columns, Target, find_fields, header_names  # noqa: E402
+from shoestring.tables.examples import Fields  # noqa: E402
+from shoestring.tables.labels import in_order, warn_of_untaught  # noqa: E402, F401
 
 
 def _trained_fields(config: Architecture) -> Fields:
@@ -155,57 +208,3 @@ def fields_as_trained(
         problem = "the model needs a second text. The columns are"
         raise columns.unclear(problem, columns.values, "task.pair_field")
     return fields
-
-
-def as_held_out(settings: Settings) -> Settings:
-    """A single file is the one to score, whatever its name."""
-    is_file = Path(settings.corpus[0]).is_file()
-    return settings.model_copy(update={"valid": settings.corpus}) if is_file else settings
-
-
-def labelled(rows: list[Row], fields: Fields, target: Target) -> list[Example]:
-    return usable(rows, to_examples(rows, fields, target))
-
-
-def _settle_labels(data: TaskData, held_out: Mapping[str, str]) -> None:
-    """Labels that differ only in letter case are one, spelt the most common way."""
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for example in (*data.train, *data.valid["dev"]):
-        spellings[example.target.casefold()][example.target] += 1
-    usual = {key: counts.most_common(1)[0][0] for key, counts in spellings.items()}
-    if merged := [" = ".join(counts) for counts in spellings.values() if len(counts) > 1]:
-        log.warning(f"Taking these as one label: {'; '.join(merged[:5])}.")
-    for split in (data.train, data.valid["dev"]):
-        split[:] = [example._replace(target=usual[example.target.casefold()]) for example in split]
-    taught = {example.target for example in data.train}
-    if len(taught) < 2 or len(usual) > min(_MOST_LABELS, max(20, len(data.train) // 2)):
-        raise InputError(
-            f"The column '{data.fields.label}' has {len(taught):,} different values in "
-            f"{len(data.train):,} training rows. Name another with --set task.label_field=NAME, or "
-            "use --task regress or seq2seq."
-        )
-    warn_of_untaught({x: at for x, at in held_out.items() if usual[x.casefold()] not in taught})
-    data.labels = in_order(usual.values())
-
-
-def _warn_of_odd_labels(data: TaskData) -> None:
-    taught, held = (Counter(e.target for e in split) for split in (data.train, data.valid["dev"]))
-    counts, usual = taught + held, len(data.train) / len(data.labels)
-
-    def named(labels: Iterable[str]) -> str:
-        return listed(f"'{label[:40]}' ({counts[label]:,})" for label in labels)
-
-    is_scale = {*counts} <= {"-1", "0", "1"} and counts["-1"] > usual / 3
-    odd = [x for x in counts if counts[x] <= min(3, usual / 4) or plain(x) in _NO_CLASS[is_scale:]]
-    if odd:
-        log.warning(
-            "Each of these is taken for a class, but may be a slip or a mark for no label, which "
-            f"an empty cell would be: {named(odd)}."
-        )
-    parts = {label: {*map(str.strip, re.split("[,;|]", label))} for label in counts}
-    if joint := [
-        label for label in counts if len(parts[label]) > 1 and parts[label] & counts.keys()
-    ]:
-        log.warning(f"Each of these is one class: {named(joint)}. Did you mean --task multilabel?")
-    if unscored := [label for label in data.labels if not held[label]]:
-        log.warning(f"No held-out row has these labels, so they are not scored: {named(unscored)}.")
