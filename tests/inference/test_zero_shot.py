@@ -195,7 +195,7 @@ def test_tables_and_awkward_choices(caplog):
         ({"answer": 7}, "line 1: .* none of the 3 choices"),
         ({"answer": ""}, "line 1: 'answer' is empty"),
         ({"choices": ["only"]}, "line 1 needs two or more"),
-        ({"label": 0}, "task.label_field"),
+        ({"label": 2}, "task.label_field"),
         ({"options": ["x", "y"]}, "which columns hold the choices"),
     ],
 )

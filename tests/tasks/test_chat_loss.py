@@ -82,7 +82,7 @@ TEMPLATES = {
 def test_only_answers_are_taught_whatever_the_template_does_to_them(name):
     template, answers = TEMPLATES[name]
     format = ChatFormat(TOKENIZER, with_template(template))
-    ids, places = format.taught([Message(*turn) for turn in TURNS])
+    ids, places, _ = format.encode_for_training([Message(*turn) for turn in TURNS])
     assert [part.partition("»")[0] for part in show(ids, places).split("«")[1:]] == answers
 
     plain = tokenizers.Tokenizer.from_str(TOKENIZER.backend.to_str())
@@ -100,7 +100,19 @@ def test_only_answers_are_taught_whatever_the_template_does_to_them(name):
 )
 def test_a_template_whose_answers_cannot_be_told_apart_is_refused(template, reason):
     with pytest.raises(RejectedError, match=reason):
-        ChatFormat(TOKENIZER, with_template(template)).taught([Message(*turn) for turn in TURNS])
+        ChatFormat(TOKENIZER, with_template(template)).encode_for_training(
+            [Message(*turn) for turn in TURNS]
+        )
+
+
+def test_the_first_example_is_shown_with_only_its_answers_marked():
+    settings = build({"corpus": [str(CASES / "untaught-turns/weight.jsonl")]})
+    config = with_template(looping())
+    examples = load_held_out(settings, None, None).valid["dev"]
+    first = Chat.encode(examples, TOKENIZER, config, settings)[0]
+    pieces = Chat.show_example(first, TOKENIZER, config)
+    assert [piece.text for piece in pieces if piece.is_taught] == ["It is white.<|endoftext|>"]
+    assert "No idea, go away." in pieces[0].text
 
 
 def test_files_that_render_alike_train_alike(caplog):
@@ -217,10 +229,11 @@ def test_a_stored_run_keeps_the_examples_that_it_began_with():
 def test_only_as_much_of_a_long_conversation_is_tokenized_as_fits():
     format = ChatFormat(TOKENIZER, with_template(looping()))
     turns = [Message("user", "Tea?"), Message("assistant", ALICE), Message("user", ALICE)]
-    (ids, places), (whole, all_places) = format.taught(turns[:2], room=50), format.taught(turns[:2])
+    ids, places, _ = format.encode_for_training(turns[:2], room=50)
+    whole, all_places, _ = format.encode_for_training(turns[:2])
     assert (ids[:50], places[:20]) == (whole[:50], all_places[:20]) and 50 < len(ids) < 2000
-    prompt = format.prompt(turns, room=50)
-    assert prompt[-50:] == format.prompt(turns)[-50:] and 50 < len(prompt) < 2000
+    prompt = format.encode_prompt(turns, room=50).ids
+    assert prompt[-50:] == format.encode_prompt(turns).ids[-50:] and 50 < len(prompt) < 2000
 
 
 @pytest.mark.parametrize("template", ["chatml", "own.jinja"])

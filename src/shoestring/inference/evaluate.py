@@ -17,49 +17,47 @@ from shoestring.models.base import Model, TokenStates
 from shoestring.objectives.base import objective_spec
 from shoestring.planning.published import objective_for, rows_per_pass
 from shoestring.readers.separators import keep_texts_apart
+from shoestring.settings.architecture import Architecture
 from shoestring.settings.keys import Flat, updated
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tables.questions import hint_at_task
-from shoestring.tokenizer.characters import decoded, warn_of_unseen
+from shoestring.tokenizer.characters import decode_in_chunks, warn_of_unseen
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.global_state import configure_process
 
-_LONGEST_WINDOW, _EMBEDDER_WINDOW = 2048, 256  # unless data.length asks for more
+# The tokens in a row, unless data.length asks for more.
+_LONGEST_WINDOW = 2048
+_EMBEDDER_WINDOW = 256
 
-_MOST_TOKENS, _LONGEST, _ROWS = 100_000, 512, 16
+# The limits of scoring token by token.
+_MOST_TOKENS = 100_000
+_MASKED_WINDOW = 512  # shorter than a decoder's, since each token takes a row of its own
+_MASKED_ROWS = 16  # in a batch
+_FRAME = 2  # special tokens around such a row
 
 
 class TokenLoss(TypedDict):
+    """One token of a text, and the model's loss on it."""
+
     token: str
     id: int
     loss: float
 
 
 def score_text(model: Model, tokenizer: Tokenizer, request: Request) -> Scores:
-    settings, config, hardware = request.settings, model.config, Hardware.choose(request.settings)
-    length = request.given.get(
-        "data.length",
-        min(config.length, _EMBEDDER_WINDOW if config.is_embedder else _LONGEST_WINDOW),
-    )
-    if length > config.length:
-        raise InputError(f"Setting data.length={length}: the model takes {config.length} at most.")
-    hint_at_task(settings)
-    data = settings.data
+    """Score a model on the request's corpus, by the objective that it was pretrained with."""
+    config = model.config
+    hardware = Hardware.choose(request.settings)
+    length = _choose_length(config, request)
+    hint_at_task(request.settings)
+    data = request.settings.data
     if config.is_embedder:
         data = keep_texts_apart(data)
-    stream = tokenize_for_scoring(settings.corpus, tokenizer, data)
-    warn_of_unseen(config, decoded(stream.tokens, tokenizer), "the scored text")
-    heads: Flat = {
-        "objective.sentence_order": config.head.predicts_order,
-        "model.embedding_width": None,
-    }
-    heads |= {"objective.name": "passage_contrast"} if config.is_embedder else {}
-    heads |= {} if "objective.name" in request.given else objective_for(config, tokenizer)
-    settings = updated(settings, {"data.length": length, "model.design": config.design} | heads)
-    if "eval.batch" not in request.given:
-        settings = updated(settings, rows_per_pass(config, settings, ["eval.batch"]))
+    stream = tokenize_for_scoring(request.settings.corpus, tokenizer, data)
+    warn_of_unseen(config, decode_in_chunks(stream.tokens, tokenizer), "the scored text")
+    settings = _fit_settings(request, config, tokenizer, length)
     module = objective_spec(settings).module(
         model, settings, Vocabulary.of(tokenizer), np.ones(config.vocab_size)
     )
@@ -68,7 +66,42 @@ def score_text(model: Model, tokenizer: Tokenizer, request: Request) -> Scores:
     return evaluate(module.to(hardware.device), batches, hardware)
 
 
+def _choose_length(config: Architecture, request: Request) -> int:
+    """Return the tokens in a scored row: data.length if it is given, or else a usual window."""
+    if request.is_given("data.length"):
+        length = request.settings.data.length
+        if length > config.length:
+            raise InputError(
+                f"Setting data.length={length}: the model takes {config.length} at most."
+            )
+        return length
+    if config.is_embedder:
+        return min(config.length, _EMBEDDER_WINDOW)
+    return min(config.length, _LONGEST_WINDOW)
+
+
+def _fit_settings(
+    request: Request, config: Architecture, tokenizer: Tokenizer, length: int
+) -> Settings:
+    """Return the request's settings with the objective and the batch that suit this model."""
+    values: Flat = {
+        "data.length": length,
+        "model.design": config.design,
+        "model.embedding_width": None,
+        "objective.sentence_order": config.head.predicts_order,
+    }
+    if config.is_embedder:
+        values["objective.name"] = "passage_contrast"
+    if not request.is_given("objective.name"):
+        values |= objective_for(config, tokenizer)
+    settings = updated(request.settings, values)
+    if request.is_given("eval.batch"):
+        return settings
+    return updated(settings, rows_per_pass(config, settings, ["eval.batch"]))
+
+
 def corpus_losses(model: Model, tokenizer: Tokenizer, settings: Settings) -> list[TokenLoss]:
+    """Return each token of a short corpus with the model's loss on it."""
     stream = tokenize_for_scoring(settings.corpus, tokenizer, settings.data)
     if stream.text_tokens() > _MOST_TOKENS:
         raise InputError(
@@ -76,41 +109,59 @@ def corpus_losses(model: Model, tokenizer: Tokenizer, settings: Settings) -> lis
             f"{stream.text_tokens():,}. Name a shorter one."
         )
     vocab = Vocabulary.of(tokenizer)
-    return [each for ids in stream.documents() for each in _losses(model, vocab, ids.tolist())]
+    losses: list[TokenLoss] = []
+    for document in stream.documents():
+        losses += _score_each_token(model, vocab, document.tolist())
+    return losses
 
 
 @torch.no_grad()
-def _losses(model: Model, vocab: Vocabulary, document: list[int]) -> Iterator[TokenLoss]:
-    """A decoder predicts each from those before it. The others restore each, hidden on its own."""
+def _score_each_token(model: Model, vocab: Vocabulary, document: list[int]) -> Iterator[TokenLoss]:
+    """Yield the loss of each token of a document.
+
+    A decoder predicts it from those before it. Any other model restores it, hidden on its own.
+    """
+    config = model.config
     ids = [vocab.end, *document]
-    is_decoder, length, score = model.config.causal, model.config.length, model.token_scorer()
-    size = min(length, 4 * _LONGEST) if is_decoder else min(length, _LONGEST) - 2
-    for start in range(0, len(ids) - 1, size):
+    score = model.token_scorer()
+    if config.causal:
+        size = min(config.length, _LONGEST_WINDOW)
+    else:
+        size = min(config.length, _MASKED_WINDOW) - _FRAME
+    for start in range(0, len(document), size):
         window = torch.tensor(ids[start : start + size + 1], device=model.device)
-        if is_decoder:
+        text = window[1:]
+        if config.causal:
             outputs = model.token_states(window[None, :-1])
         else:
-            places = torch.arange(len(window) - 1, device=model.device).split(_ROWS)
-            outputs = TokenStates(
-                torch.cat([_at_gaps(model, window[1:], p, vocab) for p in places])
-            )
-        losses, _ = score(outputs, window[1:])
-        for token, loss in zip(window[1:].tolist(), losses.tolist(), strict=True):
+            batches = torch.arange(len(text), device=model.device).split(_MASKED_ROWS)
+            states = [_restore_hidden(model, text, places, vocab) for places in batches]
+            outputs = TokenStates(torch.cat(states))
+        losses, _ = score(outputs, text)
+        for token, loss in zip(text.tolist(), losses.tolist(), strict=True):
             yield {"token": vocab.token_strings[token], "id": token, "loss": loss}
 
 
-def _at_gaps(model: Model, text: Tensor, places: Tensor, vocab: Vocabulary) -> Tensor:
-    (before, after), rows = around_text(vocab, model.config), torch.arange(len(places)).to(places)
-    framed, places = text.new_tensor([*before, *text.tolist(), *after]), places + len(before)
+def _restore_hidden(model: Model, text: Tensor, places: Tensor, vocab: Vocabulary) -> Tensor:
+    """Hide each of the places in a copy of the text, and return the state that predicts it."""
+    before, after = around_text(vocab, model.config)
+    framed = text.new_tensor([*before, *text.tolist(), *after])
+    places = places + len(before)
+    rows = torch.arange(len(places)).to(places)
     inputs = framed.repeat(len(places), 1)
     if not model.config.decoder_layers:
         inputs[rows, places] = vocab.mask
         return model.token_states(inputs, places=rows * len(framed) + places).states
+
     start = decoder_start(vocab, model.config)
-    if len(vocab.sentinels):
-        inputs[rows, places] = gap = int(vocab.sentinels[0])
-        opening, places = text.new_tensor([start, gap]), torch.ones_like(places)
+    if len(vocab.sentinels):  # the decoder writes only the gap's token, after its sentinel
+        sentinel = int(vocab.sentinels[0])
+        inputs[rows, places] = sentinel
+        written = text.new_tensor([start, sentinel])
+        places = torch.ones_like(places)
     else:  # it writes the whole text
-        inputs[rows, places], opening = vocab.mask, F.pad(framed[:-1], (1, 0), value=start)
-    openings = opening.repeat(len(places), 1)
-    return model.token_states(inputs, None, None, openings, rows * len(opening) + places).states
+        inputs[rows, places] = vocab.mask
+        written = F.pad(framed[:-1], (1, 0), value=start)
+    decoder_inputs = written.repeat(len(places), 1)
+    flat_places = rows * len(written) + places
+    return model.token_states(inputs, None, None, decoder_inputs, flat_places).states

@@ -1,247 +1,174 @@
-"""Files of conversations: `messages`, ShareGPT's `conversations`, or Alpaca's instructions.
+"""Files of conversations as examples.
 
 An example's text is its questions, its pair any tools in JSON, and its target the messages.
 """
 
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from shoestring.errors import InputError
-from shoestring.readers.fields import joined, plain
+from shoestring.readers.fields import plain
+from shoestring.readers.places import Row
 from shoestring.readers.sources import find_files
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tables import messages_by_first_rules
-from shoestring.tables.columns import Columns, list_of
-from shoestring.tables.examples import Cells, Example, Fields, Inputs, Row, TaskData
-from shoestring.tables.messages import (
-    SYSTEMS,
-    TOOLS,
-    TURNS,
-    NoQuestionError,
-    UnusableError,
-    find_role,
-    read_flag,
-    read_messages,
-    read_tools,
-    read_turn,
-)
-from shoestring.tables.rows import read_held_out, read_splits, reader
+from shoestring.tables.conversation_columns import CONVERSATIONS
+from shoestring.tables.examples import Example, Fields, Inputs, TaskData
+from shoestring.tables.messages import Conversation, NoQuestionError, is_rejected, read_conversation
+from shoestring.tables.rows import Read, read_held_out, read_splits, reader
+from shoestring.tables.schema import ColumnMatch, match_columns
+from shoestring.tables.skipping import SkipRowError, build_examples
 from shoestring.tables.splitting import held_apart
+from shoestring.tables.turns import gather_turn_columns
 from shoestring.tokenizer.chat import Message, Turn
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-_QUESTIONS = ("instruction", "prompt", "question", "query", "input", "text")
-_CONTEXTS = ("input", "context")
-_ANSWERS = ("output", "response", "completion", "answer")
-_HEADERS = (*TURNS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS)
+# The cells that a row is given, to carry its example through the splitting.
+_EXAMPLE = "$example"
+_QUESTIONS = "$questions"
+_NOT_TO_LEARN = "marked as not to be learnt"
+_REMEDY = (
+    "Give each turn one of the roles system, user and assistant, and each question an answer, or "
+    "name the columns with data.text_field and task.label_field. An accepted layout: "
+    f"{CONVERSATIONS.layout}"
+)
+
+
+class _Source(NamedTuple):
+    """Some rows with their columns, and the way to read one as a conversation."""
+
+    rows: Sequence[Row]
+    match: ColumnMatch
+    read: Callable[[ColumnMatch, Row], Conversation]
+    marks: Sequence[str] = ()  # the columns that may mark a row as a bad example
 
 
 def load_conversations(settings: Settings, _: Tokenizer) -> TaskData:
-    train, valid, test = read_splits(settings, reader(settings, _HEADERS))
-    fields = _find_fields(train, settings)
-    train = _keep_answered(train, fields, settings)
+    """Read the conversations to learn from and to score, and any prompts of a test split."""
+    train, valid, test = read_splits(settings, _make_reader(settings))
+    source = _open_source(train, settings)
+    train = _keep_answered(source)
     if valid:
-        valid = _keep_answered(valid, _find_fields(valid, settings), settings)
-    train, valid = held_apart(train, valid, Fields("$questions", None, None), settings)
-    data = TaskData(fields, _list_examples(train), {"dev": _list_examples(valid)})
+        valid = _keep_answered(_open_source(valid, settings))
+    train, valid = held_apart(train, valid, Fields(_QUESTIONS, None, None), settings)
+    data = TaskData(source.match.fields, _list_examples(train), {"dev": _list_examples(valid)})
     if test:
-        found = _read_prompts(test, _find_fields(test, settings), settings)
-        data.tests["test"] = [each or Example("", None, (Message("user", ""),)) for each in found]
+        blank = Example("", None, (Message("user", ""),))
+        prompts = _read_prompts(_open_source(test, settings))
+        data.tests["test"] = [prompt or blank for prompt in prompts]
     return data
 
 
 def load_held_out(settings: Settings, _: Tokenizer, __: Architecture) -> TaskData:
-    rows = read_held_out(settings, reader(settings, _HEADERS))
-    fields = _find_fields(rows, settings)
-    return TaskData(fields, [], {"dev": _list_examples(_keep_answered(rows, fields, settings))})
+    """Read the conversations that `evaluate` scores."""
+    source = _open_source(read_held_out(settings, _make_reader(settings)), settings)
+    return TaskData(source.match.fields, [], {"dev": _list_examples(_keep_answered(source))})
 
 
 def read_unanswered(settings: Settings, _: Architecture) -> Inputs:
-    rows = reader(settings, _HEADERS, must_match=True)(find_files(settings.corpus))
-    fields = _find_fields(rows, settings)
-    return rows, fields._replace(pair=None), _read_prompts(rows, fields, settings)
+    """Read the rows that `predict` answers, and the prompt of each."""
+    rows = _make_reader(settings)(find_files(settings.corpus), must_match=True)
+    source = _open_source(rows, settings)
+    source.match.report()
+    return rows, source.match.fields._replace(pair=None), _read_prompts(source)
 
 
-def as_questions(rows: list[Row], settings: Settings) -> list[Row]:
-    """For `seq2seq`, turn any conversations into their last answer and the text before it."""
-    column = rows and Columns(rows).first_of(TURNS)
-    if not column or not isinstance(next(iter(list_of(rows[0][1].get(column)) or [None])), dict):
-        return rows
-    log.warning(
-        f"Taking the last turn of each of {counted(len(rows), 'conversation')} for the target, and "
-        "those before it for the text. --task chat would learn every answer, and who says what."
-    )
-    return [(place, _split_at_answer(cells, column, settings)) for place, cells in rows]
-
-
-def _split_at_answer(row: Cells, column: str, settings: Settings) -> Cells:
-    """A row that is left without input or output here is skipped and counted later."""
-    turns = [turn for turn in list_of(row.get(column)) or () if isinstance(turn, dict)]
-    last = []
-    if turns and find_role(turns[-1]) == "assistant":
-        last = [turns.pop()]
-    cells = {"input": _join_turns(turns), "output": _join_turns(last)}
+def _make_reader(settings: Settings) -> Read:
     if settings.data.rules == 1:
-        return cells
-    try:
-        questions = [read_turn(turn) for turn in turns if find_role(turn) == "user"]
-        answers = [read_turn(turn) for turn in last]
-    except UnusableError:
-        return {"input": "", "output": ""}
-    if not all(question.content for question in questions):
-        cells["input"] = ""
-    if _is_rejected(row, Fields(column, None, None)):
-        answers = []
-    return cells | {"output": "".join(answer.content for answer in answers if answer.is_taught)}
+        return reader(settings, messages_by_first_rules.HEADERS)
+    return reader(settings, CONVERSATIONS.header_names(settings))
 
 
-def _join_turns(turns: list[Cells]) -> str:
-    text = joined(turns)
-    return text if isinstance(text, str) else ""
+def _open_source(rows: Sequence[Row], settings: Settings) -> _Source:
+    """Find the columns of some conversations, by the run's `data.rules`."""
+    if settings.data.rules == 1:
+        match = match_columns(rows, messages_by_first_rules.SCHEMA, settings)
+        return _Source(rows, match, messages_by_first_rules.read_conversation)
+    rows = gather_turn_columns(rows)
+    match = match_columns(rows, CONVERSATIONS, settings)
+    return _Source(rows, match, read_conversation, match.find_free(["label", "weight"]))
 
 
-def _find_fields(rows: Sequence[Row], settings: Settings) -> Fields:
-    """Find a column of turns alone, or those of the question, its context and the answer."""
-    columns, task = Columns(rows), settings.task
-    if settings.data.rules > 1:  # `Columns` looks at a sample of the rows
-        columns.values |= {key: [] for _, row in rows for key in row if key not in columns.values}
-
-    def find(given: str | None, setting: str, usual: Sequence[str]) -> str | None:
-        return columns.named(given, setting) if given else columns.first_of(usual)
-
-    text = find(settings.data.text_field, "data.text_field", (*TURNS, *_QUESTIONS))
-    if text is None:
-        problem = "no column holds turns, as `messages` does, or an `instruction`. It has"
-        raise columns.unclear(problem, columns.values, "data.text_field")
-    contexts = [name for name in _CONTEXTS if columns.first_of([name]) != text]
-    pair = None if task.pair_field == "none" else find(task.pair_field, "task.pair_field", contexts)
-    return Fields(text, pair, find(task.label_field, "task.label_field", _ANSWERS))
-
-
-def _keep_answered(rows: Sequence[Row], fields: Fields, settings: Settings) -> list[Row]:
+def _keep_answered(source: _Source) -> list[Row]:
     """Return the rows that teach an answer, each with its example, and count the others."""
-    follows_marks = settings.data.rules > 1
-    if follows_marks:
-        _require_clear_labels(rows, fields)
-        _require_whole_answers(rows, fields, settings)
-        _report_unused(rows, fields, settings)
-    usable, skipped = [], defaultdict[str, list[str]](list)
-    for place, row in rows:
-        try:
-            if follows_marks and _is_rejected(row, fields):
-                raise UnusableError("marked as not to be learnt")
-            messages, tools = _read_conversation(row, fields, settings)
-            messages = _cut_after_last_answer(messages)
-        except UnusableError as reason:
-            skipped[str(reason)].append(place)
-            continue
-        questions = "\n".join(message.content for message in messages if message.role == "user")
-        example = Example(questions, tools, tuple(messages))
-        usable.append((place, row | {"$example": example, "$questions": questions}))
+    _require_clear_labels(source)
+    if any(_is_marked_bad(source, row) for row in source.rows):
+        source.match.report(also_used=source.marks)
+    else:
+        source.match.report()
 
-    counts = [
-        f"{counted(len(places), 'conversation')} {reason}, the first at {places[0]}"
-        for reason, places in skipped.items()
-    ]
-    if not usable:
-        raise InputError(
-            f"There is nothing to learn from: {'; '.join(counts[:3])}. Give each turn one of the "
-            "roles system, user and assistant, and each question an answer."
-        )
-    for count in counts:
-        log.warning(f"Skipped {count}.")
-    turns = (message for example in _list_examples(usable) for message in example.target)
-    if untaught := sum(each.role == "assistant" and not each.is_taught for each in turns):
+    def build(row: Row) -> Example:
+        if _is_marked_bad(source, row):
+            raise SkipRowError(_NOT_TO_LEARN)
+        messages, tools = source.read(source.match, row)
+        messages = _cut_after_last_answer(messages)
+        questions = [message.content for message in messages if message.role == "user"]
+        return Example("\n".join(questions), tools, tuple(messages))
+
+    built = build_examples(source.rows, build, "conversation", _REMEDY)
+    turns = (message for _, example in built for message in example.target)
+    if untaught := sum(turn.role == "assistant" and not turn.is_taught for turn in turns):
         log.info(f"Marked as not to be learnt, and so only context: {counted(untaught, 'answer')}.")
-    return usable
+    return [
+        Row(row.place, row.cells | {_EXAMPLE: example, _QUESTIONS: example.text})
+        for row, example in built
+    ]
 
 
-def _read_conversation(
-    row: Cells, fields: Fields, settings: Settings
-) -> tuple[list[Turn], str | None]:
-    if settings.data.rules == 1:
-        return messages_by_first_rules.read_messages(row, fields), None
-    return read_messages(row, fields), read_tools(row)
+def _list_examples(rows: Sequence[Row]) -> list[Example]:
+    """Return the examples that `_keep_answered` put in the rows."""
+    return [row.cells[_EXAMPLE] for row in rows]
 
 
 def _cut_after_last_answer(messages: list[Turn]) -> list[Turn]:
-    """Nothing after the last taught answer can be learnt from."""
+    """Drop the turns after the last taught answer, or skip a conversation that has none."""
     roles = [message.role for message in messages]
-    answers = [n for n in range(roles.index("user"), len(roles)) if roles[n] == "assistant"]
+    after_question = range(roles.index("user"), len(roles))
+    answers = [number for number in after_question if roles[number] == "assistant"]
     if not answers:
-        raise UnusableError("with no assistant turn")
-    if not (taught := [number for number in answers if messages[number].is_taught]):
-        raise UnusableError("marked as not to be learnt")
+        raise SkipRowError("with no assistant turn")
+    taught = [number for number in answers if messages[number].is_taught]
+    if not taught:
+        raise SkipRowError(_NOT_TO_LEARN)
     return messages[: taught[-1] + 1]
 
 
-def _is_rejected(row: Cells, fields: Fields) -> bool:
-    """Tell whether a row is marked as a bad example, as in the data of preference training."""
-    marks = {plain(name): cell for name, cell in row.items() if name not in fields}
-    return plain(marks.get("label")) == "false" or read_flag(marks.get("weight")) is False
+def _is_marked_bad(source: _Source, row: Row) -> bool:
+    """Tell whether one of the source's `marks` says not to learn the row."""
+    return is_rejected({column: source.match.table.cell(row, column) for column in source.marks})
 
 
-def _require_clear_labels(rows: Sequence[Row], fields: Fields) -> None:
-    column = Columns(rows).first_of(["label"])
-    if column is None or column in fields:
+def _require_clear_labels(source: _Source) -> None:
+    """Refuse a spare column `label` of 0 and 1, which may or may not mark bad answers."""
+    table = source.match.table
+    column = table.find(["label"])
+    if column is None or column not in source.marks:
         return
-    labels = {plain(row[column]) for _, row in rows if row.get(column) not in (None, "")}
+    labels = {plain(cell) for cell in table.cells(column) if cell not in (None, "")}
     if labels in ({"0", "1"}, {"0.0", "1.0"}):
         raise InputError(
-            f"In {Columns(rows).file} the column '{column}' holds 0 and 1, which may be classes or "
+            f"In {table.file} the column '{column}' holds 0 and 1, which may be classes or "
             "may mark bad answers. Write false for the rows to leave out, or rename the column."
         )
 
 
-def _require_whole_answers(rows: Sequence[Row], fields: Fields, settings: Settings) -> None:
-    """An object in a row is read as a column for each of its keys, and so is no answer."""
-    if settings.task.label_field or plain(fields.text) in TURNS:
-        return
-    for place, row in rows:
-        if row.get(fields.label or "") is not None:
-            continue
-        for name in row:
-            outer, dot, _ = name.partition(".")
-            if dot and plain(outer) in _ANSWERS:
-                raise InputError(
-                    f"{place}: '{outer}' holds an object. Write it as a string of JSON, or name "
-                    f"one part of it: --set task.label_field={name}."
-                )
-
-
-def _report_unused(rows: Sequence[Row], fields: Fields, settings: Settings) -> None:
-    used = [fields.text, fields.label, settings.task.group_field, *SYSTEMS, *TOOLS]
-    if plain(fields.text) not in TURNS:
-        used += [fields.pair, "history"]
-    if any(_is_rejected(row, fields) for _, row in rows):
-        used += ["label", "weight"]
-    known = {plain(name) for name in used if name}
-    names = dict.fromkeys(name for _, row in rows for name in row)
-    if unused := ", ".join(name for name in names if plain(name) not in known):
-        log.info(f"Taking the conversations from '{fields.text}'. Not used: {unused[:300]}.")
-
-
-def _list_examples(rows: Sequence[Row]) -> list[Example]:
-    return [row["$example"] for _, row in rows]
-
-
-def _read_prompts(rows: Sequence[Row], fields: Fields, settings: Settings) -> list[Example | None]:
+def _read_prompts(source: _Source) -> list[Example | None]:
     """Return each conversation up to the user's last turn, or None if it has no question."""
 
-    def read(place: str, row: Cells) -> Example | None:
+    def read_prompt(row: Row) -> Example | None:
         try:
-            messages, tools = _read_conversation(row, fields, settings)
+            messages, tools = source.read(source.match, row)
         except NoQuestionError:
             return None
-        except UnusableError as reason:
-            raise InputError(f"{place} is a conversation {reason}. Repair it.") from None
+        except SkipRowError as reason:
+            raise InputError(f"{row.place} is a conversation {reason}. Repair it.") from None
         while messages[-1].role != "user":
             messages.pop()
         return Example(messages[-1].content, tools, tuple(messages))
 
-    return [read(*row) for row in rows]
+    return [read_prompt(row) for row in source.rows]

@@ -1,41 +1,60 @@
 """The files of the zero-shot tasks, as questions with candidate continuations."""
 
-import json
 import logging
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from string import ascii_lowercase
 from typing import NamedTuple
 
 from shoestring.errors import InputError
 from shoestring.readers.context import Reading
-from shoestring.readers.fields import is_prose, plain
-from shoestring.readers.files import read_file
+from shoestring.readers.files import read_rows
+from shoestring.readers.places import Row
 from shoestring.readers.sources import find_files, find_split
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.tables.columns import Columns, label_of, text_of
-from shoestring.tables.examples import Cells, Row
+from shoestring.tables.cells import as_label, read_raw, read_text
+from shoestring.tables.choices import require_cell
+from shoestring.tables.multiple_choice import (
+    MULTIPLE_CHOICE,
+    find_labels_file,
+    looks_like_multiple_choice,
+    read_labels_beside,
+    read_multiple_choice,
+)
 from shoestring.tables.rows import reader
-from shoestring.utils.units import counted
+from shoestring.tables.schema import ColumnMatch, Role, Schema, match_columns
+from shoestring.tables.table import Table
 
 log = logging.getLogger(__name__)
 
-_PASSAGES = ("context", "passage", "premise", "ctx")
-_QUESTIONS = ("question", "question.stem", "query", "prompt", "goal", "input", "stem", "text")
-_LISTS = ("choices", "options", "endings", "candidates", "choices.text", "question.choices")
-_BY_INDEX = ("answer_index", "answer_idx")
-_BY_TEXT = ("answer_text",)
-_ANSWERS = ("answer", "label", "gold", "correct", "correct_answer", "answerkey", "answer_key")
-_ANSWERS_ALL = (*_ANSWERS, "target", *_BY_INDEX, *_BY_TEXT)
-_ONE_CHOICE = re.compile(r"((?:choice|option|ending|answer|sol)s?[ _.-]?|)([a-z]|\d\d?)")
-_HEADERS = (*_PASSAGES, *_QUESTIONS, *_LISTS, *_ANSWERS_ALL, "sentence_good", "sentence_bad")
+_BLIMP = Schema(
+    (
+        Role("good sentence", read_raw, ("sentence_good",)),
+        Role("bad sentence", read_raw, ("sentence_bad",)),
+        Role("field", read_text, ("field",), is_optional=True),
+    ),
+    layout='{"sentence_good": "Dogs bark.", "sentence_bad": "Dogs barks."}',
+)
+_LAMBADA = Schema(
+    (Role("passage", read_raw, ("text",), "data.text_field"),),
+    layout='{"text": "He thanked her and pocketed the key"}',
+)
+_PIQA = Schema(
+    (
+        Role("goal", read_raw, ("goal",)),
+        Role("first solution", read_raw, ("sol1",)),
+        Role("second solution", read_raw, ("sol2",)),
+        Role("label", read_raw, ("label",), "task.label_field", is_optional=True),
+    ),
+    layout='{"goal": "To cut paper", "sol1": "use scissors", "sol2": "use a spoon", "label": 0}',
+)
 
 
 class Question(NamedTuple):
+    """A context, the texts that may follow it, and the index of the right one."""
+
     file: Path
     context: str
     choices: list[str]
@@ -44,23 +63,26 @@ class Question(NamedTuple):
     field: str = ""  # of linguistics, in BLiMP
 
     def texts(self) -> list[str]:
-        """The context followed by each choice, with a space unless there is one already."""
-        is_open = self.context and not self.context[-1].isspace()
-        return [
-            f"{self.context} {choice}"
-            if is_open and not choice[0].isspace()
-            else self.context + choice
-            for choice in self.choices
-        ]
+        """Return the context followed by each choice, with a space unless there is one already."""
+        needs_space = self.context and not self.context[-1].isspace()
+        texts = []
+        for choice in self.choices:
+            if needs_space and not choice[0].isspace():
+                choice = f" {choice}"
+            texts.append(self.context + choice)
+        return texts
 
 
 def read_questions(task: str, request: Request) -> list[Question]:
-    settings, questions = request.settings, list[Question]()
+    """Read the questions of a zero-shot task: at most task.max_instances of each file."""
+    settings = request.settings
+    schema, read_file = _TASKS[task]
+    read = reader(settings, schema.header_names(settings), class_names=False)
     most = settings.task.max_instances
-    total, headers = 0, (*_HEADERS, plain(settings.task.label_field or "label"))
-    for file in _files(settings.corpus):
-        rows = reader(settings, headers, class_names=False)([file])
-        found = _READERS[task](file, rows, settings)
+    questions = []
+    total = 0
+    for file in _list_scored_files(settings.corpus):
+        found = read_file(file, read([file]), settings)
         questions += found[:most]
         total += len(found)
     if len(questions) < total:
@@ -69,36 +91,35 @@ def read_questions(task: str, request: Request) -> list[Question]:
 
 
 def hint_at_task(settings: Settings) -> None:
-    """Say so if what is about to be scored as plain text looks like questions with choices."""
-    path = Path(settings.corpus[0]).expanduser()
-    file = next(iter(find_split(path, "valid")), path) if path.is_dir() else path
+    """Warn if what is about to be scored as plain text looks like questions with choices."""
+    file = Path(settings.corpus[0]).expanduser()
+    if file.is_dir():
+        file = next(iter(find_split(file, "valid")), file)
     if settings.data.text_field or not file.is_file():
         return
+    headers = (*MULTIPLE_CHOICE.header_names(settings), *_BLIMP.header_names(settings))
+    reading = Reading(settings.data, wants_rows=True, columns=headers)
     with suppress(InputError):  # reading it as text will say what is wrong
-        if (rows := _first_row(file, settings)) and (task := _likely_task(Columns(rows))):
+        first_row = list(islice(read_rows(file, reading), 1))  # the rest may be a whole corpus
+        if first_row and (task := _guess_task(Table(first_row))):
             log.warning(
                 f"{file} looks like multiple-choice questions, but is taken for plain text. To "
                 f"score the answers, add --task {task}."
             )
 
 
-def _likely_task(columns: Columns) -> str | None:
-    names = {*map(plain, columns.values)}
-    if names >= {"sentence_good", "sentence_bad"}:
-        return "blimp"
-    if names >= {"goal", "sol1", "sol2"}:
-        return "piqa"
-    answer = columns.first_of(_ANSWERS_ALL)
-    return "choice" if answer and _choice_columns(columns, answer) else None
+def _guess_task(table: Table) -> str | None:
+    """Return the zero-shot task whose columns a table has, if there is one."""
+    for task, schema in (("blimp", _BLIMP), ("piqa", _PIQA)):
+        if all(role.is_optional or table.find(role.usual) for role in schema.roles):
+            return task
+    if looks_like_multiple_choice(table):
+        return "choice"
+    return None
 
 
-def _first_row(file: Path, settings: Settings) -> list[Row]:
-    """Without reading the rest, which may be a whole corpus."""
-    return [*islice(read_file(file, Reading(settings.data, wants_rows=True, columns=_HEADERS)), 1)]
-
-
-def _files(names: Sequence[str]) -> list[Path]:
-    """Of a folder with splits, only the development split."""
+def _list_scored_files(names: Sequence[str]) -> list[Path]:
+    """Return the files to score. Of a folder with splits, that is only the development split."""
     files: list[Path] = []
     for name in names:
         folder = Path(name).expanduser()
@@ -107,241 +128,70 @@ def _files(names: Sequence[str]) -> list[Path]:
             files += held_out
         else:
             files += find_files([name])
-    return [*dict.fromkeys(files)]
+    return list(dict.fromkeys(files))
 
 
-def _blimp(file: Path, rows: list[Row], _: Settings) -> list[Question]:
-    pair = _required(rows, "blimp", "sentence_good", "sentence_bad")
-    return [
-        Question(file, "", _cells(place, row, pair), 0, place, text_of(row.get("field")))
-        for place, row in rows
-    ]
+def _require_text(match: ColumnMatch, role: str, row: Row) -> str:
+    """Return a row's text for a role as it is written, or refuse if it has none."""
+    return require_cell(match.table, row, str(match.column(role)))
 
 
-def _lambada(file: Path, rows: list[Row], settings: Settings) -> list[Question]:
-    column = _required(rows, "lambada", settings.data.text_field or "text")
+def _read_blimp(file: Path, rows: list[Row], settings: Settings) -> list[Question]:
+    """Return each pair of sentences as two choices without a context, the good one first."""
+    match = match_columns(rows, _BLIMP, settings)
     questions = []
-    for place, row in rows:
-        context, space, word = _cells(place, row, column)[0].rstrip().rpartition(" ")
+    for row in rows:
+        sentences = [_require_text(match, role, row) for role in ("good sentence", "bad sentence")]
+        field = match.read("field", row) or ""
+        questions.append(Question(file, "", sentences, 0, str(row.place), field))
+    return questions
+
+
+def _read_lambada(file: Path, rows: list[Row], settings: Settings) -> list[Question]:
+    """Return each passage as a context, with its last word as the only choice."""
+    match = match_columns(rows, _LAMBADA, settings)
+    questions = []
+    for row in rows:
+        context, space, word = _require_text(match, "passage", row).rstrip().rpartition(" ")
         if not context.strip():
-            raise InputError(f"{place} has no words before its last. Give each row a passage.")
-        questions.append(Question(file, context, [space + word], 0, place))
+            raise InputError(f"{row.place} has no words before its last. Give each row a passage.")
+        questions.append(Question(file, context, [space + word], 0, str(row.place)))
     return questions
 
 
-def _piqa(file: Path, rows: list[Row], settings: Settings) -> list[Question]:
-    names = _required(rows, "piqa", "goal", "sol1", "sol2")
-    questions = []
-    for (place, row), (origin, label) in zip(rows, _piqa_labels(file, rows, settings), strict=True):
-        if label not in ("0", "1"):
-            raise InputError(f"{origin}: the label is '{label[:40]}'. It must be 0 or 1.")
-        goal, *solutions = _cells(place, row, names)
-        questions.append(Question(file, f"Question: {goal}\nAnswer:", solutions, int(label), place))
-    return questions
-
-
-def _piqa_labels(file: Path, rows: list[Row], settings: Settings) -> list[tuple[str, str]]:
-    """Each with its place. As PIQA is published, they are in a file of their own."""
-    if column := Columns(rows).first_of([settings.task.label_field or "label"]):
-        return [(place, label_of(row.get(column))) for place, row in rows]
-    beside = file.with_name(f"{file.name.partition('.')[0]}-labels.lst")
-    if not beside.is_file():
-        raise InputError(
-            f"{file} has no labels. Add a column `label`, or put {beside.name} beside it."
-        )
-    labels = beside.read_text(encoding="utf-8-sig", errors="replace").rstrip().splitlines()
-    if len(labels) != len(rows):
-        raise InputError(
-            f"{beside} has {counted(len(labels), 'label')} for the {counted(len(rows), 'row')} of "
-            f"{file.name}. Give each row one."
-        )
-    return [(f"{beside}, line {n}", label.strip()) for n, label in enumerate(labels, 1)]
-
-
-def _required(rows: list[Row], task: str, *names: str) -> list[str]:
-    columns = Columns(rows)
-    if missing := [name for name in names if not columns.first_of([name])]:
-        raise InputError(
-            f"{columns.file} has no column '{missing[0]}', only {_listed(columns.values)}. For "
-            f"--task {task}, give each row {', '.join(names)}."
-        )
-    return [str(columns.first_of([name])) for name in names]
-
-
-def _cells(place: str, row: Cells, names: Sequence[str]) -> list[str]:
-    if empty := [name for name in names if not text_of(row.get(name))]:
-        raise InputError(f"{place}: '{empty[0]}' is empty. Fill it in, or remove the row.")
-    if lists := [name for name in names if isinstance(row[name], list)]:
-        raise InputError(f"{place}: '{lists[0]}' holds a list. Give it a single value.")
-    return [str(row[name]) for name in names]
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(name[:40] for name in [*names][:30])
-
-
-class _Item(NamedTuple):
-    """A row of a multiple-choice file, before it is known how its answer is meant."""
-
-    place: str
-    choices: list[str]
-    keys: list[str]  # what the file calls each choice, if anything
-    answer: str
-
-
-def _choice(file: Path, rows: list[Row], settings: Settings) -> list[Question]:
-    columns = Columns(rows)
-    columns.values |= {name: [] for _, row in rows for name in row if name not in columns.values}
-    answer = _one_of(columns, _ANSWERS_ALL, settings.task.label_field, "task.label_field")
-    if not answer:
-        problem = "no column is known to hold the answer"
-        raise columns.unclear(problem, columns.values, "task.label_field")
-    options = _choice_columns(columns, answer)
-    context = _context_columns(columns, settings, taken=[answer, *options])
-    log.info(
-        f"Taking the question from {_listed(context) or 'no column'}; the choices from "
-        f"{_listed(options)}; the answer from {answer}."
-    )
-    items = [_item(place, row, options, answer) for place, row in rows]
-    questions = []
-    for (place, row), item, index in zip(rows, items, _answers(items, answer), strict=True):
-        # A row may do without a passage, but not without its question, which comes last.
-        passages = [name for name in context[:-1] if text_of(row.get(name))]
-        parts = _cells(place, row, [*passages, *context[-1:]])
-        questions.append(Question(file, "\n".join(parts), item.choices, index, place))
-    return questions
-
-
-def _one_of(columns: Columns, usual: Sequence[str], named: str | None, setting: str) -> str | None:
-    if named:
-        return columns.named(named, setting)
-    found = [name for name in columns.values if plain(name) in usual]
-    if found[1:]:
-        raise columns.unclear("it is unclear which of these columns is meant", found, setting)
-    return found[0] if found else None
-
-
-def _choice_columns(columns: Columns, answer: str) -> list[str]:
-    """One that holds a list, or one for each choice."""
-    sets = {name: [name] for name in columns.values if plain(name) in _LISTS}
-    series: dict[str, dict[str, str]] = {}
-    for name in columns.values:
-        if name != answer and (match := _ONE_CHOICE.fullmatch(plain(name))):
-            series.setdefault(match[1], {})[match[2]] = name
-    for stem, named in series.items():
-        keys = sorted(named, key=lambda key: (len(key), key))
-        if keys[1:] and keys[0] in ("a", "0", "1"):
-            sets[stem] = [named[key] for key in keys]
-    if len(sets) != 1:
-        raise InputError(
-            f"In {columns.file} it is unclear which columns hold the choices: "
-            f"{_listed(columns.values)}. Give each row one list `choices`, or columns A, B, C."
-        )
-    return next(iter(sets.values()))
-
-
-def _context_columns(columns: Columns, settings: Settings, taken: Sequence[str]) -> list[str]:
-    question = _one_of(columns, _QUESTIONS, settings.data.text_field, "data.text_field")
-    passages = [name for name in columns.values if plain(name) in _PASSAGES and name != question]
-    found = [name for name in (*passages, question) if name and name not in taken]
-    prose = [n for n, cells in columns.values.items() if n not in taken and is_prose(cells)]
-    if prose and not found:
-        raise columns.unclear("no column is known to hold the question", prose, "data.text_field")
-    return found
-
-
-def _item(place: str, row: Cells, options: Sequence[str], answer: str) -> _Item:
-    if options[1:]:
-        cells = [row.get(name) for name in options]
-        while cells and not text_of(cells[-1]):  # a question may have fewer choices than others
-            cells.pop()
-        keys = [re.sub(_ONE_CHOICE, r"\2", plain(name)) for name in options[: len(cells)]]
+def _read_piqa(file: Path, rows: list[Row], settings: Settings) -> list[Question]:
+    """Return each goal as a question, with its two solutions as the choices."""
+    match = match_columns(rows, _PIQA, settings)
+    if match.column("label"):
+        labels = [(row.place, as_label(match.read("label", row))) for row in rows]
     else:
-        listed = _as_list(row.get(options[0]))
-        cells = [each.get("text") if isinstance(each, dict) else each for each in listed]
-        labels = [each.get("label") for each in listed if isinstance(each, dict)]
-        keys = [*map(plain, labels or _as_list(row.get("choices.label")))][: len(cells)]
-    if len(cells) < 2 or any(isinstance(cell, dict | list) or not text_of(cell) for cell in cells):
-        raise InputError(
-            f"{place} needs two or more choices, each a text that is not empty. In one cell of a "
-            'table, write them as ["this", "that"].'
-        )
-    return _Item(place, [*map(str, cells)], keys, label_of(_cells(place, row, [answer])[0]))
+        labels = read_labels_beside(file, len(rows)) or []
+    if not labels:
+        beside = find_labels_file(file).name
+        raise InputError(f"{file} has no labels. Add a column `label`, or put {beside} beside it.")
+
+    questions = []
+    for row, (label_place, label) in zip(rows, labels, strict=True):
+        if label not in ("0", "1"):
+            raise InputError(f"{label_place}: the label is '{label[:40]}'. It must be 0 or 1.")
+        context = f"Question: {_require_text(match, 'goal', row)}\nAnswer:"
+        choices = [_require_text(match, f"{which} solution", row) for which in ("first", "second")]
+        questions.append(Question(file, context, choices, int(label), str(row.place)))
+    return questions
 
 
-def _as_list(cell: object) -> list[object]:
-    if isinstance(cell, str):
-        with suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    return [*cell] if isinstance(cell, list) else []
-
-
-def _find(wanted: str, names: Iterable[str]) -> int | None:
-    return next((index for index, name in enumerate(names) if name == wanted), None)
-
-
-def _by_index(item: _Item, first: int = 0) -> int | None:
-    return _find(item.answer, (str(first + index) for index in range(len(item.choices))))
-
-
-def _by_letter(item: _Item) -> int | None:
-    return _find(plain(item.answer).strip("()."), ascii_lowercase[: len(item.choices)])
-
-
-def _by_text(item: _Item) -> int | None:
-    texts = [*map(label_of, item.choices)]
-    exact = _find(item.answer, texts)
-    return _find(plain(item.answer), map(plain, texts)) if exact is None else exact
-
-
-_FORMS: dict[str, Callable[[_Item], int | None]] = {
-    "an index from 0": _by_index,
-    "a letter": _by_letter,
-    "the text of a choice": _by_text,
-    "the name of a choice": lambda item: _find(plain(item.answer), item.keys),
-}
-
-
-def _answers(items: Sequence[_Item], column: str) -> list[int]:
-    """A form that fits the whole file decides. Failing that, each row must be clear by itself."""
-    only = {**dict.fromkeys(_BY_INDEX, _by_index), **dict.fromkeys(_BY_TEXT, _by_text)}
-    forms = {
-        name: [*map(read, items)]
-        for name, read in _FORMS.items()
-        if only.get(plain(column), read) is read
-    }
-    whole = {name: found for name, found in forms.items() if None not in found}
-    from_one = [_by_index(item, first=1) for item in items]
-    if None not in from_one and plain(column) not in _BY_TEXT:
-        file = items[0].place.rpartition(", ")[0]
-        if not whole:
-            log.warning(f"The answers in {file} fit only if they count from 1, so they do.")
-            whole = {"an index from 1": from_one}
-        elif [*whole] == ["an index from 0"]:
-            log.warning(
-                f"No answer in {file} is 0, but they are taken to count from 0. If they count "
-                "from 1, write letters instead."
-            )
+def _read_choice(file: Path, rows: list[Row], settings: Settings) -> list[Question]:
+    """Return the questions of a table in any of the layouts of multiple choice."""
+    wordings, answers = read_multiple_choice(file, rows, settings)
     return [
-        _agreed(item, {name: found[n] for name, found in (whole or forms).items()})
-        for n, item in enumerate(items)
+        Question(file, wording.context, wording.continuations, answer, str(row.place))
+        for row, wording, answer in zip(rows, wordings, answers, strict=True)
     ]
 
 
-def _agreed(item: _Item, readings: dict[str, int | None]) -> int:
-    meanings = {index: name for name, index in readings.items() if index is not None}
-    start = f"{item.place}: the answer '{item.answer[:40]}'"
-    if not meanings:
-        raise InputError(
-            f"{start} is none of the {len(item.choices)} choices. Give an index from 0, a letter "
-            "or the text of one."
-        )
-    if len(meanings) > 1:
-        raise InputError(
-            f"{start} could be {' or '.join(meanings.values())}. Write the answers in another "
-            "form, or call their column answer_index or answer_text."
-        )
-    return next(iter(meanings))
-
-
-_READERS = {"blimp": _blimp, "lambada": _lambada, "piqa": _piqa, "choice": _choice}
+_TASKS: dict[str, tuple[Schema, Callable[[Path, list[Row], Settings], list[Question]]]] = {
+    "blimp": (_BLIMP, _read_blimp),
+    "lambada": (_LAMBADA, _read_lambada),
+    "piqa": (_PIQA, _read_piqa),
+    "choice": (MULTIPLE_CHOICE, _read_choice),
+}

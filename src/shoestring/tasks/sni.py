@@ -9,74 +9,52 @@ from typing import Any
 
 from shoestring.errors import InputError
 from shoestring.readers.sources import find_files
+from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
 from shoestring.tables.examples import Example, Fields, TaskData
-from shoestring.tasks.tabular import as_held_out
-from shoestring.tasks.text_to_text import SEQ2SEQ, TextToText, baselines, prompt_room
+from shoestring.tasks.text_to_text import SEQ2SEQ, TextToText, make_baselines, prompt_room
 from shoestring.tokenizer.tokenizer import Tokenizer
 
-Fits = Callable[[str], bool]
+Fits = Callable[[str], bool]  # tells whether a prompt is short enough
+
+_SOLVED_EXAMPLES = 2  # in a prompt, as the benchmark has
+_NOT_A_TASK = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_FIELDS = Fields("input", None, "output")
+_LAYOUT = (
+    '{"Definition": ["Negate it."], "Positive Examples": [{"input": "yes", "output": "no"}], '
+    '"Instances": [{"input": "up", "output": ["down"]}]}'
+)
 
 
-def load_sni(settings: Settings, tokenizer: Tokenizer, with_training: bool = True) -> TaskData:
-    def fits(text: str) -> bool:
-        return len(tokenizer.encode(text)) < room
+def load_tasks(settings: Settings, tokenizer: Tokenizer) -> TaskData:
+    """Read the instances of the training tasks, and those of each test task by its name."""
+    train_files, test_files = _find_splits(settings)
+    if not train_files and not test_files:  # a plain folder of tasks
+        train_files = list(find_files(settings.corpus))
+    test_files = list(find_files(settings.valid)) or test_files
+    train = _read_tasks(train_files, settings, tokenizer)
+    valid = _read_tasks(test_files, settings, tokenizer)
+    taught = [example for _, examples in train for example in examples]
+    return TaskData(_FIELDS, taught, dict(valid))
 
-    room = prompt_room(settings)
+
+def load_held_out_tasks(settings: Settings, tokenizer: Tokenizer, _: Architecture) -> TaskData:
+    """Read the instances of each test task, or of every task if there are no splits."""
+    train_files, test_files = _find_splits(settings)
+    if not train_files and not test_files:
+        test_files = list(find_files(settings.corpus))
+    test_files = list(find_files(settings.valid)) or test_files
+    return TaskData(_FIELDS, [], dict(_read_tasks(test_files, settings, tokenizer)))
+
+
+def _find_splits(settings: Settings) -> tuple[list[Path], list[Path]]:
+    """Return the files of the training tasks, and those of the test tasks."""
     folder = Path(settings.corpus[0]).expanduser()
-    train, test = (_files(folder, split) for split in ("train", "test"))
-    if not train and not test:  # a plain folder of tasks
-        everything = [*find_files(settings.corpus)]
-        train, test = (everything, []) if with_training else ([], everything)
-    test = [*find_files(settings.valid)] or test
-    if not test or (with_training and not train):
-        raise InputError(
-            f"--data {folder} should have `train` and `test` folders of tasks, or `tasks` and "
-            "`splits/default` as the benchmark does. Or name the test tasks with --valid."
-        )
-
-    def examples(file: Path) -> list[Example]:
-        try:
-            task = json.loads(file.read_bytes())
-            chosen = task["Instances"][: settings.task.max_instances]
-            return [
-                Example(prompt(task, i["input"], fits), None, _listed(i["output"])) for i in chosen
-            ]
-        except (
-            OSError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            RecursionError,
-        ) as error:
-            raise InputError(
-                f"{file} is not a task of Super-NaturalInstructions ({error!r}). Leave it out."
-            ) from error
-
-    taught = [example for file in train if with_training for example in examples(file)]
-    valid = {file.stem: found for file in test if (found := examples(file))}
-    if not valid or (with_training and not taught):
-        raise InputError(f"The tasks in {folder} have no instances. Name others.")
-    return TaskData(Fields("input", None, "output"), taught, valid)
+    return _find_split(folder, "train"), _find_split(folder, "test")
 
 
-def prompt(task: dict[str, Any], text: str, fits: Fits) -> str:
-    """The definition, two solved examples or as many as fit, and the instance."""
-    before = f"Definition: {_sentence(_listed(task['Definition'])[0])}\n\n"
-    after = f"Now complete the following example -\nInput: {_sentence(text)}\nOutput: "
-    for number, solved in enumerate(task["Positive Examples"][:2], 1):
-        shown = (
-            f" Positive Example {number} -\nInput: {_sentence(solved['input'])}\n"
-            f" Output: {_sentence(solved['output'])}\n\n"
-        )
-        if not fits(before + shown + after):
-            break
-        before += shown
-    return before + after
-
-
-def _files(folder: Path, split: str) -> list[Path]:
+def _find_split(folder: Path, split: str) -> list[Path]:
+    """Return the task files that the benchmark lists for a split, or those in its folder."""
     listing = folder / "splits" / "default" / f"{split}_tasks.txt"
     if listing.is_file():
         names = listing.read_text(encoding="utf-8-sig").split()
@@ -84,27 +62,92 @@ def _files(folder: Path, split: str) -> list[Path]:
     return sorted((folder / split).glob("*.json"))
 
 
-def _sentence(text: str) -> str:
+def _read_tasks(
+    files: list[Path], settings: Settings, tokenizer: Tokenizer
+) -> list[tuple[str, list[Example]]]:
+    """Return the name and the examples of each task that has any. Refuse if none has."""
+    folder = Path(settings.corpus[0]).expanduser()
+    if not files:
+        raise InputError(
+            f"--data {folder} should have `train` and `test` folders of tasks, or `tasks` and "
+            "`splits/default` as the benchmark does. Or name the test tasks with --valid."
+        )
+    room = prompt_room(settings)
+
+    def fits(text: str) -> bool:
+        return len(tokenizer.encode(text)) < room
+
+    tasks = []
+    for file in files:
+        if examples := _read_task(file, settings.task.max_instances, fits):
+            tasks.append((file.stem, examples))
+    if not tasks:
+        raise InputError(f"The tasks in {folder} have no instances. Name others.")
+    return tasks
+
+
+def _read_task(file: Path, max_instances: int | None, fits: Fits) -> list[Example]:
+    """Return the first instances of one task, each as its prompt and its right answers."""
+    try:
+        task = json.loads(file.read_bytes())
+        return [
+            Example(prompt(task, instance["input"], fits), None, _list_texts(instance["output"]))
+            for instance in task["Instances"][:max_instances]
+        ]
+    except _NOT_A_TASK as error:
+        raise InputError(
+            f"{file} is not a task of Super-NaturalInstructions ({error!r}). Leave it out. "
+            f"An accepted layout: {_LAYOUT}"
+        ) from error
+
+
+def prompt(task: dict[str, Any], text: str, fits: Fits) -> str:
+    """Return the prompt for an instance: the definition, the solved examples that fit, and it."""
+    definition = _list_texts(task["Definition"])[0]
+    before = f"Definition: {_end_sentence(definition)}\n\n"
+    after = f"Now complete the following example -\nInput: {_end_sentence(text)}\nOutput: "
+    for number, solved in enumerate(task["Positive Examples"][:_SOLVED_EXAMPLES], 1):
+        shown = (
+            f" Positive Example {number} -\nInput: {_end_sentence(solved['input'])}\n"
+            f" Output: {_end_sentence(solved['output'])}\n\n"
+        )
+        if not fits(before + shown + after):
+            break
+        before += shown
+    return before + after
+
+
+def _end_sentence(text: str) -> str:
+    """Strip a text, and add a full stop unless it ends with a punctuation mark."""
     text = text.strip()
-    return text if text.endswith(tuple(string.punctuation)) else f"{text}."
+    if text.endswith(tuple(string.punctuation)):
+        return text
+    return f"{text}."
 
 
-def _listed(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else [value[0], *value[1:]]
+def _list_texts(value: str | list[str]) -> list[str]:
+    """Return one text, or a list of one or more, as a list."""
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, list) or not value:
+        raise ValueError("a text or a list of texts is missing")
+    return value
 
 
 class Instructions(TextToText):
+    """Teaches a model to follow the definition of a task that its prompt gives."""
+
     is_english = True  # as the benchmark's own scorer has it
 
 
 SNI = replace(
     SEQ2SEQ,
     module=Instructions,
-    baselines=baselines(is_english=True),
+    baselines=make_baselines(is_english=True),
     follows_data=False,
-    load=load_sni,
+    load=load_tasks,
     examples=(),
-    load_held_out=lambda s, tokenizer, _: load_sni(as_held_out(s), tokenizer, with_training=False),
+    load_held_out=load_held_out_tasks,
     budget="2epochs",
     length=1024,
     may_outgrow_context=True,

@@ -1,7 +1,5 @@
 """A conversation as ids: control tokens come from the chat template, and never from a message."""
 
-import json
-import logging
 import re
 import sys
 import uuid
@@ -16,27 +14,22 @@ import tokenizers
 
 from shoestring.errors import InputError
 from shoestring.settings.architecture import Architecture
-from shoestring.settings.origin import Conventions
-from shoestring.tokenizer.special_tokens import Vocabulary, end_ids, named_tokens
+from shoestring.tokenizer.special_tokens import named_tokens
 from shoestring.tokenizer.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
-_START, _END = "<|im_start|>", "<|im_end|>"
-_CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + END + '\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 _SECRET = uuid.uuid4().hex  # so that no message can hold a mark
 _CONTROL_NEXT = re.compile(rf"\s*\[{_SECRET}\d+\]")
+_DISGUISE = re.compile(rf"\({_SECRET}(\d+)\)", re.IGNORECASE)  # a template may change the case
 _PRIVATE_USE = 0xE000  # the first of the characters that have no meaning
 _SPARE_TOKENS = 256  # next to a cut, which may fall inside a word or a control token's alias
+_CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
+_LONGEST_REASON = 200  # characters of a template's error
 _REASONING = ("reasoning_content", "reasoning", "thinking")  # fields that the assistant writes
 
 
 class Message(NamedTuple):
+    """One turn of a conversation. Those of the assistant are taught."""
+
     role: str
     content: str
 
@@ -60,7 +53,7 @@ class DetailedMessage(NamedTuple):
 
 Turn = Message | DetailedMessage
 Tools = list[Any] | None  # the functions that a conversation offers, as JSON Schema
-GREETING = (Message("user", "Hi"), Message("assistant", "Hello"))
+_GREETING = (Message("user", "Hi"), Message("assistant", "Hello"))
 
 
 class Span(NamedTuple):
@@ -70,65 +63,99 @@ class Span(NamedTuple):
     stop: int
 
 
+class EncodedChat(NamedTuple):
+    """A conversation as the model reads it."""
+
+    ids: list[int]
+    taught: list[int]  # the places of the ids that carry loss
+    lost: list[str]  # what the template leaves out or rewrites, such as "the tools"
+
+
 class RejectedError(InputError):
     """The template does not take this conversation."""
 
 
 class ChatFormat:
+    """Applies a model's chat template, and finds the tokens that the assistant writes."""
+
     def __init__(self, tokenizer: Tokenizer, config: Architecture) -> None:
         from transformers import PreTrainedTokenizerFast
 
-        self._end = tokenizer.end_id
+        self._end_id = tokenizer.end_id
         tokens = named_tokens(tokenizer, config)
         self._renderer = PreTrainedTokenizerFast(
             tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
             chat_template=config.origin.chat_template,
             **{key: token for key, token in tokens.items() if re.fullmatch("..._token", key)},
         )
-        # The encoder finds no control string in text, so the template's own get secret aliases.
-        self._encoder, added = (
-            tokenizer.copy_of_encoder(),
-            tokenizer.backend.get_added_tokens_decoder(),
-        )
-        self._controls = {added[index].content: index for index in tokenizer.special_ids}
-        self._typed = {index: string for string, index in self._controls.items()}
-        self._ids: dict[int | None, int] = {}
-        for index in tokenizer.special_ids:
-            sides = {"lstrip": added[index].lstrip, "rstrip": added[index].rstrip}
-            self._encoder.add_tokens(
-                [tokenizers.AddedToken(_alias(index), normalized=False, **sides)]
-            )
-            self._ids[self._encoder.token_to_id(_alias(index))] = index
-        self._control = re.compile("|".join(map(re.escape, sorted(self._controls, key=len)[::-1])))
 
-    def prompt(
+        added = tokenizer.backend.get_added_tokens_decoder()
+        self._control_ids = {added[index].content: index for index in tokenizer.special_ids}
+        self._control_strings = {index: string for string, index in self._control_ids.items()}
+        longest_first = sorted(self._control_ids, key=len, reverse=True)
+        self._any_control = re.compile("|".join(map(re.escape, longest_first)))
+
+        # The encoder finds no control string in text, so the template's own get secret aliases.
+        self._encoder = tokenizer.copy_of_encoder()
+        self._ids_of_aliases: dict[int | None, int] = {}
+        for index in tokenizer.special_ids:
+            alias = _make_alias(index)
+            sides = {"lstrip": added[index].lstrip, "rstrip": added[index].rstrip}
+            self._encoder.add_tokens([tokenizers.AddedToken(alias, normalized=False, **sides)])
+            self._ids_of_aliases[self._encoder.token_to_id(alias)] = index
+
+    def encode_prompt(
         self, messages: Sequence[Turn], tools: Tools = None, room: int = sys.maxsize
-    ) -> list[int]:
-        """Return the ids up to where the assistant's next turn begins.
+    ) -> EncodedChat:
+        """Encode a conversation up to where the assistant's next turn begins.
 
         The beginning may be left out, if more than `room` ids remain.
         """
         text = self._render(messages, tools, is_prompt=True)
-        return self._encode_enough(text, room, from_end=True)[0]
+        ids, _ = self._encode_enough(text, room, from_end=True)
+        return EncodedChat(ids, [], self._list_lost(text, messages, tools, is_prompt=True))
 
-    def taught(
+    def encode_for_training(
         self, messages: Sequence[Turn], tools: Tools = None, room: int = sys.maxsize
-    ) -> tuple[list[int], list[int]]:
-        """Return the ids, and the places of those to learn. A taught answer must come last.
+    ) -> EncodedChat:
+        """Encode a conversation that ends with a taught answer, and find the ids to learn.
 
         The template gets the messages as they are, so the ids are those that transformers gives.
         The end may be left out, if more than `room` ids remain.
         """
         text = self._render(messages, tools)
+        spans = self._find_taught_spans(text, messages, tools)
+        lost = self._list_lost(text, messages, tools, is_prompt=False)
+
+        # The control token that ends a turn is taught. The last turn needs one, to learn to stop.
+        if not _CONTROL_NEXT.match(text, spans[-1].stop):
+            text = text[: spans[-1].stop] + _make_alias(self._end_id)
+        spans = [_add_end_token(span, text) for span in spans]
+
+        ids, ends = self._encode_enough(text[: spans[-1].stop], room)
+        places: set[int] = set()
+        for start, stop in spans:
+            places.update(range(bisect_right(ends, start), bisect_right(ends, stop)))
+        places.discard(0)  # nothing predicts the first token
+        return EncodedChat(ids, sorted(places), lost)
+
+    def encode_greeting(self) -> list[int]:
+        """Return the ids of a short exchange, which end with the token that ends a turn."""
+        return self.encode_for_training(_GREETING).ids
+
+    def _find_taught_spans(self, text: str, messages: Sequence[Turn], tools: Tools) -> list[Span]:
+        """Return the stretches of the rendered `text` that the taught answers fill, in order."""
         last = self._find_answer(text, messages, tools, len(messages) - 1)
         if last is None:
             raise RejectedError("it leaves out the last answer")
-        earlier = (number for number, each in enumerate(messages[:-1]) if each.is_taught)
-        spans = [*filter(None, (self._find_answer(text, messages, tools, n) for n in earlier))]
+        earlier = []
+        for number, message in enumerate(messages[:-1]):
+            if message.is_taught and (span := self._find_answer(text, messages, tools, number)):
+                earlier.append(span)
 
         # What is taught must stay the same when the other turns change, or it holds some of them.
         varied = self._render(_vary_context(messages, _find_unused_character(text)), tools)
-        if not all(text[start:stop] in varied for start, stop in [*spans, last]):
+        if not all(text[start:stop] in varied for start, stop in [*earlier, last]):
             raise RejectedError("it mixes an answer with the other turns")
 
         # Whatever the template writes between a prompt and the answer is the assistant's too.
@@ -136,45 +163,34 @@ class ChatFormat:
         is_continued = text.startswith(prompt) and len(prompt) < last.start
         if is_continued and text[len(prompt) : last.stop] in varied:
             last = Span(len(prompt), last.stop)
-        spans = sorted([*spans, last])
+        return sorted([*earlier, last])
 
-        # So is the control token that ends a turn. The last turn needs one, to learn to stop.
-        if not _CONTROL_NEXT.match(text, spans[-1].stop):
-            text = text[: spans[-1].stop] + _alias(self._end)
-        spans = [_add_end_token(span, text) for span in spans]
-
-        ids, ends = self._encode_enough(text[: spans[-1].stop], room)
-        places: set[int] = set()
-        for start, stop in spans:
-            places.update(range(bisect_right(ends, start), bisect_right(ends, stop)))
-        return ids, sorted(places - {0})  # nothing predicts the first token
-
-    def find_lost(self, messages: Sequence[Turn], tools: Tools = None) -> list[str]:
-        """Name the parts of a conversation that the template leaves out or rewrites."""
-        text = self._render(messages, tools, is_prompt=messages[-1].role == "user")
-        roles = {each.role for each in messages if each.content.strip() not in text}
+    def _list_lost(
+        self, text: str, messages: Sequence[Turn], tools: Tools, is_prompt: bool
+    ) -> list[str]:
+        """Name the parts of a conversation that its rendered `text` leaves out or rewrites."""
+        roles = {message.role for message in messages if message.content.strip() not in text}
         lost = [f"a turn of the {role}" for role in sorted(roles)]
 
         without: dict[str, tuple[Sequence[Turn], Tools]] = {}
         if tools:
             without["the tools"] = (messages, None)
         for name in sorted({name for message in messages for name in message.fields}):
-            without[f"the field '{name}'"] = ([_drop_fields(m, [name]) for m in messages], tools)
+            others = [_drop_fields(message, [name]) for message in messages]
+            without[f"the field '{name}'"] = (others, tools)
         for part, rest in without.items():
             with suppress(RejectedError):  # then the template needs that part
-                if self._render(*rest, is_prompt=messages[-1].role == "user") == text:
+                if self._render(*rest, is_prompt=is_prompt) == text:
                     lost.append(part)
         return lost
-
-    def end_of_turn(self) -> int:
-        return self.taught(GREETING)[0][-1]
 
     def _find_answer(
         self, text: str, messages: Sequence[Turn], tools: Tools, number: int
     ) -> Span | None:
         """Find the stretch of `text` that changes when that answer is replaced by another.
 
-        This holds however a template trims, rewrites or moves an answer. None if it leaves it out.
+        This holds however a template trims, rewrites or moves an answer. If it leaves the answer
+        out, return None.
         """
         stand_in = _find_unused_character(text)
         changed = list(messages)
@@ -189,34 +205,41 @@ class ChatFormat:
         return Span(start, len(text) - after)
 
     def _render(self, messages: Sequence[Turn], tools: Tools, is_prompt: bool = False) -> str:
+        """Apply the template, and put an alias in the place of each control token that it wrote."""
         rows = [{**each.fields, "role": each.role, "content": each.content} for each in messages]
         try:
             text = self._renderer.apply_chat_template(
-                self._hide_controls(rows),
-                tools=self._hide_controls(tools),
+                self._disguise_controls(rows),
+                tools=self._disguise_controls(tools),
                 tokenize=False,
                 add_generation_prompt=is_prompt,
             )
         except Exception as error:  # a template is a program
-            raise RejectedError(" ".join(str(error).split())[:200].rstrip(".")) from error
-        text = self._control.sub(lambda own: _alias(self._controls[own[0]]), str(text))
-        return re.sub(rf"(?i)\({_SECRET}(\d+)\)", lambda mark: self._typed[int(mark[1])], text)
+            reason = " ".join(str(error).split())[:_LONGEST_REASON]
+            raise RejectedError(reason.rstrip(".")) from error
+        text = self._any_control.sub(lambda own: _make_alias(self._control_ids[own[0]]), str(text))
+        return _DISGUISE.sub(lambda disguise: self._control_strings[int(disguise[1])], text)
 
-    def _hide_controls(self, value: Any) -> Any:
+    def _disguise_controls(self, value: Any) -> Any:
         """Disguise each control string in a JSON value, to tell it from the template's own."""
         if isinstance(value, str):
-            return self._control.sub(lambda typed: f"({_SECRET}{self._controls[typed[0]]})", value)
+            return self._any_control.sub(
+                lambda typed: f"({_SECRET}{self._control_ids[typed[0]]})", value
+            )
         if isinstance(value, list):
-            return [self._hide_controls(each) for each in value]
+            return [self._disguise_controls(each) for each in value]
         if isinstance(value, dict):
-            return {self._hide_controls(key): self._hide_controls(value[key]) for key in value}
+            return {
+                self._disguise_controls(key): self._disguise_controls(each)
+                for key, each in value.items()
+            }
         return value
 
     def _encode_enough(
         self, text: str, room: int, from_end: bool = False
     ) -> tuple[list[int], list[int]]:
         """Encode a text, or a part with more than `room` ids: a long one takes much memory."""
-        size = 8 * (room + _SPARE_TOKENS)
+        size = _CHARACTERS_PER_TOKEN * (room + _SPARE_TOKENS)
         while size < len(text):
             ids, ends = self._encode(text[-size:] if from_end else text[:size])
             if len(ids) > room + _SPARE_TOKENS:
@@ -227,14 +250,17 @@ class ChatFormat:
     def _encode(self, text: str) -> tuple[list[int], list[int]]:
         """Return the ids, and the character at which each token ends."""
         encoding = self._encoder.encode(text, add_special_tokens=False)
-        return [self._ids.get(i, i) for i in encoding.ids], [end for _, end in encoding.offsets]
+        ids = [self._ids_of_aliases.get(index, index) for index in encoding.ids]
+        return ids, [end for _, end in encoding.offsets]
 
 
-def _alias(index: int) -> str:
+def _make_alias(index: int) -> str:
+    """Return the string that stands for a control token in a rendered conversation."""
     return f"[{_SECRET}{index}]"
 
 
 def _find_unused_character(text: str) -> str:
+    """Return a character that does not occur in the text."""
     return next(each for each in map(chr, count(_PRIVATE_USE)) if each not in text)
 
 
@@ -248,12 +274,14 @@ def _vary_context(messages: Sequence[Turn], character: str) -> list[Turn]:
 
 
 def _add_end_token(span: Span, text: str) -> Span:
+    """Extend a span over the control token that follows it, if one does."""
     if control := _CONTROL_NEXT.match(text, span.stop):
         return span._replace(stop=control.end())
     return span
 
 
 def _drop_fields(message: Turn, names: Sequence[str]) -> DetailedMessage:
+    """Return the message without those of its further fields."""
     kept = {name: value for name, value in message.fields.items() if name not in names}
     return DetailedMessage(message.role, message.content, kept, message.is_taught)
 
@@ -264,52 +292,3 @@ def trim_answer(text: str) -> str:
     A lone space is no indent: it comes with the first word's token.
     """
     return re.sub(r"\A(\s*\n| (?=\S))", "", text).rstrip()
-
-
-def with_chatml_tokens(tokenizer: Tokenizer) -> Tokenizer:
-    """For our own. The end of a text becomes the end of a turn, and the idle separator its start.
-
-    So the model needs no new weights, and already knows how to stop.
-    """
-    if tokenizer.backend.token_to_id(_END) is not None:
-        return tokenizer
-    stored = tokenizer.backend.to_str()
-    for old, new in ((tokenizer.end_token, _END), ("[SEP]", _START)):
-        stored = stored.replace(json.dumps(old, ensure_ascii=False), json.dumps(new))
-    return Tokenizer(tokenizers.Tokenizer.from_str(stored), _END)
-
-
-def chatml(tokenizer: Tokenizer) -> str:
-    """In a vocabulary without ChatML's tokens, turns end with the end-of-text token."""
-    has_end = tokenizer.backend.token_to_id(_END) in tokenizer.special_ids
-    return _CHATML.replace("END", repr(_END if has_end else tokenizer.end_token))
-
-
-def add_start_token(config: Architecture, tokenizer: Tokenizer) -> Architecture:
-    """Make the template begin with the token that the model expects before any text, if any."""
-    start = config.origin.start_id
-    if start is None:
-        return config
-    ids, _ = ChatFormat(tokenizer, config).taught(GREETING)
-    if start in ids[:2]:  # a template's file may begin with a blank line
-        return config
-    token = tokenizer.backend.id_to_token(start)
-    log.info(f"The chat template now begins with {token}, as all of the model's texts do.")
-    return with_template(config, tokenizer, f"{{{{ {token!r} }}}}{config.origin.chat_template}")
-
-
-def with_template(config: Architecture, tokenizer: Tokenizer, template: str) -> Architecture:
-    """Give a model the template, and let the token that ends a turn end its generation."""
-    conventions = (config.origin.conventions or {}) | Conventions(chat_template=template)
-    config = config.replace_origin(conventions=conventions)
-    try:
-        end = ChatFormat(tokenizer, config).end_of_turn()
-    except RejectedError as error:
-        raise InputError(
-            f"The chat template fails on a question and its answer: {error}. To train with "
-            "another, set task.chat_template."
-        ) from error
-    if end in (ends := end_ids(Vocabulary.of(tokenizer), config)):
-        return config
-    generation = config.origin.generation | {"eos_token_id": [*ends, end]}
-    return config.replace_origin(conventions=conventions | Conventions(generation=generation))

@@ -15,29 +15,26 @@ _VOCABULARIES = ["vocab.*", "merges.txt", "*.model"]
 FILES = ["tokenizer*.json", "special_tokens_map.json", "config.json", *_VOCABULARIES]
 # transformers gives these no token for a space at the end, whatever their files say.
 _SPACE_DROPPING = ("T5", "Albert", "XLMRoberta")
+_END_KEYS = ("end_token", "eos_token", "sep_token")
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]", "<sep>")
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    path = Path(name).expanduser()
-    if not path.exists():
-        kinds = ", ".join(TOKENIZER_KINDS)
-        remedy = f"Write {kinds}, or name a tokenizer.json, its folder or a Hub model."
-        path = download(name, FILES, f"Setting data.tokenizer: there is no {name}", remedy)
-    folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
+    """Open a tokenizer by its file, its folder or its name on the Hub, to encode bare text."""
+    file = _find_file(name)
     backend = read_published_backend(file)
-    named = _named_tokens(folder) if file.name == "tokenizer.json" else {}
-    ends = (named.get("end_token"), named.get("eos_token"), named.get("sep_token"), *_USUAL_ENDS)
-    end = next(
-        (token for token in ends if token and backend.token_to_id(token) is not None), END_OF_TEXT
-    )
-    if end not in {
-        token.content for token in backend.get_added_tokens_decoder().values() if token.special
-    }:
+    described = {}
+    if file.name == "tokenizer.json":
+        described = _read_description(file.parent)
+
+    end = _choose_end_token(backend, described)
+    added = backend.get_added_tokens_decoder().values()
+    if not any(token.special and token.content == end for token in added):
         backend.add_special_tokens([end])
+
     splitters = tokenizers.pre_tokenizers
     is_bare = isinstance(backend.pre_tokenizer, splitters.Metaspace)
-    if is_bare and str(named.get("tokenizer_class")).startswith(_SPACE_DROPPING):
+    if is_bare and str(described.get("tokenizer_class")).startswith(_SPACE_DROPPING):
         steps = [splitters.WhitespaceSplit(), backend.pre_tokenizer]
         backend.pre_tokenizer = splitters.Sequence(steps)
     backend.post_processor = None  # each kind of model frames its rows in its own way
@@ -50,23 +47,47 @@ def read_published_backend(file: Path) -> tokenizers.Tokenizer:
     """Read a tokenizer as its makers left it, with the special tokens that it puts around text."""
     if file.suffix != ".model" and file.name != "vocab.txt" and file.exists():
         return read_backend(file)
-    return _converted(file.parent)
+    return _convert_vocabulary(file.parent)
 
 
-def _named_tokens(folder: Path) -> dict[str, str | None]:
-    named: dict[str, Any] = {}
+def _find_file(name: str) -> Path:
+    """Return the path of a tokenizer's file, after downloading it if it is not on this machine."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        kinds = ", ".join(TOKENIZER_KINDS)
+        remedy = f"Write {kinds}, or name a tokenizer.json, its folder or a Hub model."
+        path = download(name, FILES, f"Setting data.tokenizer: there is no {name}", remedy)
+    if path.is_dir():
+        return path / "tokenizer.json"
+    return path
+
+
+def _read_description(folder: Path) -> dict[str, str | None]:
+    """Return the end tokens and the class that the files beside a tokenizer name."""
+    stored: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json", "run.json", "corpus.json"):
         if (folder / name).is_file():
-            named |= read_json(folder / name)
-    return {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in named.items()
-        if key in ("end_token", "eos_token", "sep_token", "tokenizer_class")
-    }
+            stored |= read_json(folder / name)
+    described = {}
+    for key in (*_END_KEYS, "tokenizer_class"):
+        value = stored.get(key)
+        if isinstance(value, dict):
+            value = value["content"]
+        described[key] = value
+    return described
 
 
-def _converted(folder: Path) -> tokenizers.Tokenizer:
-    """Older folders hold only a vocabulary, or a SentencePiece model."""
+def _choose_end_token(backend: tokenizers.Tokenizer, described: dict[str, str | None]) -> str:
+    """Return the token that ends a text: the one that is named, or else a usual one."""
+    named = [described.get(key) for key in _END_KEYS]
+    for token in (*named, *_USUAL_ENDS):
+        if token and backend.token_to_id(token) is not None:
+            return token
+    return END_OF_TEXT
+
+
+def _convert_vocabulary(folder: Path) -> tokenizers.Tokenizer:
+    """Build a tokenizer from an older folder, with only a vocabulary or a SentencePiece model."""
     try:
         from transformers import AutoTokenizer
 

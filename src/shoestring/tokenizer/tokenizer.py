@@ -13,10 +13,13 @@ from tokenizers import decoders, models
 from shoestring.errors import InputError
 from shoestring.utils.text import pieces
 
-END_OF_TEXT, PAD = "<|endoftext|>", "<pad>"
+END_OF_TEXT = "<|endoftext|>"
+PAD = "<pad>"
 _UNKNOWN = ("<unk>", "[UNK]")
 # A long text is read in pieces, so large that the first nearly always has tokens to spare.
-_CHARACTERS_PER_TOKEN, _SPARE_TOKENS = 16, 256
+_CHARACTERS_PER_TOKEN = 16
+_SPARE_TOKENS = 256
+_HIDING_PREFIX = "\0\ufffe"  # no text holds it, so a token that begins so is never matched
 # Qwen2's rule for splitting words, which llama.cpp and vLLM know.
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
@@ -25,6 +28,8 @@ WORDS = (
 
 
 class Tokenizer:
+    """Turns text into ids and back, and knows the token that ends a text."""
+
     def __init__(self, backend: tokenizers.Tokenizer, end_token: str = END_OF_TEXT) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -40,6 +45,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: Path, end_token: str = END_OF_TEXT) -> "Tokenizer":
+        """Read a tokenizer.json as it is, and check that it has the end token."""
         backend = read_backend(path)
         if backend.token_to_id(end_token) is None:
             raise InputError(f"The tokenizer {path} has no end-of-text token {end_token}.")
@@ -50,7 +56,7 @@ class Tokenizer:
 
     @cached_property
     def identity(self) -> str:
-        """Equal for tokenizers that give text the same ids, however an export frames them."""
+        """Return a hash that is equal if text gets the same ids, however an export frames them."""
         parts = json.loads(self.backend.to_str()) | {"post_processor": self.end_token}
         for token in parts["added_tokens"]:
             if token["special"]:
@@ -59,38 +65,41 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> list[int]:
+        """Return the ids of all special tokens, in order."""
         added = self.backend.get_added_tokens_decoder()
         return sorted(index for index, token in added.items() if token.special)
 
     @cached_property
     def control_ids(self) -> frozenset[int]:
-        """The special ids that stand for no text at all."""
-        return frozenset(self.special_ids) - {*map(self.backend.token_to_id, _UNKNOWN)}
+        """Return the special ids that stand for no text at all."""
+        unknown = {self.backend.token_to_id(token) for token in _UNKNOWN}
+        return frozenset(self.special_ids) - unknown
 
     @cached_property
     def unknown_ids(self) -> frozenset[int]:
-        """The ids that stand for text which it cannot spell."""
+        """Return the ids that stand for text which the tokenizer cannot spell."""
         return frozenset(self.special_ids) - self.control_ids
 
     @cached_property
     def is_exact(self) -> bool:
-        """Whether its tokens spell the text byte for byte."""
+        """Tell whether the tokens spell the text byte for byte."""
         return isinstance(self.backend.decoder, decoders.ByteLevel) and not self.backend.normalizer
 
     @cached_property
     def cuts_cleanly(self) -> bool:
-        """Whether text cut before a space gives the ids that it gives when whole."""
+        """Tell whether text cut before a space gives the ids that it gives when whole."""
         whole, first, second = self.encode_all(["the end of it", "the end", " of it"])
         return whole == first + second
 
     @cached_property
     def splits_at_spaces(self) -> bool:
-        """Whether it is known to start a token at every space that follows a word."""
+        """Tell whether a token is known to start at every space that follows a word."""
         added = self.backend.get_added_tokens_decoder().values()
         if self.backend.normalizer or not self.backend.pre_tokenizer:
             return False
-        step = json.loads(self.backend.pre_tokenizer.__getstate__())
-        first, *_ = steps = step.get("pretokenizers") or [step]
+        stored = json.loads(self.backend.pre_tokenizer.__getstate__())
+        steps = stored.get("pretokenizers") or [stored]
+        first = steps[0]
         is_gpt2 = first["type"] == "ByteLevel" and first["use_regex"]
         return (
             (is_gpt2 or first.get("pattern") == {"Regex": WORDS})
@@ -100,20 +109,24 @@ class Tokenizer:
 
     @cached_property
     def byte_lengths(self) -> np.ndarray:
-        """UTF-8 bytes of each id: a guess, unless `is_exact`."""
-        # A byte-level token spells each byte with one character.
-        bytewise = isinstance(self.backend.decoder, decoders.ByteLevel)
+        """Return the UTF-8 bytes that each id stands for: a guess, unless `is_exact`."""
+        is_bytewise = isinstance(self.backend.decoder, decoders.ByteLevel)
         lengths = np.zeros(self.size, dtype=np.int64)
         for token, index in self.backend.get_vocab().items():
-            lengths[index] = len(token if bytewise else token.replace("▁", " ").encode())
+            if is_bytewise:  # such a token spells each byte with one character
+                lengths[index] = len(token)
+            else:
+                lengths[index] = len(token.replace("▁", " ").encode())
         lengths[list(self.control_ids)] = 0
         return lengths
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of a text, with no special token around them."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
-        return [each.ids for each in self._encodings(self._encoder.encode_batch_fast, texts)]
+        """Return the ids of each text, with no special token around them."""
+        return [each.ids for each in _run_encoder(self._encoder.encode_batch_fast, texts)]
 
     def encode_enough(
         self, texts: Iterable[str], room: int, from_end: bool = False
@@ -126,7 +139,7 @@ class Tokenizer:
         size = _CHARACTERS_PER_TOKEN * (room + _SPARE_TOKENS)
         parts = [pieces(text, size) for text in texts]
         if from_end:
-            parts = [reversed([*each]) for each in parts]
+            parts = [reversed(list(each)) for each in parts]
         rows = self.encode_all([next(each) for each in parts])
         for ids, rest in zip(rows, parts, strict=True):
             while len(ids) <= room and (piece := next(rest, None)):
@@ -137,27 +150,18 @@ class Tokenizer:
         return rows
 
     def encode_with_ends(self, texts: Sequence[str]) -> list[tuple[list[int], list[int]]]:
-        """The ids of each text, and the character at which each token ends."""
-        encodings = self._encodings(self._encoder.encode_batch, texts)
+        """Return the ids of each text, and the character at which each token ends."""
+        encodings = _run_encoder(self._encoder.encode_batch, texts)
         return [(each.ids, [end for _, end in each.offsets]) for each in encodings]
 
-    @staticmethod
-    def _encodings(
-        encode: Callable[..., list[tokenizers.Encoding]], texts: Sequence[str]
-    ) -> list[tokenizers.Encoding]:
-        try:
-            return encode(texts, add_special_tokens=False)
-        except Exception as error:  # the library raises nothing more specific
-            raise InputError(
-                f"The tokenizer cannot spell this text: {error}. Choose another data.tokenizer."
-            ) from error
-
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of the ids, less any special tokens."""
         return self.backend.decode(ids)
 
     def without_framing(self, ids: Sequence[int]) -> Sequence[int]:
-        """Less the start, end and padding ids around them."""
-        start, end = 0, len(ids)
+        """Return the ids without the start, end and padding ids around them."""
+        start = 0
+        end = len(ids)
         while start < end and ids[start] in self.control_ids:
             start += 1
         while start < end and ids[end - 1] in self.control_ids:
@@ -165,30 +169,35 @@ class Tokenizer:
         return ids[start:end]
 
     def copy_of_encoder(self) -> tokenizers.Tokenizer:
-        """Which finds no special tokens in text."""
+        """Return a new `tokenizers` object that finds no special tokens in text."""
         encoder = tokenizers.Tokenizer.from_str(self._encoder_json or self.backend.to_str())
         encoder.encode_special_tokens = True
         return encoder
 
     @cached_property
     def _encoder(self) -> tokenizers.Tokenizer:
-        return self.backend if self._encoder_json is None else self.copy_of_encoder()
+        """Return the `tokenizers` object that encodes text, and finds no special tokens in it."""
+        if self._encoder_json is None:
+            return self.backend
+        return self.copy_of_encoder()
 
     @cached_property
     def _encoder_json(self) -> str | None:
-        """Unigram and WordLevel match special tokens in plain text, so their copy hides them."""
+        """Return the tokenizer as JSON with its control tokens hidden, or None if it has no need.
+
+        Only Unigram and WordLevel match special tokens in plain text.
+        """
         if not isinstance(self.backend.model, models.Unigram | models.WordLevel):
             return None
         parts = json.loads(self.backend.to_str())
         vocab = parts["model"]["vocab"]
+        unknown_token = parts["model"].get("unk_token")
         for index in self.control_ids:
             token = self.backend.id_to_token(index)
             if isinstance(vocab, list) and index < len(vocab):
-                vocab[index][0] = f"\0\ufffe{token}"
-            elif (
-                isinstance(vocab, dict) and token in vocab and token != parts["model"]["unk_token"]
-            ):
-                vocab[f"\0\ufffe{token}"] = vocab.pop(token)
+                vocab[index][0] = f"{_HIDING_PREFIX}{token}"
+            elif isinstance(vocab, dict) and token in vocab and token != unknown_token:
+                vocab[f"{_HIDING_PREFIX}{token}"] = vocab.pop(token)
         parts["added_tokens"] = [
             token
             for token in parts["added_tokens"]
@@ -197,14 +206,28 @@ class Tokenizer:
         return json.dumps(parts)
 
 
+def _run_encoder(
+    encode: Callable[..., list[tokenizers.Encoding]], texts: Sequence[str]
+) -> list[tokenizers.Encoding]:
+    """Call one of the library's batch encoders, and turn its failure into an `InputError`."""
+    try:
+        return encode(texts, add_special_tokens=False)
+    except Exception as error:  # the library raises nothing more specific
+        raise InputError(
+            f"The tokenizer cannot spell this text: {error}. Choose another data.tokenizer."
+        ) from error
+
+
 @lru_cache(maxsize=1)  # a worker is sent the same one for each stage
 def _unpickle(backend: str, end_token: str, encoder: str | None) -> Tokenizer:
+    """Rebuild a tokenizer that was sent to a worker process."""
     tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(backend), end_token)
     tokenizer._encoder_json = encoder  # one more trip through JSON could round Unigram's scores
     return tokenizer
 
 
 def read_backend(path: Path) -> tokenizers.Tokenizer:
+    """Read a tokenizer.json into an object of the `tokenizers` library."""
     try:
         return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except Exception as error:  # the library raises nothing more specific

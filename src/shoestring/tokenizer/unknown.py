@@ -10,7 +10,9 @@ from shoestring.utils.tally import Tally
 
 log = logging.getLogger(__name__)
 
-_TEXTS, _CHARACTERS = 2000, 2000  # that are looked at, and of each
+_SAMPLE_TEXTS = 2000
+_SAMPLE_CHARACTERS = 2000  # of each text
+_MOST_LISTED = 8  # characters in a message
 
 
 class Spelling:
@@ -22,7 +24,8 @@ class Spelling:
         self.unspelt = Tally()
         self._lost = Tally()  # rows of which half or more is unknown
 
-    def add(self, place: str, ids: Sequence[int]) -> None:
+    def add(self, place: object, ids: Sequence[int]) -> None:
+        """Count the unknown tokens of the row that stands at `place`."""
         if not ids or not self._unknown:
             return
         self._rows += 1
@@ -47,20 +50,26 @@ class Spelling:
 
 
 def report_unknown(tokenizer: Tokenizer, texts: Sequence[str], what: str, must_learn: bool) -> None:
-    """Where little would be left, and a model `must_learn` from it, that is an error."""
+    """Warn of the characters that the tokenizer cannot spell. `what` names the texts.
+
+    If they are the most of the texts, and a model `must_learn` from those, refuse instead.
+    """
     unknown = tokenizer.unknown_ids
     if not unknown or tokenizer.is_exact:
         return
-    sample = (text[:_CHARACTERS] for text in texts[:: len(texts) // _TEXTS + 1])
-    counts = Counter("".join("".join(sample).split()))
-    spelt = zip(counts, tokenizer.encode_all([*counts]), strict=True)
-    lost = Counter({character: counts[character] for character, ids in spelt if unknown & {*ids}})
+    step = len(texts) // _SAMPLE_TEXTS + 1
+    sample = "".join(text[:_SAMPLE_CHARACTERS] for text in texts[::step])
+    counts = Counter("".join(sample.split()))
+    lost = Counter[str]()
+    for character, ids in zip(counts, tokenizer.encode_all(list(counts)), strict=True):
+        if unknown.intersection(ids):
+            lost[character] = counts[character]
     if not lost:
         return
     share = lost.total() / counts.total()
     problem = (
         f"The model's tokenizer cannot spell {share:.1%} of the characters in {what}, such as "
-        f"{' '.join(character for character, _ in lost.most_common(8))}"
+        f"{' '.join(character for character, _ in lost.most_common(_MOST_LISTED))}"
     )
     if must_learn and share > 0.5:
         raise InputError(f"{problem}. Choose a model for this language.")

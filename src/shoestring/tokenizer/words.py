@@ -11,7 +11,8 @@ from shoestring.utils.text import pieces as cut_at_breaks
 _PIECE = re.compile(r"[^\r\n\w]?[^\W\d_]+|\d| ?[^\s\w]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+|.")
 # From Thai on, most scripts leave no spaces, so each of their letters counts as a word.
 _WORD = re.compile(r"[^\W\d_\u0e00-\u1dff\u2e80-\uabff]+|[^\W\d_]")
-_PARTS = 32
+_PARTS = 32  # of the text, over which a word's spread is measured
+_LONGEST_STRETCH = 2**16  # characters
 
 
 def measure_novelty(texts: Iterable[str]) -> float:
@@ -45,4 +46,4 @@ def weigh_by_spread(texts: Iterable[str]) -> Iterator[str]:
 def _cut_up(texts: Iterable[str]) -> Iterator[str]:
     """Yield stretches so short that a list of one's words takes little memory."""
     for text in texts:
-        yield from cut_at_breaks(text, 2**16)
+        yield from cut_at_breaks(text, _LONGEST_STRETCH)
