@@ -9,9 +9,10 @@ import torch
 from support import TINY
 
 from shoestring.distributed.device import Hardware
+from shoestring.planning.cost import Resources, tokens_bought
 from shoestring.planning.memory import peak_memory
 from shoestring.planning.pretrain import plan_pretraining
-from shoestring.planning.sizing import Resources, settings_for, size_run, tokens_bought
+from shoestring.planning.sizing import apply_rules, size_run
 from shoestring.settings.keys import as_flat
 from shoestring.settings.request import Request
 
@@ -31,7 +32,7 @@ def asking(budget, **given):
 
 
 def for_tokens(tokens, resources=GPU, **given):
-    return settings_for(tokens, asking(f"{tokens:.0f}tokens", **given), resources)
+    return apply_rules(asking(f"{tokens:.0f}tokens", **given), resources, tokens).settings
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 import math
-import time
+from pathlib import Path
 
 import pytest
-import torch
-from support import TINY, metrics, train_tiny
+from support import TINY, train_tiny
 
 import shoestring
 from shoestring.budget.flops import block_weights
 from shoestring.budget.plans import plan_update
-from shoestring.planning.sizing import Resources, mean_flops_per_token, size_run, tokens_bought
-from shoestring.settings.keys import build
+from shoestring.distributed.device import Hardware
+from shoestring.planning.cost import Resources, mean_flops_per_token, tokens_bought
+from shoestring.planning.sizing import size_run
+from shoestring.settings.keys import as_flat, build
 from shoestring.settings.request import Request
 
 PUBLISHED = {"model.size": "published"}
@@ -88,16 +89,42 @@ def test_the_forecast_counts_the_updates_that_the_run_makes(corpus, budget, sett
     assert plan.tokens == pytest.approx(summary["tokens"], rel=0.04)
 
 
-class SlowToStep(torch.optim.SGD):
-    def step(self):
-        time.sleep(0.3)
-        super().step()
+def test_the_probe_charges_one_optimizer_step_to_an_update(corpus, monkeypatch):
+    """On a clock where a row takes 1 ms and a step 300 ms, an update of 16 rows takes 316 ms."""
+
+    def time_by_kind(hardware, work, repeats, *_):
+        is_step = work.func.__name__ == "step"
+        return [0.3 if is_step else 0.001 * work.args[0].rows] * repeats
+
+    monkeypatch.setattr(Hardware, "time", time_by_kind)
+    settings = {"batch.size": 16, "batch.micro": 1, "recipe": "gpt2", "data.cache": "own-cache"}
+    plan = shoestring.plan(corpus, "31.6s", settings=TINY | settings)
+    assert plan.steps == pytest.approx(100, rel=0.05)
 
 
-def test_the_probe_charges_one_optimizer_step_to_an_update(corpus):
-    settings = {"batch.size": 16, "batch.micro": 1, "optimizer.name": f"{__name__}:SlowToStep"}
-    plan = shoestring.plan(corpus, "3s", settings=TINY | settings)
-    assert 1 / 3 < plan.steps / len(metrics(train_tiny(corpus, "3s", settings=settings))) < 3
+def test_a_plan_says_who_decided_each_setting(corpus):
+    Path("c.yaml").write_text("seed: 3\nmodel: {layers: 1}", encoding="utf-8")
+    plan = shoestring.plan(corpus, "2steps", config="c.yaml", settings=TINY)
+    expected = {
+        "recovery.policy": "default",
+        "optimizer.name": "recipe",
+        "optimizer.lr": "sizing",
+        "data.max_bytes": "data",
+        "compile": "hardware",
+        "seed": "config",
+        "corpus": "flag",
+        "budget": "flag",
+        "model.layers": "set",
+        "device": "set",
+    }
+    assert {key: plan.origins[key] for key in expected} == expected
+    assert plan.as_json()["origins"].keys() == as_flat(plan.settings).keys()
+
+
+def test_a_trained_model_decides_its_own_sizes(corpus, trained):
+    plan = shoestring.plan(corpus, "2steps", from_model=trained, settings={"model.layers": 2})
+    origins = [plan.origins[key] for key in ("model.width", "optimizer.name", "model.layers")]
+    assert origins == ["model", "model", "set"]
 
 
 def test_the_latest_row_of_an_accumulation_table_applies():

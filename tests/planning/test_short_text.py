@@ -6,7 +6,8 @@ import pytest
 from support import ALICE, TINY, write_rows
 
 import shoestring
-from shoestring.planning.sizing import Resources, size_run, tokens_bought
+from shoestring.planning.cost import Resources, tokens_bought
+from shoestring.planning.sizing import size_run
 from shoestring.settings.request import Request
 from shoestring.tokenizer.words import measure_novelty, weigh_by_spread
 

@@ -1,12 +1,15 @@
 """A setting that has no effect on a run is named in a warning, and no other is."""
 
 import re
+from typing import get_args
 
 import pytest
 import torch
 from support import PARAGRAPHS, train_tiny, write_rows
 
 import shoestring
+from shoestring.settings.effects import Job, Use, has_effect
+from shoestring.settings.keys import DEFAULTS, build
 
 
 def named(caplog):
@@ -26,6 +29,17 @@ def named(caplog):
         ({"recipe": "gpt2"}, {"softmax.negatives": 9, "model.pair_rows": 9}),
         ({"eval.enabled": False}, {"eval.every": "2steps", "checkpoint.keep_best": True}),
         ({"depth.policy": "drop", "depth.gamma": 3}, {"depth.state": "copy"}),
+        (
+            {"recipe": "gpt2", "schedule.name": "trapezoid", "schedule.warmup": 0},
+            {
+                "schedule.floor": 0.5,
+                "schedule.warmup_from_floor": False,
+                "batch.length_ramp": True,
+                "data.example": "file",
+                "log.share_samples": True,
+                "optimizer.table_beta2": 0.5,
+            },
+        ),
     ],
 )
 def test_exactly_the_settings_that_change_no_weight_are_named(corpus, caplog, context, idle):
@@ -61,6 +75,27 @@ def test_repeating_a_run_from_its_config_names_nothing(corpus, caplog, settings)
     caplog.clear()
     shoestring.train(config=first.folder / "config.yaml", out="again", quiet=True)
     assert not named(caplog)
+
+
+def test_fine_tuning_names_the_settings_of_pretraining(trained, caplog):
+    rows = ({"text": text, "label": str(n % 2)} for n, text in enumerate(PARAGRAPHS[:30]))
+    data = write_rows("labels.jsonl", rows)
+    idle = {"batch.short_until": 0.9, "batch.short_length": 4, "model.init": "t5", "recipe": "t5"}
+    idle |= {"task.mask_rate": 0.5, "task.max_answer": 3, "data.order": "length"}
+    runs = [
+        shoestring.finetune(trained, "classify", data, "2steps", out=out, settings=settings)
+        for out, settings in (("plain", {}), ("idle", idle))
+    ]
+    assert runs[0].summary["weights_sha256"] == runs[1].summary["weights_sha256"]
+    assert named(caplog) == set(idle)
+
+
+def test_every_setting_says_when_it_applies():
+    settings = build({})
+    for job in get_args(Job):
+        applying = [key for key in DEFAULTS if has_effect(key, Use(job, job, settings))]
+        assert "device" in applying
+        assert ("precision" in applying) == (job in ("pretrain", "finetune", "trainer", "embed"))
 
 
 def test_the_other_commands_name_theirs(corpus, trained, caplog):

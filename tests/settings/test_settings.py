@@ -46,6 +46,28 @@ def test_set_beats_flags_beat_config_beats_recipe():
     assert (settings.optimizer.beta1, settings.optimizer.name) == (0.5, "muon")
 
 
+def test_each_layer_gives_way_as_it_should():
+    request = Request.gather({"seed": 1}, overrides={"optimizer.rounds": "auto"})
+    values = {"seed": 2, "batch.short_until": 0.1, "optimizer.rounds": 3}
+
+    def origins_after(layer):
+        return [layer(values, "task").origins[key] for key in values]
+
+    assert origins_after(request.fill) == ["flag", "recipe", "task"]
+    assert origins_after(request.suggest) == ["flag", "task", "task"]
+    assert origins_after(request.override) == ["task", "task", "task"]
+    assert request.suggest(values, "task").settings.seed == 1
+    assert request.override(values, "task").given == {"seed": 1}
+
+
+def test_the_recipe_of_a_model_keeps_what_the_user_and_a_deadline_decided():
+    request = Request.gather({"budget": "1h"}, overrides={"model.dropout": 0.3})
+    request = request.override({"budget": "1m"}, "deadline")
+    settings = request.rebase({"recipe": "bert", "model.dropout": 0}, {}, "model").settings
+    assert (settings.optimizer.name, settings.model.dropout) == ("lamb", 0.3)
+    assert str(settings.budget) == "1m"
+
+
 def test_u1_misspelt_setting_gets_a_suggestion():
     with pytest.raises(InputError, match=r"lerning_rate.*optimizer\.lr"):
         Request.gather({}, overrides={"lerning_rate": 1})

@@ -1,4 +1,4 @@
-"""From what a caller passes to what a run takes."""
+"""Turning the arguments that a caller passes into what a command takes."""
 
 import os
 import tempfile
@@ -10,6 +10,7 @@ from typing import Any
 from shoestring.data.cache import make_folder
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
+from shoestring.readers.sources import HUB, matches
 from shoestring.readers.spooling import Corpus, Texts, is_read_once, names_or_texts, spooled
 from shoestring.settings.keys import Flat, flatten
 from shoestring.settings.request import Request
@@ -18,6 +19,8 @@ from shoestring.utils.files import PathLike
 from shoestring.utils.units import BUDGET_LIMITS, INTERVAL_LIMITS, Amount, parse_budget
 
 Overrides = Mapping[str, Any]
+_MOST_SEEDS = 1000
+_BUILT_IN_PRICES = ("t5", "bert")
 
 
 def to_request(
@@ -27,6 +30,7 @@ def to_request(
     overrides: Overrides | None,
     **flags: Any,
 ) -> Request:
+    """Resolve a command's arguments. Text from Python or from a pipe is copied to the cache."""
     texts = {
         "corpus": names_or_texts(corpus),
         "valid": names_or_texts(() if valid is None else valid),
@@ -51,9 +55,7 @@ def request_for_one_use(
         place = make_folder(to_path(cache))
     with tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True) as scratch:
         overrides = flatten(overrides or {}) | {"data.cache": scratch}
-        request = _build_request({"corpus": given}, None, overrides, flags)
-        del request.given["data.cache"]  # or it would be reported as a choice without effect
-        yield request
+        yield _build_request({"corpus": given}, None, overrides, flags)
 
 
 def _build_request(
@@ -63,41 +65,69 @@ def _build_request(
     flags: dict[str, Any],
 ) -> Request:
     names = {key: value for key, value in texts.items() if not isinstance(value, Texts)}
-    asked = Request.gather(flags | names, config, overrides).settings
+    request = Request.gather(flags | names, config, overrides)
+    asked = request.settings
     if world_size() > 1 and "-" in (*asked.corpus, *asked.valid):
         raise InputError("Several processes cannot share standard input. Use `prepare -` first.")
     # Only now that the settings have passed is anything consumed that cannot be read again.
-    settled: Flat = {
-        key: spooled(given if isinstance(given, Texts) else getattr(asked, key), asked.data.cache)
-        for key, given in texts.items()
-    }
+    paths: Flat = {}
+    for key, given in texts.items():
+        source = given if isinstance(given, Texts) else getattr(asked, key)
+        if files := spooled(source, asked.data.cache):
+            paths[key] = files
     tokenizer = to_path(asked.data.tokenizer)
     if tokenizer.exists() and asked.data.tokenizer not in TOKENIZER_KINDS:
-        settled["data.tokenizer"] = str(tokenizer.absolute())
+        paths["data.tokenizer"] = str(tokenizer.absolute())
     if asked.model.config:
-        settled["model.config"] = str(to_path(asked.model.config).absolute())
-    overrides = flatten(overrides or {}) | {key: value for key, value in settled.items() if value}
-    return Request.gather(flags, config, overrides)
+        paths["model.config"] = str(to_path(asked.model.config).absolute())
+    return request.restate(paths)
+
+
+def require_seed_count(seeds: int) -> None:
+    """Refuse a number of --seeds that is out of range."""
+    if not 1 <= seeds <= _MOST_SEEDS:
+        raise InputError(f"--seeds must be from 1 to {_MOST_SEEDS:,}.")
+
+
+def data_exists(name: str) -> bool:
+    """Tell whether --data names a Hub dataset, a file, a folder or a glob that matches."""
+    return name.startswith(HUB) or to_path(name).exists() or bool(matches(name))
 
 
 def to_amount(flag: str, text: str | None) -> Amount | None:
+    """Read a flag's amount, such as `10m`. An error names the flag."""
+    if text is None:
+        return None
     limits = INTERVAL_LIMITS if flag == "--pause-after" else BUDGET_LIMITS
     try:
-        return None if text is None else parse_budget(text, limits)
+        return parse_budget(text, limits)
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None
 
 
 def to_model_name(name: PathLike | None) -> str | None:
-    """A name that means the same from any working directory."""
+    """Return a name that means the same from any working directory: absolute, if it is a path."""
     if name is None:
         return None
-    return str(to_path(name).absolute()) if to_path(name).exists() else os.fspath(name)
+    if to_path(name).exists():
+        return str(to_path(name).absolute())
+    return os.fspath(name)
 
 
 def to_prices(name: PathLike | None) -> str | None:
-    return str(name) if name in ("t5", "bert") else to_model_name(name)
+    """Return the name of built-in prices as it is, and the path of a price file as absolute."""
+    if name in _BUILT_IN_PRICES:
+        return str(name)
+    return to_model_name(name)
 
 
 def to_path(path: PathLike) -> Path:
+    """Return a path with any `~` expanded."""
     return Path(path).expanduser()
+
+
+def to_optional_path(path: PathLike | None) -> Path | None:
+    """Return what `to_path` does, or None for None."""
+    if path is None:
+        return None
+    return to_path(path)

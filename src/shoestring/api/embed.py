@@ -3,9 +3,10 @@
 import os
 from typing import TYPE_CHECKING
 
-from shoestring.api.arguments import Overrides, request_for_one_use, to_path
+from shoestring.api.arguments import Overrides, request_for_one_use, to_optional_path
 from shoestring.errors import InputError
 from shoestring.readers.spooling import Corpus
+from shoestring.settings.effects import Use
 from shoestring.utils.files import PathLike, require_new_file
 from shoestring.utils.global_state import float32_by_default
 
@@ -22,7 +23,7 @@ def embed(
     *,
     settings: Overrides | None = None,
 ) -> "np.ndarray":
-    """A float32 vector of unit length for each row of `file`, in order.
+    """Return a float32 vector of unit length for each row of `file`, in order.
 
     With `out`, a new .npy file, they go there as they are made, and the result is a view of it.
     """
@@ -33,7 +34,8 @@ def embed(
 def embed_and_count(
     model: PathLike, file: Corpus, out: PathLike | None, settings: Overrides | None
 ) -> "Embedded":
-    path = None if out is None else to_path(out)
+    """Do what `embed` does, and return the vectors with the counts that the CLI reports."""
+    path = to_optional_path(out)
     if path and path.suffix != ".npy":
         raise InputError(f"--out {path} should end in .npy.")
     if path:
@@ -43,5 +45,5 @@ def embed_and_count(
             raise InputError("There is nothing to embed. Name a file.")
         from shoestring.inference.embed import embed_file
 
-        with request.warning_of_unread("embed"):
-            return embed_file(os.fspath(model), request, path)
+        request.warn_of_unused(Use("embed", "embed", request.settings))
+        return embed_file(os.fspath(model), request, path)

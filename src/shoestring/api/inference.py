@@ -10,10 +10,14 @@ from typing import Any
 from shoestring.api.arguments import Overrides, request_for_one_use, to_path, to_request
 from shoestring.errors import InputError
 from shoestring.events import ScoresJSON
+from shoestring.exports.registry import choose_dtype, require_format
 from shoestring.readers.spooling import Corpus
+from shoestring.settings.architecture import Architecture
+from shoestring.settings.effects import Job, Use
+from shoestring.settings.keys import updated
 from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request
-from shoestring.settings.validators import LARGEST, LARGEST_COUNT, SMALLEST, Limits, one_of
+from shoestring.settings.validators import LARGEST, LARGEST_COUNT, SMALLEST, Limits, match_name
 from shoestring.utils.console import repair_typed
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.global_state import float32_by_default
@@ -33,9 +37,9 @@ ZERO_SHOT_TASKS = ("blimp", "lambada", "piqa", "choice")
 
 
 def task_name(task: str) -> str:
-    """The proper spelling of a zero-shot or fine-tuning task."""
+    """Return the proper spelling of a zero-shot or fine-tuning task, or refuse an unknown one."""
     try:
-        return one_of([*ZERO_SHOT_TASKS, *TASKS])(task)
+        return match_name(task, [*ZERO_SHOT_TASKS, *TASKS])
     except ValueError as error:
         raise InputError(f"--task {error}") from None
 
@@ -54,7 +58,8 @@ def evaluate(
     The tasks `blimp`, `lambada`, `piqa` and `choice` are zero-shot: they take a pretrained model.
     With `per_token` there is also `tokens`: the `token`, `id` and `loss` of each.
     """
-    task = None if task is None else task_name(task)
+    if task is not None:
+        task = task_name(task)
     is_zero_shot = task in ZERO_SHOT_TASKS
     flags = {} if is_zero_shot else {"task.name": task}
     with request_for_one_use(corpus, settings, **flags) as request:
@@ -72,19 +77,19 @@ def _evaluate_text_or_task(name: str, request: Request, per_token: bool) -> Scor
     from shoestring.inference.score_task import score_task
     from shoestring.store.load_model import open_model, require_token_head
 
-    with request.warning_of_unread("evaluate"):
-        network, tokenizer = open_model(name, asked=request.settings)
-        is_task = (
-            request.settings.task.name or network.config.head.labels or network.config.head.task
-        )
-        if is_task and not per_token:
-            return score_task(network, tokenizer, name, request)
-        if per_token or not network.config.is_embedder:
-            require_token_head(network.config, name)
-        tokens = (
-            {"tokens": corpus_losses(network, tokenizer, request.settings)} if per_token else {}
-        )
-        return score_text(network, tokenizer, request).as_json() | tokens
+    network, tokenizer = open_model(name, asked=request.settings)
+    config = network.config
+    is_task = request.settings.task.name or config.head.labels or config.head.task
+    if is_task and not per_token:
+        request.warn_of_unused(_describe_task_use("score_task", "evaluate", request, config))
+        return score_task(network, tokenizer, name, request)
+    if per_token or not config.is_embedder:
+        require_token_head(config, name)
+    request.warn_of_unused(_describe_text_scoring(request, config))
+    losses: ScoresJSON = {}
+    if per_token:  # first, since it refuses a long text
+        losses = {"tokens": corpus_losses(network, tokenizer, request.settings)}
+    return score_text(network, tokenizer, request).as_json() | losses
 
 
 def _evaluate_zero_shot(name: str, task: str, request: Request) -> ScoresJSON:
@@ -92,18 +97,35 @@ def _evaluate_zero_shot(name: str, task: str, request: Request) -> ScoresJSON:
     from shoestring.store.load_model import open_model
     from shoestring.tables.questions import read_questions
 
-    with request.warning_of_unread(f"--task {task}"):
-        questions = read_questions(task, request)
-        network, tokenizer = open_model(name, asked=request.settings)
-        require_scorable(network.config, name, task)
-        return score_zero_shot(network, tokenizer, task, questions, request)
+    questions = read_questions(task, request)
+    network, tokenizer = open_model(name, asked=request.settings)
+    require_scorable(network.config, name, task)
+    request.warn_of_unused(Use("zero_shot", f"--task {task}", request.settings))
+    return score_zero_shot(network, tokenizer, task, questions, request)
+
+
+def _describe_text_scoring(request: Request, config: Architecture) -> Use:
+    settings = request.settings
+    if config.is_embedder:
+        settings = updated(settings, {"objective.name": "passage_contrast"})
+    return Use("score_text", "evaluate", settings, family=config.family)
+
+
+def _describe_task_use(job: Job, command: str, request: Request, config: Architecture) -> Use:
+    from shoestring.planning.uses import writes_answers
+    from shoestring.tasks.base import task_of
+
+    task = task_of(config)
+    if job == "score_task" and request.settings.task.name:
+        task = request.settings.task.name
+    return Use(job, command, request.settings, config.family, task, writes_answers(task))
 
 
 @float32_by_default()
 def predict(
     model: PathLike, data: Corpus, *, settings: Overrides | None = None
 ) -> list[dict[str, Any]]:
-    """Each row of `data`, in order, with a `prediction` added and a classifier's `confidence`.
+    """Return each row of `data`, in order, with a `prediction` and a classifier's `confidence`.
 
     If any text is too long for the model, each row with text has `cut`: whether it was.
     """
@@ -113,9 +135,10 @@ def predict(
         from shoestring.inference.predict import predict_rows
         from shoestring.store.load_model import open_model
 
-        with request.warning_of_unread("predict"):
-            name = os.fspath(model)
-            return predict_rows(*open_model(name, asked=request.settings), name, request)
+        name = os.fspath(model)
+        network, tokenizer = open_model(name, asked=request.settings)
+        request.warn_of_unused(_describe_task_use("predict", "predict", request, network.config))
+        return predict_rows(network, tokenizer, name, request)
 
 
 @float32_by_default()
@@ -130,7 +153,7 @@ def generate(
     seed: int = 0,
     settings: Overrides | None = None,
 ) -> str:
-    """The prompt continued by a decoder or filled in by an encoder, or an encoder-decoder's answer.
+    """Return the prompt as a decoder continues it or an encoder fills it in, or a model's answer.
 
     `temperature` 0 is greedy, and `top_k` 0 sets no limit. What is not given follows the model's
     generation settings. Failing those, `top_k` is 50, `top_p` is 1, and `temperature` is 0.8 for a
@@ -148,7 +171,8 @@ def generate(
     from shoestring.models.generation import SamplingConfig
     from shoestring.tokenizer.characters import warn_of_unseen
 
-    network, tokenizer = open_for_writing(os.fspath(model), request, "generate")
+    network, tokenizer = open_for_writing(os.fspath(model), request)
+    request.warn_of_unused(Use("generate", "generate", request.settings))
     if network.config.decoder_layers and max_tokens > _LONGEST_ANSWER:
         raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
     usual = SamplingConfig(network.config.family_spec.temperature, USUAL_TOP_K, 1.0, seed)
@@ -172,7 +196,7 @@ def chat(
     settings: Overrides | None = None,
     on_text: Callable[[str], object] | None = None,
 ) -> list[dict[str, str]]:
-    """Answer each of the user's turns. Returns the conversation, as `role` and `content`.
+    """Answer each of the user's turns, and return the conversation as `role` and `content`.
 
     A turn is taken only once the one before is answered. `on_text` gets each answer piece by piece,
     and then a newline. Sampling follows the model's generation settings. Failing those,
@@ -184,16 +208,21 @@ def chat(
     from shoestring.inference.chat import USUAL_SAMPLING, Conversation
     from shoestring.inference.generate import open_for_writing, sampling_for
 
-    network, tokenizer = open_for_writing(name := os.fspath(model), request, "chat")
+    name = os.fspath(model)
+    network, tokenizer = open_for_writing(name, request)
+    request.warn_of_unused(Use("generate", "chat", request.settings))
     usual = replace(USUAL_SAMPLING, seed=seed)
     sampling = sampling_for(network.config, usual, temperature, top_k, top_p)
     conversation = Conversation(network, tokenizer, name, system, max_tokens, sampling)
-    for turn in [turns] if isinstance(turns, str) else turns:
+    if isinstance(turns, str):
+        turns = [turns]
+    for turn in turns:
         conversation.answer(turn, on_text or (lambda _: None))
     return [message._asdict() for message in conversation.messages]
 
 
 def _require_sampling(*numbers: float | None) -> None:
+    """Refuse any of the sampling flags, in the order of `SAMPLING_LIMITS`, that is out of range."""
     for (flag, limits), number in zip(SAMPLING_LIMITS.items(), numbers, strict=True):
         if number is not None and number not in limits:
             raise InputError(f"{flag} must be {limits}.")
@@ -211,16 +240,13 @@ def export(
 ) -> Path:
     """Write the model to a new folder and, with `push`, to that repository on the Hub.
 
-    `dtype` is that of GGUF's matrices: f32, which is the default, f16 or q8_0.
+    `dtype` is the number type of the weights, for a format that offers a choice. GGUF has f32,
+    which is its default, f16 and q8_0.
     """
-    if dtype and (format != "gguf" or dtype.lower() not in ("f32", "f16", "q8_0")):
-        raise InputError("--dtype goes with --format gguf, and is one of: f32, f16, q8_0.")
-    if format not in ("transformers", "gguf"):
-        raise InputError(f"Unknown format '{format}'. Choose from: transformers, gguf.")
+    require_format(format)
+    dtype = choose_dtype(format, dtype)
     if public and not push:
         raise InputError("--public goes with --push REPO. Add that, or leave it out.")
-    if format == "gguf":
-        require("--format gguf", "gguf")
     if not (to_path(folder) / "README.md").exists():  # else it may be this export, to push again
         require_vacant(to_path(folder), "Export to a new or empty folder.")
     from shoestring.exports import push as hub
@@ -228,7 +254,7 @@ def export(
 
     if push:
         hub.require_pushable(push)
-    export_model(os.fspath(model), to_path(folder), format, (dtype or "f32").lower())
+    export_model(os.fspath(model), to_path(folder), format, dtype)
     if push:
         log.info(f"Pushed to {hub.push(to_path(folder), push, public)}")
     return to_path(folder)

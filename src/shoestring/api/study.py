@@ -7,11 +7,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from shoestring.api.arguments import Overrides, to_amount, to_path, to_prices, to_request
+from shoestring.api.arguments import (
+    Overrides,
+    data_exists,
+    require_seed_count,
+    to_amount,
+    to_optional_path,
+    to_path,
+    to_prices,
+    to_request,
+)
 from shoestring.api.inference import ZERO_SHOT_TASKS, task_name
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
-from shoestring.readers.sources import HUB, absolute, matches
+from shoestring.readers.sources import absolute
 from shoestring.readers.spooling import Corpus
 from shoestring.settings.keys import Flat, flatten
 from shoestring.study.records import ComparisonSummary
@@ -20,6 +29,8 @@ from shoestring.utils.files import PathLike, require_vacant, write_json
 from shoestring.utils.global_state import float32_by_default
 from shoestring.utils.plugins import require
 from shoestring.utils.signals import Control
+
+_SEARCH_SIZES = range(2, 20)  # rates that --search tries
 
 
 @float32_by_default()
@@ -55,41 +66,42 @@ def compare(
     require("compare", "scipy", "matplotlib")
     if world_size() > 1:
         raise InputError("compare does not run under torchrun. Start one job for each --part.")
-    parsed = parse_variants(
-        variants, None if variants_file is None else to_path(variants_file), grid
-    )
-    budgets = _budgets([budget] if isinstance(budget, str) else [*budget])
-    share = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part or "1/1")
-    if not share or not 1 <= int(share[1]) <= int(share[2]):
-        raise InputError(
-            f"--part {part} is not one of several. Write it like 2/8, counting from 1."
-        )
-    if not 1 <= seeds <= 1000 or search not in (0, *range(2, 20)):
-        raise InputError("--seeds must be from 1 to 1,000, and --search from 2 to 19.")
-    flags = {"budget": budgets[-1], "recipe": recipe, "seed": seed, "prices": to_prices(prices)}
-    task, settings = task and task_name(task), flatten(settings or {})
-    if settings.get("task.name"):
+    parsed = parse_variants(variants, to_optional_path(variants_file), grid)
+    budgets = _sort_budgets(budget)
+    part_number, part_count = _parse_part(part)
+    require_seed_count(seeds)
+    if search != 0 and search not in _SEARCH_SIZES:
+        raise InputError(f"--search must be from {_SEARCH_SIZES[0]} to {_SEARCH_SIZES[-1]}.")
+    overrides = flatten(settings or {})
+    if overrides.get("task.name"):
         raise InputError("compare takes its task from --task. Leave out --set task.name.")
-    of_task = {key: settings.pop(key) for key in [*settings] if task and key.startswith("task.")}
-    measure = _measure(task, data, task_budget, of_task)
-    request = to_request(corpus, valid, config, settings, **flags)
+    for_task: Flat = {}
+    if task:
+        task = task_name(task)
+        for_task = {key: overrides.pop(key) for key in list(overrides) if key.startswith("task.")}
+    measure = _resolve_measure(task, data, task_budget, for_task)
+    flags = {"budget": budgets[-1], "recipe": recipe, "seed": seed, "prices": to_prices(prices)}
+    request = to_request(corpus, valid, config, overrides, **flags)
     request.require_corpus_and_budget()
     from shoestring.runs.train import Command
-    from shoestring.study.compare import Comparison, Question
+    from shoestring.study.compare import Comparison
+    from shoestring.study.question import Question
     from shoestring.study.report import write_report
-    from shoestring.study.statistics import results as judged
+    from shoestring.study.summary import summarise_comparison
 
-    first, folder = request.settings.seed, to_path(out)
-    tuning, scoring = (None, measure) if task in ZERO_SHOT_TASKS else (measure, None)
-    question = Question(
-        request.given, parsed, budgets, [*range(first, first + seeds)], search, tuning, scoring
-    )
+    first_seed = request.settings.seed
+    all_seeds = list(range(first_seed, first_seed + seeds))
+    if task in ZERO_SHOT_TASKS:
+        question = Question(request.given, parsed, budgets, all_seeds, search, None, measure)
+    else:
+        question = Question(request.given, parsed, budgets, all_seeds, search, measure, None)
+    folder = to_path(out)
     comparison = Comparison.open(folder, question, request)
     command = Command(time.time(), None, control or Control(), (), quiet, None, None)
-    if not comparison.run(command, int(share[1]) - 1, int(share[2])):
+    if not comparison.run(command, part_number - 1, part_count):
         return {"status": "incomplete", "metric": comparison.metric, "variants": []}
     with comparison.locked():
-        summary = judged(comparison)
+        summary = summarise_comparison(comparison)
         write_json(folder / "summary.json", summary)
         write_report([folder], folder / "report.html")
     return summary
@@ -103,27 +115,41 @@ def report(
     With `svg`, a new or empty folder, each chart also goes there as a file.
     """
     require("report", "matplotlib")
-    folders = _folders(runs)
-    if svg:
-        require_vacant(to_path(svg), "Choose another folder for --svg.")
-    path = to_path(out) if out else (Path() if len(folders) > 1 else folders[0]) / "report.html"
-    if out and (path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir()):
-        raise InputError(f"--out {out} should be a .html file in a folder that exists.")
+    folders = _list_folders(runs)
+    charts = to_optional_path(svg or None)
+    if charts:
+        require_vacant(charts, "Choose another folder for --svg.")
+    path = _choose_report_path(folders, out)
     from shoestring.study.report import write_report
 
-    write_report(folders, path, to_path(svg) if svg else None)
+    write_report(folders, path, charts)
     return path
 
 
+def _choose_report_path(folders: list[Path], out: PathLike | None) -> Path:
+    """Return `out`, or else report.html in the only folder, or in the working one."""
+    if out:
+        path = to_path(out)
+        if path.suffix.lower() not in (".html", ".htm") or not path.parent.is_dir():
+            raise InputError(f"--out {out} should be a .html file in a folder that exists.")
+        return path
+    if len(folders) == 1:
+        return folders[0] / "report.html"
+    return Path("report.html")
+
+
 def results(runs: PathLike | Iterable[PathLike]) -> list[dict[str, Any]]:
-    """A row for each run of these runs or comparisons, as `pandas.DataFrame` takes them."""
+    """Return a row for each run of these runs or comparisons, as `pandas.DataFrame` takes them."""
     from shoestring.study.table import tidy_table
 
-    return tidy_table(_folders(runs))
+    return tidy_table(_list_folders(runs))
 
 
-def _folders(runs: PathLike | Iterable[PathLike]) -> list[Path]:
-    if not (folders := [*map(to_path, [runs] if isinstance(runs, str | os.PathLike) else runs)]):
+def _list_folders(runs: PathLike | Iterable[PathLike]) -> list[Path]:
+    if isinstance(runs, str | os.PathLike):
+        return [to_path(runs)]
+    folders = [to_path(run) for run in runs]
+    if not folders:
         raise InputError("There is nothing to report on. Name a run or a comparison.")
     return folders
 
@@ -144,32 +170,49 @@ def calibrate(
         raise InputError(f"--out {out} must be a new file in a folder that exists. Choose another.")
     from shoestring.planning.calibrate import measure_prices
 
-    request = request.fixing({"budget": str(request.settings.budget or "1m"), "prices": None})
+    request = request.override(
+        {"budget": str(request.settings.budget or "1m"), "prices": None}, "command"
+    )
     prices = measure_prices(request).model_dump()
     write_json(path, prices)
     return prices
 
 
-def _budgets(texts: list[str]) -> list[str]:
-    amounts = [*filter(None, (to_amount("--budget", text) for text in texts))]
+def _parse_part(part: str | None) -> tuple[int, int]:
+    """Turn `2/8` into (2, 8). Without --part, there is one part."""
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part or "1/1")
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise InputError(
+            f"--part {part} is not one of several. Write it like 2/8, counting from 1."
+        )
+    return int(match[1]), int(match[2])
+
+
+def _sort_budgets(texts: str | Iterable[str]) -> list[str]:
+    """Return the distinct budgets, the smallest first. They must share a unit."""
+    if isinstance(texts, str):
+        texts = [texts]
+    parsed = [to_amount("--budget", text) for text in texts]
+    amounts = {amount for amount in parsed if amount}
     if len({amount.unit for amount in amounts}) != 1:
         raise InputError("Give --budget once or more, all in one unit, such as --budget 1m.")
-    return [str(amount) for amount in sorted(set(amounts), key=lambda amount: amount.size)]
+    return [str(amount) for amount in sorted(amounts, key=lambda amount: amount.size)]
 
 
-def _measure(
+def _resolve_measure(
     task: str | None, data: PathLike | None, budget: str | None, settings: Flat
 ) -> Flat | None:
-    """The settings of the fine-tuning or the zero-shot scoring that judges each model."""
+    """Return the settings of the fine-tuning or zero-shot scoring that judges each model."""
     if not (task or data or budget):
         return None
     if not task or not data:
         raise InputError("To judge by a task, name one --task and its --data.")
-    is_zero_shot, where = task in ZERO_SHOT_TASKS, os.fspath(data)
-    if is_zero_shot and budget:
+    flags = {}
+    if task not in ZERO_SHOT_TASKS:
+        flags = {"task.name": task, "budget": budget}
+    elif budget:
         raise InputError(f"--task {task} is scored without fine-tuning. Leave out --task-budget.")
-    flags = {} if is_zero_shot else {"task.name": task, "budget": budget}
-    asked = to_request(data, None, None, settings, **flags)
-    if not (where.startswith(HUB) or to_path(data).exists() or matches(where)):
+    request = to_request(data, None, None, settings, **flags)
+    if not data_exists(os.fspath(data)):
         raise InputError(f"Cannot find --data {data}. Name a file or a folder.")
-    return asked.given | {"task.name": task, "corpus": [absolute(where)]}
+    return request.given | {"task.name": task, "corpus": [absolute(os.fspath(data))]}

@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from shoestring.api.arguments import (
     Overrides,
+    data_exists,
+    require_seed_count,
     to_amount,
     to_model_name,
+    to_optional_path,
     to_path,
     to_prices,
     to_request,
@@ -17,19 +20,21 @@ from shoestring.api.arguments import (
 from shoestring.errors import InputError
 from shoestring.planning.cards import parse_hardware
 from shoestring.protocols import Observer
-from shoestring.readers.sources import HUB, matches
 from shoestring.readers.spooling import Corpus
 from shoestring.settings.keys import DEFAULTS, SIZED, Flat
-from shoestring.settings.request import Request, read_recipe, recipe_summaries
+from shoestring.settings.presets import read_recipe, summarize_recipes
+from shoestring.settings.request import AUTO, Request
 from shoestring.utils.files import PathLike
 from shoestring.utils.global_state import float32_by_default
 from shoestring.utils.signals import Control
 from shoestring.utils.units import parse_budget
 
 if TYPE_CHECKING:
-    from shoestring.planning.pretrain import Plan
+    from shoestring.planning.forecast import Plan
     from shoestring.runs.train import Command
     from shoestring.store.run_folder import Run
+
+_MOST_ROWS_SHOWN = 10_000
 
 
 @float32_by_default()
@@ -60,17 +65,17 @@ def train(
     and through `control` another thread can ask for a save or a stop.
     """
     began = time.time()
-    flags = _pretraining_flags(budget, recipe, seed, from_model, prices)
+    flags = _collect_pretraining_flags(budget, recipe, seed, from_model, prices)
     request = to_request(corpus, valid, config, settings, **flags)
     if replay and (deadline or extend or dry_run):
         raise InputError("A replay takes no --deadline, --extend or --dry-run. Leave that out.")
     if dry_run and extend:
         raise InputError("--extend does not go with --dry-run. Leave one out.")
     more = to_amount("--extend", extend)
-    command = _command(began, out, deadline, pause_after, control, observers, quiet)
+    command = _build_command(began, out, deadline, pause_after, control, observers, quiet)
     from shoestring.runs.train import train_run
 
-    original = None if replay is None else to_path(replay)
+    original = to_optional_path(replay)
     return train_run(request, replace(command, extend=more, replay=original, dry_run=dry_run))
 
 
@@ -98,22 +103,19 @@ def finetune(
     With several `seeds`, or the task `glue`, the summary has medians under `tasks`.
     """
     began = time.time()
-    if not 1 <= seeds <= 1000:
-        raise InputError("--seeds must be from 1 to 1,000.")
-    if re.fullmatch(r"0+[a-z]*", str(budget)):
+    require_seed_count(seeds)
+    if re.fullmatch(r"0+[a-z]*", str(budget)):  # such as 0epochs
         raise InputError(
             "To score without training, use: shoestring evaluate MODEL PATH --task NAME."
         )
     flags = {"budget": budget, "seed": seed, "from_model": to_model_name(model), "task.name": task}
     request = to_request(data, valid, config, settings, **flags)
-    where = request.settings.corpus
-    if not where or not (
-        where[0].startswith(HUB) or to_path(where[0]).exists() or matches(where[0])
-    ):
+    names = request.settings.corpus
+    if not (names and data_exists(names[0])):
         raise InputError(
             f"Cannot find --data {data}. Name a file or a folder or, for GLUE, hf:nyu-mll/glue."
         )
-    command = _command(began, out, deadline, pause_after, control, observers, quiet)
+    command = _build_command(began, out, deadline, pause_after, control, observers, quiet)
     from shoestring.runs.suite import finetune_run
 
     return finetune_run(request, command, seeds)
@@ -134,16 +136,16 @@ def plan(
     hardware: str | None = None,
     corpus_tokens: str | float | None = None,
 ) -> "Plan":
-    """What `train` would do with the same arguments.
+    """Return what `train` would do with the same arguments. Its `origins` say why.
 
     `corpus_tokens`, such as "100B", may stand for the corpus. With `hardware`, such as "8xh100",
     it is an estimate for those cards.
     """
-    flags = _pretraining_flags(budget, recipe, seed, from_model, prices)
+    flags = _collect_pretraining_flags(budget, recipe, seed, from_model, prices)
     request = to_request(corpus, valid, config, settings, **flags)
     if hardware is not None:
-        return _estimate(request, hardware, corpus_tokens)
-    tokens = None if corpus_tokens is None else _token_count(corpus_tokens)
+        return _plan_for_cards(request, hardware, corpus_tokens)
+    tokens = _parse_token_count(corpus_tokens)
     if tokens is None:
         request.require_corpus_and_budget()
     request.settings.required_budget()
@@ -174,35 +176,38 @@ def prepare(
 
     With `show`, the report has that many `examples`: the first training rows, decoded.
     """
-    if not 0 <= show <= 10_000:
-        raise InputError("--show must be from 0 to 10,000.")
+    if not 0 <= show <= _MOST_ROWS_SHOWN:
+        raise InputError(f"--show must be from 0 to {_MOST_ROWS_SHOWN:,}.")
     request = to_request(corpus, valid, config, settings, budget=budget, recipe=recipe, seed=seed)
     if request.settings.budget is None:
-        request = request.fixing({"budget": "1epochs"})
+        request = request.override({"budget": "1epochs"}, "command")
     from shoestring.runs.prepare import prepare_corpus
 
     return prepare_corpus(request, to_path(out), show)
 
 
 def recipes(name: str | None = None) -> Flat:
-    """Each recipe with a line about it or, given a name, every setting of that recipe."""
+    """Return each recipe with a line about it or, given a name, every setting of that recipe."""
     if name is None:
-        return recipe_summaries()
-    return DEFAULTS | dict.fromkeys(SIZED, "auto") | {"recipe": name} | read_recipe(name)
+        return summarize_recipes()
+    return DEFAULTS | dict.fromkeys(SIZED, AUTO) | {"recipe": name} | read_recipe(name)
 
 
-def _estimate(request: Request, hardware: str, corpus_tokens: str | float | None) -> "Plan":
+def _plan_for_cards(request: Request, hardware: str, corpus_tokens: str | float | None) -> "Plan":
     count, card = parse_hardware(str(hardware))
-    tokens = None if corpus_tokens is None else _token_count(corpus_tokens)
+    tokens = _parse_token_count(corpus_tokens)
     request.settings.required_budget()
     if request.settings.prices:
         raise InputError("--prices are those of another machine than --hardware. Leave one out.")
-    from shoestring.planning.estimate import estimate
+    from shoestring.planning.estimate import estimate_for_cards
 
-    return estimate(request, count, card, tokens)
+    return estimate_for_cards(request, count, card, tokens)
 
 
-def _token_count(written: str | float) -> float:
+def _parse_token_count(written: str | float | None) -> float | None:
+    """Read --corpus-tokens, such as `500M` or `1,000,000 tokens`."""
+    if written is None:
+        return None
     number = re.sub(r"(?i)tokens?$", "", str(written).replace(",", ""))
     try:
         return parse_budget(f"{number}tokens").size
@@ -212,7 +217,7 @@ def _token_count(written: str | float) -> float:
         ) from None
 
 
-def _pretraining_flags(
+def _collect_pretraining_flags(
     budget: str | None,
     recipe: str | None,
     seed: int | None,
@@ -223,7 +228,7 @@ def _pretraining_flags(
     return {"budget": budget, "recipe": recipe, "seed": seed, **paths}
 
 
-def _command(
+def _build_command(
     began: float,
     out: PathLike | None,
     deadline: str | None,
@@ -232,11 +237,13 @@ def _command(
     observers: Observer | Iterable[Observer],
     quiet: bool,
 ) -> "Command":
-    limit, pause = to_amount("--deadline", deadline), to_amount("--pause-after", pause_after)
+    limit = to_amount("--deadline", deadline)
+    pause = to_amount("--pause-after", pause_after)
     if limit and limit.unit != "seconds":
         raise InputError(f"--deadline {deadline} is not a time. Write it like 90s or 4h.")
     from shoestring.runs.train import Command
 
-    watching = [observers] if callable(observers) else list(observers)
-    folder = None if out is None else to_path(out)
-    return Command(began, folder, control or Control(), watching, quiet, limit, pause)
+    if callable(observers):
+        observers = [observers]
+    folder = to_optional_path(out)
+    return Command(began, folder, control or Control(), list(observers), quiet, limit, pause)

@@ -6,9 +6,12 @@ from typing import NamedTuple
 from shoestring.errors import InputError
 
 _MOST_CARDS = 2**16
+_BUSY_WIDTH = 768  # of a model that keeps a card busy
 
 
 class Card(NamedTuple):
+    """A GPU's memory and speeds."""
+
     name: str  # torch's name for the device has each of these words
     gigabytes: float
     teraflops: float  # of 16-bit products summed in float32, without sparsity
@@ -17,9 +20,14 @@ class Card(NamedTuple):
     precision: str = "bf16"  # the 16-bit type that it trains in
 
     def peak(self, precision: str | None = None) -> float:
-        """FLOPs per second. A card without bf16 of its own emulates it in float32."""
-        is_fast = precision in (None, "fp16", self.precision)
-        return 1e12 * (self.teraflops if is_fast else self.fp32_teraflops)
+        """Return the peak FLOPs per second. A card without bf16 emulates it in float32."""
+        if precision in (None, "fp16", self.precision):
+            return 1e12 * self.teraflops
+        return 1e12 * self.fp32_teraflops
+
+    def estimate_busy_speed(self, precision: str) -> float:
+        """Return the FLOPs per second of a compiled model that is wide enough to keep it busy."""
+        return self.peak(precision) * share_of_peak(_BUSY_WIDTH)
 
 
 CARDS = {
@@ -44,32 +52,43 @@ CARDS = {
     "h200-nvl": Card("H200 NVL", 141, 835, 60, 64),
 }
 _ALIASES = {
-    **{"v100-16gb": "v100", "a100-40gb": "a100", "h100-80gb": "h100", "h100-sxm": "h100"},
-    **{"3090": "rtx3090", "4090": "rtx4090", "5090": "rtx5090", "rtxa6000": "a6000"},
+    "v100-16gb": "v100",
+    "a100-40gb": "a100",
+    "h100-80gb": "h100",
+    "h100-sxm": "h100",
+    "3090": "rtx3090",
+    "4090": "rtx4090",
+    "5090": "rtx5090",
+    "rtxa6000": "a6000",
 }
 
 
 def share_of_peak(width: int) -> float:
-    """Of a compiled model: 45% at width 768. A narrow one waits for memory and for launches."""
+    """Return the share of a card's peak that a compiled model reaches: 45% at width 768.
+
+    A narrow one waits for memory and for launches.
+    """
     return 0.55 / (1 + (360 / width) ** 2)
 
 
 def card_of(device_name: str) -> Card | None:
-    """From `torch.cuda.get_device_name`, such as NVIDIA A100-SXM4-80GB."""
-    words = _words(device_name)
+    """Return the card that torch names so, as in NVIDIA A100-SXM4-80GB, or None if unknown."""
+    words = _split_words(device_name)
     if words & {"laptop", "mig"}:  # only part of the card of that name
         return None
-    matching = [card for card in CARDS.values() if _words(card.name) <= words]
+    matching = [card for card in CARDS.values() if _split_words(card.name) <= words]
     return max(matching, key=lambda card: len(card.name), default=None)
 
 
 def parse_hardware(text: str) -> tuple[int, Card]:
-    """A count and a card, from `8xh100` or `rtx4090`."""
-    count, name = "1", text.strip().lower()
+    """Return the count and the card of a --hardware such as `8xh100` or `rtx4090`."""
+    count = "1"
+    name = text.strip().lower()
     if several := re.fullmatch(r"(\d{1,9}) *[x×*] *(.+)", name):
         count, name = several.groups()
-    known = {_bare(key): CARDS[_ALIASES.get(key, key)] for key in (*CARDS, *_ALIASES)}
-    if not (card := known.get(_bare(name))):
+    known = {_strip_separators(key): CARDS[_ALIASES.get(key, key)] for key in (*CARDS, *_ALIASES)}
+    card = known.get(_strip_separators(name))
+    if card is None:
         raise InputError(
             f"--hardware {text}: that card is unknown. Choose from: {', '.join(CARDS)}. "
             "For several, write it like 8xh100."
@@ -79,9 +98,9 @@ def parse_hardware(text: str) -> tuple[int, Card]:
     return int(count), card
 
 
-def _words(name: str) -> set[str]:
+def _split_words(name: str) -> set[str]:
     return set(re.findall(r"[a-z0-9]+", name.lower()))
 
 
-def _bare(name: str) -> str:
+def _strip_separators(name: str) -> str:
     return re.sub(r"[\s_-]", "", name)

@@ -7,12 +7,13 @@ from dataclasses import replace
 from shoestring.budget.flops import row_flops
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError
+from shoestring.planning.first_rules import select_rules
+from shoestring.planning.uses import writes_answers
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tables.examples import TaskData
 from shoestring.tables.splitting import count_groups
-from shoestring.tasks.base import task_spec
 from shoestring.utils.units import Amount, counted
 
 log = logging.getLogger(__name__)
@@ -21,28 +22,26 @@ _FEW_LABELS = 1000  # from here, a tenth of the rows is a fair sample and a smal
 _FOLDS = (5, 3)  # the first that the budget pays for
 _TEN_FOLD_ROWS = range(100, 301)  # so few that a fold which learns four fifths scores too low
 _LEAST_GROUPS = 4  # in a fold
-_LEAST_EPOCHS, _LEAST_UPDATES = 5, 60  # of a fit whose head starts at random
+_LEAST_EPOCHS = 5  # of a fit whose head starts at random
+_LEAST_UPDATES = 60  # of such a fit
 _PROBE_EPOCHS = 1  # of a fit that starts as a linear probe
 _MOST_FLOPS_IN_EPOCHS = 5e12  # of all fits, under a budget in epochs: a minute on a laptop
-_SHARE_OF_PEAK, _SECONDS_PER_UPDATE = 0.2, 0.01  # a rough speed of fine-tuning
+# A rough speed of fine-tuning.
+_SHARE_OF_PEAK = 0.2
+_SECONDS_PER_UPDATE = 0.01
 
 
 def choose_folds(
-    request: Request,
-    settings: Settings,
-    data: TaskData,
-    config: Architecture,
-    lengths: list[int],
-    hardware: Hardware,
+    request: Request, data: TaskData, config: Architecture, lengths: list[int], hardware: Hardware
 ) -> int:
     """Return the folds to cross-validate in, or 1. `lengths` are those of the training rows."""
-    groups, rows = count_groups(data), len(data.labelled)
-    if "task.folds" in request.given or "task.folds" in request.fixed:
+    settings = request.settings
+    groups = count_groups(data)
+    rows = len(data.labelled)
+    if not request.is_open("task.folds"):
         _require_groups(settings.task.folds, groups)
         return settings.task.folds
-    writes_text = task_spec(settings.task.name).module.head == "text"
-    is_ruled_out = settings.max_steps or "task.holdout" in request.given or writes_text
-    if is_ruled_out or not settings.eval.enabled or rows > _FEW_LABELS or settings.data.rules == 1:
+    if rows > _FEW_LABELS or not _may_cross_validate(request):
         return 1
     choices = [folds for folds in _FOLDS if groups >= folds * _LEAST_GROUPS]
     if groups in _TEN_FOLD_ROWS and rows in _TEN_FOLD_ROWS:
@@ -56,7 +55,18 @@ def choose_folds(
     return 1
 
 
+def _may_cross_validate(request: Request) -> bool:
+    """Tell whether the settings and the command allow cross-validation that nobody asked for."""
+    settings = request.settings
+    # Only the last fit could be cut short.
+    may_end_early = settings.max_steps or request.has_deadline
+    if may_end_early or request.is_given("task.holdout") or writes_answers(settings.task.name):
+        return False
+    return settings.eval.enabled and select_rules(settings).cross_validates
+
+
 def _require_groups(folds: int, groups: int) -> None:
+    """Refuse more folds than the rows make groups."""
     if folds > 1 and not groups:
         raise InputError(
             "Setting task.folds is for a table of labels without a validation split. Leave it out."
@@ -84,11 +94,16 @@ def _is_affordable(
     return folds * epochs * epoch_cost[budget.unit] <= budget.size
 
 
+def fold_share(total: float, folds: int) -> float:
+    """Return one fold's part of a total, in proportion to the rows that it learns."""
+    return total * (folds - 1) / folds**2
+
+
 def fold_budget(budget: Amount, folds: int) -> Amount:
-    """Return one fold's share, by the rows that it learns. Epochs are those of every fit."""
+    """Return one fold's part of a budget. A budget in epochs holds for every fit."""
     if budget.unit == "epochs":
         return budget
-    return _resize(budget, budget.size * (folds - 1) / folds**2)
+    return _resize(budget, fold_share(budget.size, folds))
 
 
 def final_budget(budget: Amount, folds: int, spent: float) -> Amount:

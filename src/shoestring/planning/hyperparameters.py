@@ -1,133 +1,224 @@
-"""The rules for learning rates, warm-up and regularization."""
+"""The rules for the schedule, the learning rates and the regularization of pretraining.
+
+Each takes settings in which the groups before it are decided. `follows_nanochat` is true for a
+large run of the kind that nanochat measured. docs/sizing.md gives the sweeps.
+"""
 
 import math
+from dataclasses import replace
 
 from shoestring.objectives.base import objective_spec
 from shoestring.optim.base import ADAMW_LR
 from shoestring.optim.build import optimizer_spec
+from shoestring.planning.choices import DecayChoices, RateChoices, RoleRates, ScheduleChoices
+from shoestring.planning.first_rules import select_rules
+from shoestring.planning.short_text import WHOLE_WORDS
 from shoestring.settings.designs import DESIGNS
 from shoestring.settings.keys import Flat
+from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
-from shoestring.settings.validators import FACTORS
+from shoestring.settings.validators import FACTORS, LARGEST, SMALLEST
 from shoestring.utils.units import clamp, rounded
 
+BERT_WIDTH = 768  # for which the optimizers' usual rates hold
+NANOCHAT_WIDTH = 768  # at which it was tuned
+NANOCHAT_BATCH = 2**19  # tokens per update, at that width
+_SWEPT_WIDTH = 128  # at which our own rates were tuned
 _UNIT_TABLES = ("speedrun", "fan_in", "t5")  # first weights whose table has a deviation of 1
-_CONTINUED = 0.1  # of a fresh model's rate
-NANOCHAT_WIDTH, NANOCHAT_BATCH = 768, 2**19  # at which it was tuned, in tokens per update
+_CONTINUED = 0.1  # of a new model's rate
 
 
-def suits_nanochat(chosen: Flat, asked: Settings) -> bool:
+def suits_nanochat(settings: Settings) -> bool:
     """Tell whether a run is of the kind that nanochat measured, whose rules a large one follows."""
-    return _is_speedrun(chosen, asked) and objective_spec(asked).token_head
+    return _is_speedrun(settings) and objective_spec(settings).token_head
 
 
-def _is_speedrun(chosen: Flat, asked: Settings) -> bool:
-    is_fresh = chosen["model.init"] == "speedrun" and not asked.from_model
-    return is_fresh and optimizer_spec(asked.optimizer).spectral
+def _is_speedrun(settings: Settings) -> bool:
+    """Tell whether a new model starts from `speedrun` weights, under an optimizer like Muon."""
+    is_new = settings.model.init == "speedrun" and not settings.from_model
+    return is_new and optimizer_spec(settings.optimizer).spectral
 
 
-def rates(chosen: Flat, steps: float, asked: Settings, is_large: bool) -> Flat:
-    optimizer, design, width = asked.optimizer, DESIGNS[asked.model.design], chosen["model.width"]
-    spec = optimizer_spec(optimizer)
-    narrowness = 128 / width
-    adam = 0.003 * min(2, narrowness**0.75)  # a matrix's rate falls as it gets wider
-    adam /= 3 if design.has("post_norm") else 1
-    # The rates of the other roles under AdamW. Published designs use one rate for all.
-    roles = {"embedding": adam, "head": adam, "vector": adam}
-    if chosen["model.init"] in _UNIT_TABLES and not asked.from_model:
-        roles = {"embedding": 0.4, "head": 0.009 * narrowness**0.5, "vector": 0.01}
-        if is_large:
-            by_width = math.sqrt(NANOCHAT_WIDTH / width)
-            roles |= {"embedding": 0.2 * by_width, "head": 0.004 * by_width}
-        if design.has("tied"):
-            roles["embedding"] = roles["head"]
-        elif asked.model.spelling:  # a token's vector then moves with several rows
-            roles |= {"embedding": 0.16, "head": 0.005 * narrowness**0.5}
-    if spec.relative(optimizer):
-        lr = (spec.relative_lr or spec.lr) * max(1, 768 / width) ** spec.width_power
-        lr /= optimizer.lookahead_share if optimizer.lookahead else 1
-        scales = {
-            "embedding": 1,
-            "head": 1,
-            "vector": adam / lr if spec.plain_vectors(optimizer) else 1,
-        }
-    elif spec.spectral:  # the rate holds for any width, but goes by the size of the weights
-        lr = spec.lr if chosen["model.init"] in _UNIT_TABLES else spec.lr / 4
-        scales = {role: rate / lr for role, rate in roles.items()}
-    else:
-        lr = adam * ((spec.pretraining_lr or spec.lr) / ADAMW_LR)
-        scales = {role: rate / adam for role, rate in roles.items()}
-    if is_large:  # a narrower model takes the same rates at a smaller batch, as in our sweeps
-        usual_batch = NANOCHAT_BATCH * min(1, width / NANOCHAT_WIDTH) ** 2
-        lr *= math.sqrt(chosen["batch.size"] * chosen["data.length"] / usual_batch)
-    schedule = _schedule(chosen, steps, asked, is_large)
-    if "rsqrt_decay" in asked.schedule.name.split("*"):  # whose peak is 1/√W
-        lr *= math.sqrt((schedule | chosen)["schedule.warmup_steps"])
-    return {
-        **spec.defaults(),
-        **({"optimizer.beta2": 0.95} if is_large else {}),
-        "optimizer.lr": rounded(lr * (_CONTINUED if asked.from_model else 1)),
-        **{f"optimizer.{role}_scale": rounded(scale) for role, scale in scales.items()},
-        **schedule,
-    }
+def choose_schedule(
+    request: Request, steps: float, learning_share: float, follows_nanochat: bool
+) -> ScheduleChoices:
+    """Choose the warm-up and the cool-down of a run of that many updates."""
+    settings = request.settings
+    schedule = settings.schedule
+    warmup = _choose_warmup(settings, steps, follows_nanochat)
+    if schedule.name.split("*")[0] in (*FACTORS, "t5_legacy"):
+        return _choose_step_counts(request, steps, warmup)
+    chosen = ScheduleChoices(warmup)
+    if "root" in schedule.name:
+        return replace(chosen, cooldown=0.1)
+    may_spend_little = request.has_deadline and settings.required_budget().unit != "seconds"
+    if schedule.name != "trapezoid" or may_spend_little:
+        return chosen
+    if learning_share < 1:  # a slower cool-down would only fit the text more closely
+        return replace(chosen, cooldown=rounded(learning_share * schedule.cooldown))
+    if follows_nanochat:
+        return replace(chosen, cooldown=0.65)
+    return chosen
 
 
-def regularization(
-    chosen: Flat, steps: float, epochs: float, asked: Settings, is_large: bool
-) -> Flat:
-    """Dropout and weight decay. Weights that decay within an epoch cannot memorize the text."""
-    repeats_per_step = max(0, epochs - 1) / steps
-    matrix_rate = chosen["optimizer.lr"]
-    for_matrices = for_head = min(0.1, 0.05 * (1000 / steps) ** 0.5)
-    for_embedding = 0.0
-    if is_large:  # it holds rate × decay × updates the same at any size
-        for_matrices, for_head, for_embedding = 3.5 / max(35, matrix_rate * steps), 0.01, 0.001
-    head_rate, table_rate = (
-        matrix_rate * chosen[f"optimizer.{role}_scale"] for role in ("head", "embedding")
+def _choose_warmup(settings: Settings, steps: float, follows_nanochat: bool) -> float:
+    if not _is_speedrun(settings) or settings.schedule.name == "inverse_root":
+        return rounded(clamp(0.01, 200 / steps, 0.1))
+    if follows_nanochat:
+        return rounded(min(0.1, 40 / steps))
+    return 0.0
+
+
+def _choose_step_counts(request: Request, steps: float, warmup: float) -> ScheduleChoices:
+    """Choose the lengths of the phases of a schedule that counts updates."""
+    schedule = request.settings.schedule
+    total = schedule.steps or max(1, round(steps))
+    warmup_steps = schedule.warmup_steps
+    if request.is_open("schedule.warmup_steps"):
+        share = schedule.warmup or max(warmup, 0.01)
+        warmup_steps = max(1, round(share * total))
+    return ScheduleChoices(
+        warmup=min(1.0, warmup_steps / total),
+        steps=total,
+        warmup_steps=warmup_steps,
+        decay_steps=max(1, total - warmup_steps),
+        decay_every=max(1, total // 5),
     )
 
-    def decay(decay_per_epoch: float, rate: float, least: float) -> float:
-        shrink_per_step = min(decay_per_epoch * repeats_per_step, steps / 4000, 0.15)
-        return rounded(least + (shrink_per_step / rate if rate else 0))
 
-    dropout = round(min(0.3, 0.05 * math.log2(epochs / 2)), 2) if epochs > 5 else 0.0
-    is_masked = objective_spec(asked).sizing.target_share < 1
-    if is_masked and _is_speedrun(chosen, asked) and asked.data.rules > 1:
-        dropout = 0.0  # fresh masks do its work
-    head_decay = embedding_decay = 3.0
-    if chosen.get("objective.rename"):  # which does much of their work
-        dropout = round(clamp(0, 0.07 * math.log2(epochs / 10), 0.35), 2)
-        head_decay = clamp(1, 3 * (chosen["data.vocab_size"] / 16_384) ** 0.4, 3)
-        if not DESIGNS[asked.model.design].bigrams:  # a table of pairs can memorize any text
-            embedding_decay = head_decay
-    if chosen.get("from_model"):  # weight decay would erase what it knows
-        return {"model.dropout": dropout}
-    decays = {
-        "optimizer.weight_decay": decay(0.4, matrix_rate, for_matrices),
-        "optimizer.head_decay": decay(head_decay, head_rate, for_head),
-    }
-    if chosen["model.init"] == "speedrun":
-        decays["optimizer.embedding_decay"] = decay(embedding_decay, table_rate, for_embedding)
-    return {"model.dropout": dropout} | ({} if "optimizer.weight_decay" in chosen else decays)
+def choose_optimizer_constants(settings: Settings, follows_nanochat: bool) -> Flat:
+    """Return the optimizer's usual betas, epsilon and rate. `choose_rates` replaces the rate."""
+    constants = optimizer_spec(settings.optimizer).defaults()
+    if follows_nanochat:
+        constants["optimizer.beta2"] = 0.95
+    return constants
 
 
-def _schedule(chosen: Flat, steps: float, asked: Settings, is_large: bool) -> Flat:
-    name = asked.schedule.name
-    if _is_speedrun(chosen, asked) and name != "inverse_root":
-        warmup = rounded(min(0.1, 40 / steps)) if is_large else 0.0
+def choose_rates(settings: Settings, follows_nanochat: bool) -> RateChoices:
+    """Choose the learning rate of each role of weight."""
+    optimizer = settings.optimizer
+    spec = optimizer_spec(optimizer)
+    adam_lr = _choose_adam_rate(settings)
+    roles = _choose_role_rates(settings, adam_lr, follows_nanochat)
+    if spec.relative(optimizer):
+        narrowness = max(1, BERT_WIDTH / settings.model.width)
+        lr = (spec.relative_lr or spec.lr) * narrowness**spec.width_power
+        if optimizer.lookahead:
+            lr /= optimizer.lookahead_share
+        vector_lr = adam_lr if spec.plain_vectors(optimizer) else lr
+        roles = RoleRates(embedding=lr, head=lr, vector=vector_lr)
+        unit = lr
+    elif spec.spectral:  # the rate holds for any width, but goes by the size of the weights
+        lr = spec.lr if settings.model.init in _UNIT_TABLES else spec.lr / 4
+        unit = lr
     else:
-        warmup = rounded(clamp(0.01, 200 / steps, 0.1))
-    if is_large and name == "trapezoid":
-        return {"schedule.warmup": warmup, "schedule.cooldown": 0.65}
-    if name.split("*")[0] not in (*FACTORS, "t5_legacy"):
-        return {"schedule.warmup": warmup} | ({"schedule.cooldown": 0.1} if "root" in name else {})
-    total = chosen.get("schedule.steps") or max(1, round(steps))
-    warmup = chosen.get("schedule.warmup") or max(warmup, 0.01)
-    warmup_steps = chosen.get("schedule.warmup_steps", max(1, round(warmup * total)))
-    return {
-        "schedule.warmup": min(1.0, warmup_steps / total),
-        "schedule.steps": total,
-        "schedule.warmup_steps": warmup_steps,
-        "schedule.decay_steps": max(1, total - warmup_steps),
-        "schedule.decay_every": max(1, total // 5),
-    }
+        lr = adam_lr * ((spec.pretraining_lr or spec.lr) / ADAMW_LR)
+        unit = adam_lr
+    return RateChoices.from_roles(_adapt_rate(lr, settings, follows_nanochat), roles, unit)
+
+
+def _choose_adam_rate(settings: Settings) -> float:
+    """Return the rate of the block matrices under AdamW. It falls as they get wider."""
+    lr = 0.003 * min(2, (_SWEPT_WIDTH / settings.model.width) ** 0.75)
+    if DESIGNS[settings.model.design].has("post_norm"):
+        return lr / 3
+    return lr
+
+
+def _choose_role_rates(settings: Settings, adam_lr: float, follows_nanochat: bool) -> RoleRates:
+    """Return the other roles' rates under AdamW. Published designs use one rate for all."""
+    model = settings.model
+    if settings.from_model or model.init not in _UNIT_TABLES:
+        return RoleRates(adam_lr, adam_lr, adam_lr)
+    narrowness = _SWEPT_WIDTH / model.width
+    rates = RoleRates(embedding=0.4, head=0.009 * narrowness**0.5, vector=0.01)
+    if follows_nanochat:
+        by_width = math.sqrt(NANOCHAT_WIDTH / model.width)
+        rates = rates._replace(embedding=0.2 * by_width, head=0.004 * by_width)
+    if DESIGNS[model.design].has("tied"):
+        return rates._replace(embedding=rates.head)
+    if model.spelling:  # a token's vector then moves with several rows
+        return rates._replace(embedding=0.16, head=0.005 * narrowness**0.5)
+    return rates
+
+
+def _adapt_rate(lr: float, settings: Settings, follows_nanochat: bool) -> float:
+    """Scale the peak rate for the batch, for the schedule, and for a model that is trained."""
+    if follows_nanochat:  # a narrower model takes the same rates at a smaller batch
+        usual_batch = NANOCHAT_BATCH * min(1, settings.model.width / NANOCHAT_WIDTH) ** 2
+        lr *= math.sqrt(settings.batch.size * settings.data.length / usual_batch)
+    if "rsqrt_decay" in settings.schedule.name.split("*"):  # whose peak is 1/√W
+        lr *= math.sqrt(settings.schedule.warmup_steps)
+    if settings.from_model:
+        lr *= _CONTINUED
+    return lr
+
+
+def choose_dropout(settings: Settings, epochs: float) -> float:
+    """Choose the dropout for that many passes over the text."""
+    if settings.objective.rename:  # which does much of its work
+        return round(clamp(0, 0.07 * math.log2(epochs / 10), 0.35), 2)
+    is_masked = objective_spec(settings).sizing.target_share < 1
+    if is_masked and _is_speedrun(settings) and select_rules(settings).masks_replace_dropout:
+        return 0.0
+    if epochs <= 5:
+        return 0.0
+    return round(min(0.3, 0.05 * math.log2(epochs / 2)), 2)
+
+
+def choose_decays(
+    request: Request, steps: float, epochs: float, follows_nanochat: bool
+) -> DecayChoices:
+    """Choose weight decay. Weights that decay within an epoch cannot memorize the text."""
+    settings = request.settings
+    optimizer = settings.optimizer
+    # Decay would erase what a trained model knows. A decay that is decided holds for all roles.
+    if settings.from_model or not request.is_open("optimizer.weight_decay"):
+        return DecayChoices()
+    repeats_per_step = max(0, epochs - 1) / steps
+
+    def add_decay_for_repeats(least: float, per_epoch: float, rate: float) -> float:
+        decay = least
+        if rate:
+            shrink_per_step = min(per_epoch * repeats_per_step, steps / 4000, 0.15)
+            decay += shrink_per_step / rate
+        return _keep_in_range(rounded(decay))
+
+    if follows_nanochat:  # it holds rate × decay × updates the same at any size
+        matrix_least = 3.5 / max(35, optimizer.lr * steps)
+        head_least = 0.01
+        embedding_least = 0.001
+    else:
+        matrix_least = min(0.1, 0.05 * (1000 / steps) ** 0.5)
+        head_least = matrix_least
+        embedding_least = 0.0
+    head_per_epoch, embedding_per_epoch = _choose_table_decays_per_epoch(settings)
+    head_rate = optimizer.lr * optimizer.head_scale
+    decays = DecayChoices(
+        weight_decay=add_decay_for_repeats(matrix_least, 0.4, optimizer.lr),
+        head_decay=add_decay_for_repeats(head_least, head_per_epoch, head_rate),
+    )
+    if settings.model.init != "speedrun":
+        return decays
+    embedding_rate = optimizer.lr * optimizer.embedding_scale
+    for_embedding = add_decay_for_repeats(embedding_least, embedding_per_epoch, embedding_rate)
+    return replace(decays, embedding_decay=for_embedding)
+
+
+def _choose_table_decays_per_epoch(settings: Settings) -> tuple[float, float]:
+    """Return by how many powers of e the head and the embedding are to shrink in each epoch."""
+    usual = 3.0
+    if not settings.objective.rename:
+        return usual, usual
+    # Renaming does much of the work of decay.
+    lighter = clamp(1, usual * (settings.data.vocab_size / WHOLE_WORDS) ** 0.4, usual)
+    if DESIGNS[settings.model.design].bigrams:  # a table of pairs can memorize any text
+        return lighter, usual
+    return lighter, lighter
+
+
+def _keep_in_range(decay: float) -> float:
+    """Return the nearest decay that the settings allow. An extreme rate gives an extreme one."""
+    if decay < SMALLEST:
+        return 0.0
+    return min(decay, LARGEST)

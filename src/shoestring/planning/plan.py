@@ -17,28 +17,33 @@ Forecast = TypeVar("Forecast", covariant=True)
 
 
 class DataModule(Protocol):
-    """All that pretraining and fine-tuning differ in."""
+    """A run's data, and the loss on it: all that pretraining and fine-tuning differ in."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    def module(self, model: Model, settings: Settings) -> TrainModule: ...
+    def module(self, model: Model, settings: Settings) -> TrainModule:
+        """Wrap the model in the module that computes its loss."""
 
-    def examples(self, settings: Settings) -> Examples: ...
+    def examples(self, settings: Settings) -> Examples:
+        """Return the training examples, in the run's order."""
 
-    def validation(self, module: Any) -> Validation | None: ...
+    def validation(self, module: Any) -> Validation | None:
+        """Return the held-out batches for that module, or None if there are none."""
 
     def rehearsals(self, settings: Settings, processes: int) -> Iterable[tuple[Any, UpdatePlan]]:
-        """Updates in the shapes that are worth warming up, or compiling."""
+        """Yield an update of each shape that is worth warming up, or compiling."""
 
     def sizes(self) -> dict[str, int]:
-        """For the summary and the model card."""
+        """Return the sizes of the data, for the summary and the model card."""
 
     def write_predictions(self, folder: Path, module: Any, hardware: Hardware) -> None:
-        """For any test splits."""
+        """Write the model's predictions for any test splits into the folder."""
 
 
 class Planned(NamedTuple, Generic[Forecast]):
+    """The result of planning a pretraining or a fine-tuning run."""
+
     settings: Settings
     config: Architecture
     data_module: DataModule

@@ -3,6 +3,7 @@
 import logging
 import platform
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,10 +21,9 @@ from shoestring.errors import InputError
 from shoestring.events import UpdatePlan
 from shoestring.models.init import init_model
 from shoestring.objectives.base import objective_spec, text_tokens, with_heads_of
-from shoestring.planning.memory import memory_shortage, peak_memory
+from shoestring.planning.memory import describe_shortage, peak_memory
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
-from shoestring.settings.usage import recording
 from shoestring.tokenizer.special_tokens import Vocabulary
 from shoestring.utils.files import cache_root, fingerprint, read_json, write_json
 
@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 _VERSION = 1
 _FRESH_SECONDS = 3600  # so that `plan` and the runs that follow it agree, whatever the noise
-_LONGEST_ROW, _AMPLE_TOKENS, _MOST_PASSES = 8192, 2048, 4
+_LONGEST_ROW = 8192
+_AMPLE_TOKENS = 2048  # in a timed update
+_MOST_PASSES = 4
+_PHASES = {0.0: 0.7, 0.8: 0.3}  # each progress that is timed, and the share that it stands for
 _SMALL_MODEL = {
     "model.width": 256,
     "model.layers": 2,
@@ -49,14 +52,17 @@ _SMALL_MODEL = {
 
 
 class _Timing(NamedTuple):
+    """What one row and one optimizer step cost, as means over a run."""
+
     row_flops: float
     row_seconds: float  # of its forward and backward pass
     step_seconds: float  # of the optimizer, which steps once however many rows there were
 
 
 def flops_per_second(settings: Settings, hardware: Hardware) -> float:
-    """Over a whole run, by all the processes. Only this one is timed."""
-    alone, processes = replace(hardware, group=SINGLE_PROCESS), hardware.group.world_size
+    """Return the speed of all the processes over a whole run, from timing this one alone."""
+    alone = replace(hardware, group=SINGLE_PROCESS)
+    processes = hardware.group.world_size
     if settings.lora.rank:  # its stand-in trains every weight, which all its blocks may not fit
         settings = updated(
             settings, {"lora.rank": None, "model.layers": min(2, settings.model.layers)}
@@ -65,26 +71,30 @@ def flops_per_second(settings: Settings, hardware: Hardware) -> float:
         log.info("The model is too large to time here, so its speed is taken from a small one.")
         settings = updated(settings, _SMALL_MODEL)
     timed = updated(settings, {"data.length": min(settings.data.length, _LONGEST_ROW)})
-    timing = _timing(timed, alone)
-    scale = settings.data.length / timed.data.length / processes
+    timing = _recall_or_measure(timed, alone)
+    timed_rows_per_row = settings.data.length / timed.data.length / processes
+    batches = [plan.rows * timed_rows_per_row for plan in sample_plans(settings)]
     return processes * fmean(
         rows * timing.row_flops / (rows * timing.row_seconds + timing.step_seconds)
-        for rows in (plan.rows * scale for plan in sample_plans(settings))
+        for rows in batches
     )
 
 
 def _fits_alone(settings: Settings, alone: Hardware) -> bool:
-    """A run that FSDP spreads over several devices may not."""
+    """Tell whether one device holds the model. One that FSDP spreads over several may not fit."""
     config = settings.architecture()
     least = peak_memory(settings, config, 1, precision=alone.precision, compiled=False)
     is_too_large = alone.is_accelerator and least > alone.free_memory()
-    return not (is_too_large or memory_shortage(settings, config, alone))
+    return not (is_too_large or describe_shortage(settings, config, alone))
 
 
-def _timing(settings: Settings, hardware: Hardware) -> _Timing:
+def _recall_or_measure(settings: Settings, hardware: Hardware) -> _Timing:
+    """Return a fresh timing of the same model from the cache, or measure one and store it."""
     # Several passes where they are short, or clipping would count as part of each.
-    micro, ample = settings.batch.micro, _AMPLE_TOKENS // settings.data.length
-    rows = min(settings.batch.size, micro * max(1, min(_MOST_PASSES, ample // micro)))
+    micro = settings.batch.micro
+    ample_rows = _AMPLE_TOKENS // settings.data.length
+    passes = max(1, min(_MOST_PASSES, ample_rows // micro))
+    rows = min(settings.batch.size, micro * passes)
     machine = [platform.node(), str(hardware), torch.__version__]
     config = settings.model.model_dump(exclude={"dropout"})
     key = fingerprint(
@@ -104,7 +114,7 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
         known = read_json(path, _VERSION)
         if 0 <= time.time() - known["measured_at"] < _FRESH_SECONDS:
             return _Timing(*(known[name] for name in _Timing._fields))
-    with hardware.fork_rng(), recording(None):
+    with hardware.fork_rng():
         timing = _measure(settings, hardware, rows)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -113,41 +123,47 @@ def _timing(settings: Settings, hardware: Hardware) -> _Timing:
 
 
 def throwaway(settings: Settings, hardware: Hardware) -> TrainStep:
-    model, vocab = (
-        init_model(with_heads_of(objective_spec(settings), settings.architecture())),
-        Vocabulary.placeholder(settings.data.vocab_size),
-    )
-    module = objective_spec(settings).module(model, settings, vocab, _zipf(settings) * 1e9)
+    """Build the training step of a random model with these settings, only to be timed."""
+    objective = objective_spec(settings)
+    model = init_model(with_heads_of(objective, settings.architecture()))
+    vocab = Vocabulary.placeholder(settings.data.vocab_size)
+    token_counts = _compute_zipf_chances(settings) * 1e9
+    module = objective.module(model, settings, vocab, token_counts)
     return build_train_step(settings, module, hardware)
 
 
 def random_rows(settings: Settings, count: int) -> np.ndarray:
-    """Draws from Zipf's law: no text is seen, and no loss is read."""
-    chances = _zipf(settings)
+    """Draw that many rows of ids by Zipf's law, so that timing needs no text."""
+    chances = _compute_zipf_chances(settings)
     return np.random.default_rng(0).choice(
         len(chances), (count, text_tokens(settings) + 1), p=chances
     )
 
 
-def _zipf(settings: Settings) -> np.ndarray:
+def _compute_zipf_chances(settings: Settings) -> np.ndarray:
+    """Return the chance of each id under Zipf's law."""
     weights = 1 / np.arange(2, settings.data.vocab_size + 2)
     return weights / weights.sum()
 
 
 def _measure(settings: Settings, hardware: Hardware, count: int) -> _Timing:
-    rows, step = random_rows(settings, count), throwaway(settings, hardware)
+    """Time updates of `count` rows, early and late in a run."""
+    rows = random_rows(settings, count)
+    step = throwaway(settings, hardware)
 
-    def passes(plan: UpdatePlan) -> None:
+    def run_passes(plan: UpdatePlan) -> None:
         _, batches, sums = step.forward_backward_in_memory(rows, plan)
         step.reduce_and_clip(batches, sums, settings.optimizer.clip)
 
-    micro, mean = min(settings.batch.micro, count), np.zeros(3)
-    for progress, weight in ((0.0, 0.7), (0.8, 0.3)):
+    def time_work(work: Callable[[], object]) -> float:
+        return float(np.median(hardware.time(work, 8, 0.2)[1:]))  # the first call warms up
+
+    micro = min(settings.batch.micro, count)
+    mean = np.zeros(len(_Timing._fields))
+    for progress, weight in _PHASES.items():
         plan = replace(plan_update(settings, 0, progress), rows=count, micro=micro)
         flops = step.module.collate(rows, plan).flops
-        pass_seconds, step_seconds = (
-            np.median(hardware.time(work, 8, 0.2)[1:])
-            for work in (partial(passes, plan), partial(step.optimizers.step, 0.0))
-        )
+        pass_seconds = time_work(partial(run_passes, plan))
+        step_seconds = time_work(partial(step.optimizers.step, 0.0))
         mean += weight * np.array([flops / count, pass_seconds / count, step_seconds])
     return _Timing(*mean.tolist())

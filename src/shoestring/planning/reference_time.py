@@ -9,52 +9,69 @@ from shoestring.budget.plans import sample_plans
 from shoestring.budget.prices import Prices
 from shoestring.events import UpdatePlan
 from shoestring.methods.depth import Stacking
-from shoestring.planning.sizing import (
+from shoestring.planning.cost import (
+    SAMPLED_PLANS,
     Resources,
     mean_flops_per_token,
     passes_per_update,
-    settings_for,
 )
+from shoestring.planning.sizing import apply_rules
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 
+EVERY_PHASE = 1000  # so many sampled plans meet each shape that a run goes through
+_ANY_TOKENS = 1e6  # the prices decide the model and the batch, so the run's length hardly matters
 
-def for_prices(request: Request) -> Request:
-    """With the model and batch that the prices are for, wherever the user fixed nothing."""
+
+def resolve_for_prices(request: Request) -> Request:
+    """Return the request with the model and batch that the prices are for, unless given."""
     prices = Prices.read(str(request.settings.prices))
-    defaults = prices.defaults
-    if request.given.get("recipe", defaults.get("recipe")) != defaults.get("recipe"):
-        defaults = {}
-    return replace(
-        Request.gather({}, overrides=prices.settings | defaults | request.given),
-        given=request.given,
-    )
+    suggested = dict(prices.settings)
+    if not request.find_conflict({"recipe": prices.defaults.get("recipe")}):
+        suggested |= prices.defaults
+    return request.rebase(suggested, {}, "prices")
 
 
-def at_reference_speed(request: Request, resources: Resources) -> Resources:
-    settings = settings_for(1e6, request, resources)
-    prices, layers = checked_prices(settings), settings.model.layers
+def add_reference_speed(request: Request, resources: Resources) -> Resources:
+    """Return the resources with the FLOPs per second that the prices imply."""
+    settings = apply_rules(request, resources, _ANY_TOKENS).settings
+    prices = read_complete_prices(settings)
     seconds_per_token = fmean(
-        prices.seconds(Bill(plan, layers), settings) / (plan.rows * settings.data.length)
-        for plan in sample_plans(settings, 20)
+        prices.seconds(Bill(plan, settings.model.layers), settings)
+        / (plan.rows * settings.data.length)
+        for plan in sample_plans(settings, SAMPLED_PLANS)
     )
     return replace(resources, flops_per_second=mean_flops_per_token(settings) / seconds_per_token)
 
 
-def checked_prices(settings: Settings) -> Prices:
-    """With a price for whatever the run may come to need."""
-    prices, layers = Prices.read(str(settings.prices)), settings.model.layers
-
-    def depths(plan: UpdatePlan) -> Sequence[int]:
-        if settings.depth.policy == "stack":
-            return [len(Stacking(settings.depth)(layers, plan))]
-        return [layers] if settings.depth.policy == "fixed" else range(1, layers + 1)
-
+def read_complete_prices(settings: Settings) -> Prices:
+    """Read the run's prices, and refuse them if they lack one that the run may come to need."""
+    prices = Prices.read(str(settings.prices))
     prices.require_same_model(settings)
-    selection, has_extra_pass = settings.selection, passes_per_update(settings) > 1
-    for plan in sample_plans(settings, 1000):
-        drawn = round(plan.rows * (selection.pool if selection.policy == "rho" else 1))
-        scored = [drawn] if selection.policy != "all" and not selection.free else []
-        for depth in (possible := depths(plan)):
-            prices.seconds(Bill(plan, depth, 0, 0, has_extra_pass, scored, max(possible)), settings)
+    has_extra_pass = passes_per_update(settings) > 1
+    for plan in sample_plans(settings, EVERY_PHASE):
+        scored = _list_scoring_passes(settings, plan)
+        depths = _list_possible_depths(settings, plan)
+        for depth in depths:
+            prices.seconds(Bill(plan, depth, 0, 0, has_extra_pass, scored, max(depths)), settings)
     return prices
+
+
+def _list_scoring_passes(settings: Settings, plan: UpdatePlan) -> list[int]:
+    """Return the rows of each forward pass that a selector is charged for, in one update."""
+    selection = settings.selection
+    if selection.policy == "all" or selection.free:
+        return []
+    if selection.policy == "rho":
+        return [round(plan.rows * selection.pool)]
+    return [plan.rows]
+
+
+def _list_possible_depths(settings: Settings, plan: UpdatePlan) -> Sequence[int]:
+    """Return each number of blocks that may run in this update."""
+    layers = settings.model.layers
+    if settings.depth.policy == "fixed":
+        return [layers]
+    if settings.depth.policy == "stack":
+        return [len(Stacking(settings.depth)(layers, plan))]
+    return range(1, layers + 1)

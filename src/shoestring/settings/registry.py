@@ -46,5 +46,6 @@ TASKS = {
 
 
 def load_spec(place: str) -> Any:
+    """Import the spec that an entry of these tables names, such as `optim.muon:MUON`."""
     module, _, name = place.partition(":")
     return getattr(import_module(f"shoestring.{module}"), name)

@@ -27,18 +27,21 @@ for _dialect in (_Loader, _Dumper):
 
 
 def read_yaml(path: Path) -> Any:
+    """Return a YAML file's content, or refuse it with the line that is at fault."""
     try:
         return yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise InputError(f"Cannot read settings from {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
+        place = str(path)
+        if mark := getattr(error, "problem_mark", None):
+            place += f", line {mark.line + 1}"
         problem = getattr(error, "problem", None) or "it is not UTF-8 text"
         raise InputError(f"{place} is not valid YAML: {problem}.") from error
 
 
 def read_settings(path: Path) -> Flat:
+    """Return the settings of a YAML file by their dotted keys. An empty section is skipped."""
     content = read_yaml(path)
     if not isinstance(content, dict | None):
         raise InputError(f"{path} should hold `key: value` lines, such as `budget: 10m`.")
@@ -50,6 +53,7 @@ def read_settings(path: Path) -> Flat:
 
 
 def parse_assignments(words: Iterable[str]) -> Flat:
+    """Turn words such as `model.width=128` into settings by their dotted keys."""
     flat: Flat = {}
     for word in words:
         key, equals, value = word.partition("=")
@@ -60,6 +64,7 @@ def parse_assignments(words: Iterable[str]) -> Flat:
 
 
 def to_yaml(settings: Settings) -> str:
+    """Return every setting as the text of a YAML file, which `read_settings` reads back."""
     content = settings.model_dump(mode="json")
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
@@ -69,5 +74,6 @@ def _parse_value(text: str) -> Any:
         value = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):  # such as a number of 5,000 digits
         return text
-    # Anything else, a date or a path with a colon, is meant as typed.
-    return value if isinstance(value, bool | int | float | list) or text == "null" else text
+    if isinstance(value, bool | int | float | list) or text == "null":
+        return value
+    return text  # a date, or a path with a colon, is meant as typed
