@@ -120,10 +120,10 @@ def test_a_cut_short_cache_is_rebuilt(corpus, damaged):
 
 @pytest.mark.parametrize(
     ("stage", "calls"),
-    [("data.sources.append_document", 130), ("tokenizer.tokenizer.Tokenizer.encode_all", 25)],
+    [("data.gathering.append_document", 130), ("tokenizer.tokenizer.Tokenizer.encode_all", 25)],
 )
 def test_a_killed_preparation_goes_on_where_it_was(monkeypatch, stage, calls):
-    monkeypatch.setattr("shoestring.data.cache._NOTE_SECONDS", 0)
+    monkeypatch.setattr("shoestring.data.journal._NOTE_SECONDS", 0)
     monkeypatch.setattr("shoestring.data.tokenize._TASK_BYTES", 700)
     monkeypatch.setattr("shoestring.data.tokenize._PIECE", 200)
     names = [write_rows(f"{n}.jsonl", ["", *PARAGRAPHS[n::4]]) for n in range(4)]

@@ -10,13 +10,13 @@ import pytest
 
 from shoestring import InputError
 from shoestring.readers.context import Reading
-from shoestring.readers.files import read_file
+from shoestring.readers.files import read_documents, read_rows
 from shoestring.settings.schema import DataSettings
 
 
 def rows_of(name, reading=None):
     reading = reading or Reading(DataSettings(), wants_rows=True)
-    return [row for _, row in read_file(Path(name), reading)]
+    return [row for _, row in read_rows(Path(name), reading)]
 
 
 def test_nanoseconds_are_read_without_pandas_types():
@@ -36,7 +36,7 @@ def test_nanoseconds_are_read_without_pandas_types():
     assert row == {"text": "A text.", "at": time, "edits": [time], "meta.took": timedelta(0, 0, 1)}
     assert type(row["at"]) is datetime
     assert reading.notices() == ["Cut times to whole microseconds in: a.parquet."]
-    assert [*read_file(Path("a.parquet"), Reading(DataSettings()))] == ["A text."]
+    assert [*read_documents(Path("a.parquet"), Reading(DataSettings()))] == ["A text."]
 
 
 def test_a_date_that_python_cannot_hold_is_refused_by_file():
@@ -48,7 +48,7 @@ def test_a_date_that_python_cannot_hold_is_refused_by_file():
 
 @pytest.mark.parametrize("layout", ["[{}]", "[\n{}\n]", "{}\n", "{}"])
 def test_the_limit_of_a_json_record_holds_in_every_layout(layout, monkeypatch):
-    monkeypatch.setattr("shoestring.readers.context.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("shoestring.readers.limits.LONGEST_RECORD", 1000)
     record = {"text": "x" * 900}
     Path("a.json").write_text(layout.format(json.dumps(record)), "utf-8")
     assert rows_of("a.json") == [record]
@@ -58,7 +58,7 @@ def test_the_limit_of_a_json_record_holds_in_every_layout(layout, monkeypatch):
 
 
 def test_a_line_past_the_limit_does_not_become_two_rows(monkeypatch):
-    monkeypatch.setattr("shoestring.readers.context.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("shoestring.readers.limits.LONGEST_RECORD", 1000)
     monkeypatch.setattr("shoestring.readers.text.LONGEST_DOCUMENT", 300)
     Path("a.txt").write_text(f"Short.\n{'word ' * 400}\nShort.\n", "utf-8")
     with pytest.raises(InputError, match=r"a\.txt, line 2"):

@@ -23,7 +23,7 @@ from support import PARAGRAPHS, prepared, python, write_rows
 import shoestring
 from shoestring import InputError
 from shoestring.readers.context import Reading
-from shoestring.readers.files import read_file
+from shoestring.readers.files import read_documents
 from shoestring.settings.schema import DataSettings
 
 DOCUMENTS = [
@@ -73,7 +73,7 @@ def save(name, content):
 
 def read(name, content, **settings):
     reading = Reading(DataSettings(**settings))
-    return list(read_file(Path(save(name, content)), reading)), reading
+    return list(read_documents(Path(save(name, content)), reading)), reading
 
 
 TEXT_FILES = {f"{index}.txt": text.encode() for index, text in enumerate(DOCUMENTS)}
@@ -255,8 +255,8 @@ def test_what_is_unclear_is_refused(name, content, message):
 
 
 def test_limits(monkeypatch):
-    monkeypatch.setattr("shoestring.readers.context.LONGEST_RECORD", 1000)
-    monkeypatch.setattr("shoestring.readers.context.FREE_EXPANSION", 1000)
+    monkeypatch.setattr("shoestring.readers.limits.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("shoestring.readers.limits.FREE_EXPANSION", 1000)
     packed = LINES.encode()
     for _ in range(5):
         packed = gzip.compress(packed)

@@ -5,7 +5,8 @@ import pytest
 from support import PARAGRAPHS, tiny_settings, tokenized, write_rows
 
 from shoestring import InputError
-from shoestring.data.sampler import Prefetched, Rows, shuffled, training_rows
+from shoestring.data.sampler import Prefetched, Rows, training_rows
+from shoestring.data.shuffling import shuffled
 
 
 def test_too_few_tokens_for_a_row():

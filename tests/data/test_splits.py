@@ -8,8 +8,8 @@ from support import ALICE, ROOT, prepared, texts, tokenized, write_rows
 
 from shoestring import InputError
 from shoestring.api.arguments import to_request
-from shoestring.readers.selection import by_split
 from shoestring.readers.sources import find_split
+from shoestring.readers.splits import by_split
 from shoestring.tasks.base import task_spec
 
 

@@ -12,7 +12,7 @@ import pytest
 from support import ALICE, PARAGRAPHS, tokenized, write_rows
 
 from shoestring import InputError, ShoestringError
-from shoestring.data import sources
+from shoestring.data import gathering
 from shoestring.data.workers import Workers, usable_cores
 from shoestring.tokenizer.train import train_tokenizer
 
@@ -43,7 +43,7 @@ print(*pool.map(abs, [1, 2]), flush=True)
 def cores(monkeypatch):
     """Sets their number, and lets a tiny corpus use them."""
     monkeypatch.setattr("shoestring.data.workers._BYTES_PER_WORKER", 100)
-    monkeypatch.setattr("shoestring.data.sources._GROUP_BYTES", 8000)
+    monkeypatch.setattr("shoestring.data.gathering._GROUP_BYTES", 8000)
     monkeypatch.setattr("shoestring.data.tokenize._TASK_BYTES", 3000)
     monkeypatch.setattr("shoestring.data.overlap._TASK_CHUNKS", 1)
     monkeypatch.setattr("shoestring.data.overlap._CHUNK", 5000)
@@ -78,14 +78,14 @@ def test_the_cores_change_no_file_even_after_a_kill(cores, monkeypatch, is_sampl
     cores(1)
     assert prepare("one").manifest["valid_overlap"] > 0 or is_sampled
     cores(2)
-    real, calls = sources.append_store, []
+    real, calls = gathering.append_store, []
 
     def interrupted(*arguments):
         calls.append(real(*arguments))
         if len(calls) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(sources, "append_store", interrupted)
+    monkeypatch.setattr(gathering, "append_store", interrupted)
     with pytest.raises(KeyboardInterrupt):
         prepare("two")
     assert psutil.Process().children() == others

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from shoestring.data.cache import Journal, cached, entry
-from shoestring.data.dedup import find_repeats, first_copies, whole_characters
+from shoestring.data.cache import load_or_write, locate_entry
+from shoestring.data.dedup import find_first_copies, find_repeats, shrink_to_characters
+from shoestring.data.journal import Journal
 from shoestring.data.text_store import FILES, Passages, TextStore, append_document, seal_text_store
-from shoestring.data.tokenize import encoded
+from shoestring.data.tokenize import encode_documents
 from shoestring.data.workers import Workers
 from shoestring.errors import InputError
 from shoestring.settings.schema import CleanSettings, Settings
@@ -19,68 +20,66 @@ from shoestring.tokenizer.train import train_tokenizer
 from shoestring.utils.console import Meter
 from shoestring.utils.files import remove
 
-_FILTER_VOCAB_SIZE, _FILTER_SAMPLE_BYTES = 32_768, 16_000_000
+_FILTER_VOCAB_SIZE = 32_768
+_FILTER_SAMPLE_BYTES = 16_000_000
+_NO_MORE_CUTS = (2**62, 2**62)  # a span beyond any text
 
 
-def cleaned(
+def clean_texts(
     store: TextStore, settings: Settings, tokenizer: Tokenizer | None, workers: Workers
 ) -> TextStore:
-    """The filter counts with `tokenizer`, or with one that it trains for the purpose."""
+    """Return a store that is cleaned as the settings ask, which may be the same one.
+
+    The filter counts with `tokenizer`, or with one that it trains for the purpose.
+    """
     clean = settings.clean
     asked = clean.max_tokens_per_character, clean.duplicates, clean.repeats
     if not any(asked):
         return store
-    folder = entry(
-        settings.data,
-        "texts",
-        store.identity,
-        store.dropped,
-        store.notices,
-        asked,
-        tokenizer and tokenizer.identity,
+    how = asked, tokenizer and tokenizer.identity
+    folder = locate_entry(
+        settings.data, "texts", store.identity, store.dropped, store.notices, *how
     )
-    return cached(folder, TextStore, lambda fresh: _write(fresh, store, clean, tokenizer, workers))
+    return load_or_write(
+        folder, TextStore, lambda fresh: _write_cleaned(fresh, store, clean, tokenizer, workers)
+    )
 
 
-def _write(
+def _write_cleaned(
     folder: Path,
     store: TextStore,
     clean: CleanSettings,
     tokenizer: Tokenizer | None,
     workers: Workers,
 ) -> None:
-    documents, dropped = store.documents, Counter(store.dropped)
-
-    def keep(wanted: np.ndarray, reason: str) -> Passages:
-        dropped[reason] += int((~wanted).sum())
-        return documents.with_spans(documents.spans[wanted])
-
-    if cutoff := clean.max_tokens_per_character:
-        tokenizer = tokenizer or train_tokenizer(
-            documents.sample(_FILTER_SAMPLE_BYTES), _FILTER_VOCAB_SIZE
-        )
-        documents = keep(compressible(documents, tokenizer, cutoff, workers), "filtered")
-        if not len(documents):
-            raise InputError(
-                f"Setting clean.max_tokens_per_character={cutoff} drops every document. Raise it."
-            )
+    """Write what cleaning leaves of a store into `folder`, with the counts of what it drops."""
+    documents = store.documents
+    dropped = Counter(store.dropped)
+    if clean.max_tokens_per_character:
+        kept = _filter_documents(documents, clean.max_tokens_per_character, tokenizer, workers)
+        dropped["filtered"] += len(documents) - len(kept)
+        documents = kept
     if clean.duplicates:
-        documents = keep(first_copies(documents), "duplicate")
+        kept = documents.select(find_first_copies(documents))
+        dropped["duplicate"] += len(documents) - len(kept)
+        documents = kept
     scratch = folder / "scratch"
     remove(scratch)
     scratch.mkdir()
     texts: Iterator[str] = iter(documents)
     if clean.repeats:
-        texts = _without(documents, find_repeats(documents, clean.repeats, scratch), dropped)
-    bounds = documents.spans[:, 1].searchsorted(
-        [part.spans[-1, 1] for part in store.sources], "right"
+        texts = _cut_repeats(documents, find_repeats(documents, clean.repeats, scratch), dropped)
+    source_ends = [source.spans[-1, 1] for source in store.sources]
+    documents_per_source = np.diff(
+        documents.spans[:, 1].searchsorted(source_ends, "right"), prepend=0
     )
-    counts = [0] * len(bounds)
+    counts = [0] * len(store.sources)
     with Journal(folder, FILES) as journal:
-        for source, size in enumerate(np.diff(bounds, prepend=0)):
-            for text in filter(None, islice(texts, size)):
-                append_document(journal, text)
-                counts[source] += 1
+        for source, count in enumerate(documents_per_source):
+            for text in islice(texts, count):
+                if text:
+                    append_document(journal, text)
+                    counts[source] += 1
     del texts  # which closes its files
     remove(scratch)
     if 0 in counts:
@@ -91,27 +90,52 @@ def _write(
     seal_text_store(folder, counts, dropped, store.notices)
 
 
-def _without(
+def _filter_documents(
+    documents: Passages, cutoff: float, tokenizer: Tokenizer | None, workers: Workers
+) -> Passages:
+    """Return the documents with tokens < cutoff × characters.
+
+    Markup, tables of numbers and noise need many more.
+    """
+    if tokenizer is None:
+        tokenizer = train_tokenizer(documents.sample(_FILTER_SAMPLE_BYTES), _FILTER_VOCAB_SIZE)
+    meter = Meter("Filtering", documents.size)
+    workers.start(documents.size)
+    are_kept = []
+    for batch in encode_documents([documents], tokenizer, workers):
+        tokens = np.diff(batch.starts, append=len(batch.ids)) - 1  # less the end-of-text token
+        are_kept.append(tokens < cutoff * batch.characters)
+        meter.advance(batch.bytes)
+    kept = documents.select(np.concatenate(are_kept))
+    if not len(kept):
+        raise InputError(
+            f"Setting clean.max_tokens_per_character={cutoff} drops every document. Raise it."
+        )
+    return kept
+
+
+def _cut_repeats(
     documents: Passages, cuts: Iterator[tuple[int, int]], dropped: Counter[str]
 ) -> Iterator[str]:
-    """Each document less its cuts, or an empty string if only space is left."""
-    never = (2**62, 2**62)
-    cut = next(cuts, never)
+    """Yield each document less the spans `cuts`, or an empty string if only space is left."""
+    cut_start, cut_end = next(cuts, _NO_MORE_CUTS)
     for (start, end), document in zip(documents.each_span(), documents, strict=True):
-        while cut[1] <= start:
-            cut = next(cuts, never)
-        if cut[0] >= end:
+        while cut_end <= start:
+            cut_start, cut_end = next(cuts, _NO_MORE_CUTS)
+        if cut_start >= end:
             yield document
             continue
-        text, kept, reached = document.encode(), [], 0
-        while cut[0] < end:
-            first, last = whole_characters(text, max(0, cut[0] - start), cut[1] - start)
+        text = document.encode()
+        kept = []
+        reached = 0
+        while cut_start < end:
+            first, last = shrink_to_characters(text, max(0, cut_start - start), cut_end - start)
             kept.append(text[reached:first])
             reached = max(reached, last)
             dropped["repeated_passages"] += 1
-            if cut[1] > end:
+            if cut_end > end:  # it goes on in the next document
                 break
-            cut = next(cuts, never)
+            cut_start, cut_end = next(cuts, _NO_MORE_CUTS)
         rest = b"".join([*kept, text[reached:]])
         dropped["repeated_bytes"] += len(text) - len(rest)
         left = rest.decode()
@@ -119,16 +143,3 @@ def _without(
             dropped["repeated"] += 1
             left = ""
         yield left
-
-
-def compressible(
-    documents: Passages, tokenizer: Tokenizer, cutoff: float, workers: Workers
-) -> np.ndarray:
-    """tokens < cutoff × characters. Markup, tables of numbers and noise need many more."""
-    meter, kept = Meter("Filtering", documents.size), []
-    workers.start(documents.size)
-    for batch in encoded([documents], tokenizer, workers):
-        tokens = np.diff(batch.starts, append=len(batch.ids)) - 1
-        kept.append(tokens < cutoff * batch.characters)
-        meter.advance(batch.bytes)
-    return np.concatenate(kept)

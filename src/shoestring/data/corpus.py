@@ -7,10 +7,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Protocol
 
-from shoestring.data.cache import cached, entry
+from shoestring.data.cache import load_or_write, locate_entry
+from shoestring.data.first_rules import choose_rules
+from shoestring.data.gathering import gather_texts, say_what_was_read, split_by_source
 from shoestring.data.overlap import remove_seen_tokens
-from shoestring.data.raw_corpus import RawCorpus, by_name
-from shoestring.data.sources import gather, locate, say_what_was_read
+from shoestring.data.raw_corpus import RawCorpus
+from shoestring.data.sources import find_sources
 from shoestring.data.token_store import Stream, TokenStore, is_token_store
 from shoestring.data.tokenize import write_token_store
 from shoestring.data.workers import Workers
@@ -21,49 +23,55 @@ from shoestring.settings.schema import TOKENIZER_KINDS, CleanSettings, DataSetti
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import report_unknown
-from shoestring.utils.files import fingerprint
+from shoestring.utils.hashing import fingerprint
 from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
 _LONG_DOCUMENT = 100_000  # bytes
-_SAMPLE_TOKENS = 2**18
+_SAMPLE_TOKENS = 2**18  # in which a separator is looked for
 
 
 class Corpus(Protocol):
-    """Its methods are called in this order."""
+    """The text of a run, on its way to a token store. Its methods are called in this order."""
 
     @property
     def vocab_sizes(self) -> tuple[int, ...]:
-        """If the tokenizer exists: what data.vocab_size may be, ending with the real size."""
+        """Return what data.vocab_size may be, ending with the real size, if a tokenizer exists."""
 
     @property
-    def weights(self) -> tuple[float, ...]: ...
+    def weights(self) -> tuple[float, ...]:
+        """Return the weight of each source, or nothing if the sources are joined as they are."""
 
     def likely_bytes(self) -> float:
-        """How much text there may be to read."""
+        """Return how much text there may be to read."""
 
     def read(self, most_bytes: int | None) -> tuple[str, int]:
-        """A name that is equal for equal text, split alike; and the bytes to train on."""
+        """Read and split the text, and return its identity and the bytes to train on.
 
-    def novelty(self) -> float:
-        """The chance that a word of new text is not in this one, or 0 if that does not matter."""
-
-    def likely_tokens(self, vocab_size: int) -> float | None:
-        """How many a run can read before it repeats a source of which there is more.
-
-        None if all the text was taken. Otherwise, `read` may be called again.
+        The identity is equal for equal text, split alike.
         """
 
-    def tokenize(self, vocab_size: int) -> TokenStore: ...
+    def novelty(self) -> float:
+        """Return the chance that a word of new text is not in this one, or 0 if it is of no use."""
+
+    def likely_tokens(self, vocab_size: int) -> float | None:
+        """Return how many tokens a run can read before it repeats a source that has more text.
+
+        It is None if all the text was taken. Otherwise, `read` may be called again.
+        """
+
+    def tokenize(self, vocab_size: int) -> TokenStore:
+        """Return the text as tokens, first training a tokenizer of that size if there is none."""
 
 
 def open_corpus(
     settings: Settings, tokenizer: Tokenizer | None = None, sample_only: bool = False
 ) -> Corpus:
-    """`tokenizer` is the one that the run began with.
+    """Return the corpus that the settings name, without reading its text yet.
 
-    `sample_only` is for a run that began without recording revisions: see `Dataset`.
+    `tokenizer` is the one that the run began with. `sample_only` is for a run that began without
+    recording revisions: see `Dataset`.
     """
     if not settings.corpus:
         raise InputError(f"There is no corpus. Name files or folders, or `{SAMPLE}`.")
@@ -75,14 +83,16 @@ def open_corpus(
 
 
 class PreparedCorpus:
-    """A folder written by `prepare`, with its own tokenizer and split."""
+    """A folder written by `prepare`, with its own tokenizer and split. See `Corpus`."""
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer | None) -> None:
-        self._settings, self._tokenizer = settings, tokenizer
-        self._store = store = TokenStore(Path(settings.corpus[0]))
+        store = TokenStore(Path(settings.corpus[0]))
+        self._store = store
+        self._settings = settings
+        self._tokenizer = tokenizer
         self.vocab_sizes = (store.manifest["vocab_size"], store.tokenizer.size)
         self.weights = settings.data.weights or tuple(store.manifest.get("weights", ()))
-        if changed := self._changed_settings():
+        if changed := self._list_changed_settings():
             raise InputError(
                 f"{store.folder} was prepared with another {changed[0]}. Leave the setting out, or "
                 "prepare the text again."
@@ -98,8 +108,10 @@ class PreparedCorpus:
         return 0
 
     def read(self, most_bytes: int | None) -> tuple[str, int]:
-        store, settings = self._store, self._settings
-        identity, documents = store.manifest["identity"], len(store.train.offsets) - 1
+        store = self._store
+        settings = self._settings
+        identity = store.manifest["identity"]
+        documents = len(store.train.offsets) - 1
         log.info(f"Read the prepared corpus {store.folder}: {counted(documents, 'document')}.")
         if settings.valid:
             valid = tokenize_for_scoring(settings.valid, store.tokenizer, settings.data, apart=True)
@@ -119,9 +131,9 @@ class PreparedCorpus:
                 f"{self._store.folder} was prepared with another tokenizer than the model's. "
                 "Name the corpus that it was trained on, or plain text."
             )
-        store, settings = self._store, self._settings
-        is_checked = "unscored_bytes" in store.manifest and not settings.valid
-        if is_checked or settings.data.rules == 1:
+        store = self._store
+        is_checked = "unscored_bytes" in store.manifest and not self._settings.valid
+        if is_checked or not choose_rules(self._settings.data).scores_only_unseen_text:
             return store
         with closing(Workers()) as workers:
             workers.start(store.train.tokens.nbytes)
@@ -137,36 +149,45 @@ class PreparedCorpus:
         start = next(train.documents())[:_SAMPLE_TOKENS]
         return find_separator(self._store.tokenizer.decode(start.tolist())) is not None
 
-    def _changed_settings(self) -> list[str]:
-        """Those that ask for something which the folder does not hold."""
-        store, kind = self._store, self._settings.data.tokenizer
-        plain = CleanSettings().model_dump()
-        done = store.manifest.get("clean", plain)
-        asked = self._settings.clean.model_dump()
-        changed = [f"clean.{key}" for key in asked if asked[key] not in (plain[key], done.get(key))]
-        if kind in TOKENIZER_KINDS:
-            fits = kind in (TOKENIZER_KINDS[0], store.manifest.get("tokenizer_kind"))
-        else:
-            fits = (
-                bool(self._tokenizer) or open_tokenizer(kind).identity == store.tokenizer.identity
-            )
-        if not fits:
+    def _list_changed_settings(self) -> list[str]:
+        """List the settings that ask for something which the folder does not hold."""
+        defaults = CleanSettings().model_dump()
+        done = self._store.manifest.get("clean", defaults)
+        changed = []
+        for key, asked in self._settings.clean.model_dump().items():
+            if asked not in (defaults[key], done.get(key)):
+                changed.append(f"clean.{key}")
+        if not self._has_asked_tokenizer():
             changed.append("data.tokenizer")
-        if len(self.weights) not in (0, len(store.counts)):
+        if len(self.weights) not in (0, len(self._store.counts)):
             changed.append("number of data.weights")
         return changed
+
+    def _has_asked_tokenizer(self) -> bool:
+        """Tell whether data.tokenizer is its default, or describes the folder's tokenizer."""
+        asked = self._settings.data.tokenizer
+        if asked in TOKENIZER_KINDS:
+            return asked in (TOKENIZER_KINDS[0], self._store.manifest.get("tokenizer_kind"))
+        if self._tokenizer:  # the run's own copy stands for it, and `tokenize` checks that
+            return True
+        return open_tokenizer(asked).identity == self._store.tokenizer.identity
 
 
 def tokenize_for_scoring(
     names: Sequence[str], tokenizer: Tokenizer, data: DataSettings, apart: bool = False
 ) -> Stream:
-    sources = locate(names, apart, data)
+    """Return the named text as one held-out stream, with a source for each name if `apart`."""
+    sources = find_sources(names, data, apart)
     with closing(Workers()) as workers:
-        texts = gather(sources, data, tokenizer, workers)
+        texts = gather_texts(sources, data, tokenizer, workers)
         say_what_was_read(sources, texts)
-        report_unknown(tokenizer, [*texts.documents.sample(2**18, 1024)], "the text", False)
-        split = by_name(sources, texts)
-        folder = entry(data, "tokens", "scoring", texts.identity, tokenizer.identity, list(split))
-        return cached(
-            folder, TokenStore, lambda new: write_token_store(new, tokenizer, {}, split, workers)
-        ).valid
+        sample = list(texts.documents.sample_for_tokenizer())
+        report_unknown(tokenizer, sample, "the text", must_learn=False)
+        split = split_by_source(sources, texts)
+
+        def write(folder: Path) -> None:
+            write_token_store(folder, tokenizer, train={}, valid=split, workers=workers)
+
+        how = texts.identity, tokenizer.identity, list(split)
+        folder = locate_entry(data, "tokens", "scoring", *how)
+        return load_or_write(folder, TokenStore, write).valid

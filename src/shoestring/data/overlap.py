@@ -5,18 +5,23 @@ from functools import cached_property
 
 import numpy as np
 
-from shoestring.data.dedup import WORD, document_hashes, stretch_hashes, whole_characters
+from shoestring.data.dedup import WORD, hash_documents, hash_stretches, shrink_to_characters
 from shoestring.data.text_store import Passages
 from shoestring.data.token_store import Stream
 from shoestring.data.workers import Workers
 from shoestring.tokenizer.tokenizer import Tokenizer
 
-_WORDS = 8
+_WORDS = 8  # in a stretch that is looked for
 _STRETCH = _WORDS * WORD
 _SHORT = _STRETCH + WORD  # bytes: a shorter document may hold no stretch that is looked at
 _HELD_OUT_BYTES = 2**22  # that are looked for in one pass over the training text
-_CHUNK, _SIEVE_SHIFT = 2**18, np.uint64(40)
-_TASK_CHUNKS = 16
+_CHUNK = 2**18  # bytes of training text that are hashed at a time
+_TASK_CHUNKS = 16  # that a worker is given at a time
+_SIEVE_BITS = 24  # the highest of a hash
+_SIEVE_SHIFT = np.uint64(64 - _SIEVE_BITS)
+# Neither byte is in any UTF-8 text, so no stretch across two documents can match.
+_BETWEEN_HELD_OUT = b"\xfe"
+_BETWEEN_TRAINING = b"\xff"
 
 
 def remove_seen_text(valid: Passages, train: Passages, workers: Workers) -> Passages:
@@ -24,7 +29,7 @@ def remove_seen_text(valid: Passages, train: Passages, workers: Workers) -> Pass
     spans = []
     for start, text, parts in _find_unseen(valid, train, workers):
         for part in parts:
-            first, last = whole_characters(text, *part)
+            first, last = shrink_to_characters(text, *part)
             spans.append((start + first, start + last))
     return valid.with_spans(np.array(spans, np.int64).reshape(-1, 2))
 
@@ -32,20 +37,25 @@ def remove_seen_text(valid: Passages, train: Passages, workers: Workers) -> Pass
 def remove_seen_tokens(
     valid: Stream, train: Stream, tokenizer: Tokenizer, workers: Workers
 ) -> Stream:
-    """Do the same where the training text exists only as ids, by comparing those."""
+    """Return the held-out ids, less those that they share with training text that is only ids."""
     if valid.sources:
-        parts = valid.sources.items()
-        return _join({name: remove_seen_tokens(s, train, tokenizer, workers) for name, s in parts})
-    documents, size = [], valid.tokens.itemsize
-    for start, _, spans in _find_unseen(_as_passages(valid), _as_passages(train), workers):
-        documents += [valid.tokens[(start + a) // size : (start + b) // size] for a, b in spans]
-    if sum(map(len, documents)) == valid.text_tokens():
+        sources = {
+            name: remove_seen_tokens(source, train, tokenizer, workers)
+            for name, source in valid.sources.items()
+        }
+        return _join_streams(sources)
+    id_bytes = valid.tokens.itemsize
+    documents = []
+    for start, _, parts in _find_unseen(_as_passages(valid), _as_passages(train), workers):
+        for first, last in parts:
+            documents.append(valid.tokens[(start + first) // id_bytes : (start + last) // id_bytes])
+    if sum(len(ids) for ids in documents) == valid.text_tokens():
         return valid
-    tokens = [np.insert(ids, 0, tokenizer.end_id) for ids in documents]
+    opened = [np.insert(ids, 0, tokenizer.end_id) for ids in documents]
     return Stream(
-        np.concatenate([valid.tokens[:0], *tokens]),
-        np.cumsum([0, *map(len, tokens)]),
-        sum(len(tokenizer.decode(ids.tolist()).encode()) for ids in documents),
+        tokens=np.concatenate([valid.tokens[:0], *opened]),
+        offsets=np.cumsum([0] + [len(ids) for ids in opened]),
+        bytes=sum(len(tokenizer.decode(ids.tolist()).encode()) for ids in documents),
     )
 
 
@@ -56,11 +66,11 @@ def _as_passages(stream: Stream) -> Passages:
     return Passages(stream.file, spans * stream.tokens.itemsize)
 
 
-def _join(sources: dict[str, Stream]) -> Stream:
+def _join_streams(sources: dict[str, Stream]) -> Stream:
     tokens = np.concatenate([source.own_tokens() for source in sources.values()])
-    lengths = np.concatenate([[0], *(np.diff(source.offsets) for source in sources.values())])
-    size = sum(source.bytes for source in sources.values())
-    return Stream(tokens, lengths.cumsum(), size, sources)
+    lengths = [np.diff(source.offsets) for source in sources.values()]
+    offsets = np.concatenate([[0], *lengths]).cumsum()
+    return Stream(tokens, offsets, sum(source.bytes for source in sources.values()), sources)
 
 
 def _find_unseen(
@@ -70,18 +80,19 @@ def _find_unseen(
 
     What is shared is a whole document, or a passage of 71 bytes or more.
     """
-    copies = _find_short_copies(valid, train, workers)
-    for batch in valid.with_spans(valid.spans[~copies]).batches(_HELD_OUT_BYTES):
-        documents = [*batch.encoded()]
-        is_seen = _occur(stretch_hashes(b"\xfe".join(documents), _WORDS), train, workers)
-        place = 0
+    is_copy = _find_short_copies(valid, train, workers)
+    for batch in valid.select(~is_copy).batches(_HELD_OUT_BYTES):
+        documents = list(batch.encoded())
+        hashes = hash_stretches(_BETWEEN_HELD_OUT.join(documents), _WORDS)
+        is_seen = _find_seen_stretches(hashes, train, workers)
+        offset = 0
         for (start, _), text in zip(batch.each_span(), documents, strict=True):
-            seen = np.flatnonzero(is_seen[place : place + len(text)])
-            yield start, text, _parts_between(seen, len(text))
-            place += len(text) + 1
+            seen = np.flatnonzero(is_seen[offset : offset + len(text)])
+            yield start, text, _list_parts_between(seen, len(text))
+            offset += len(text) + len(_BETWEEN_HELD_OUT)
 
 
-def _parts_between(seen: np.ndarray, size: int) -> list[tuple[int, int]]:
+def _list_parts_between(seen: np.ndarray, size: int) -> list[tuple[int, int]]:
     """Return the parts of a document outside the stretches that begin at the offsets `seen`.
 
     Training text is hashed at every eighth byte, so a copy may reach a word further either way.
@@ -92,50 +103,51 @@ def _parts_between(seen: np.ndarray, size: int) -> list[tuple[int, int]]:
     starts = np.append(0, seen + _STRETCH + WORD)
     ends = np.append(seen - WORD, size)
     is_long = ends - starts >= _SHORT
-    return [*zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True)]
+    return list(zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True))
 
 
 def _find_short_copies(valid: Passages, train: Passages, workers: Workers) -> np.ndarray:
     """Tell for each held-out document whether it is short, and a training document too."""
-    copies = valid.lengths < _SHORT
-    if copies.any():
-        shorts = train.with_spans(train.spans[train.lengths < _SHORT])
-        hashes = workers.map(document_hashes, shorts.batches(_CHUNK))
-        seen = np.concatenate([np.empty(0, np.uint64), *hashes])
-        copies[np.flatnonzero(copies)] = np.isin(
-            document_hashes(valid.with_spans(valid.spans[copies])), seen
-        )
-    return copies
+    is_short = valid.lengths < _SHORT
+    is_copy = np.zeros(len(valid), dtype=bool)
+    if is_short.any():
+        batches = train.select(train.lengths < _SHORT).batches(_CHUNK)
+        seen = np.concatenate([np.empty(0, np.uint64), *workers.map(hash_documents, batches)])
+        is_copy[is_short] = np.isin(hash_documents(valid.select(is_short)), seen)
+    return is_copy
 
 
-def _occur(wanted: np.ndarray, train: Passages, workers: Workers) -> np.ndarray:
-    known, places = np.unique(wanted, return_inverse=True)
-    chunks = [*train.with_spans(train.spans[train.lengths >= _SHORT]).batches(_CHUNK)]
-    tasks = (chunks[first : first + _TASK_CHUNKS] for first in range(0, len(chunks), _TASK_CHUNKS))
-    seen = np.zeros(len(known), dtype=bool)
-    for found in workers.map(_Search(known), tasks if len(known) else ()):
-        seen[found] = True
-    return seen[places]
+def _find_seen_stretches(hashes: np.ndarray, train: Passages, workers: Workers) -> np.ndarray:
+    """Tell for each hash whether it is that of a stretch of the training text."""
+    distinct, places = np.unique(hashes, return_inverse=True)
+    is_seen = np.zeros(len(distinct), dtype=bool)
+    if len(distinct):
+        chunks = list(train.select(train.lengths >= _SHORT).batches(_CHUNK))
+        firsts = range(0, len(chunks), _TASK_CHUNKS)
+        tasks = (chunks[first : first + _TASK_CHUNKS] for first in firsts)
+        for found in workers.map(_HashSearch(distinct), tasks):
+            is_seen[found] = True
+    return is_seen[places]
 
 
-class _Search:
-    """Gives the places in `known`, which is sorted, of the hashes that some text holds."""
+class _HashSearch:
+    """A function from text to the positions in `wanted`, which is sorted, of its hashes."""
 
-    def __init__(self, known: np.ndarray) -> None:
-        self._known = known
+    def __init__(self, wanted: np.ndarray) -> None:
+        self._wanted = wanted
 
     def __call__(self, chunks: Sequence[Passages]) -> np.ndarray:
-        known, likely = self._known, []
+        likely = []
         for chunk in chunks:
-            # This byte is in no UTF-8 text, and is not the one that joins validation text.
-            hashes = stretch_hashes(b"\xff".join(chunk.encoded()), _WORDS, aligned=True)
+            hashes = hash_stretches(_BETWEEN_TRAINING.join(chunk.encoded()), _WORDS, aligned=True)
             likely.append(hashes[self._sieve[hashes >> _SIEVE_SHIFT]])
         hashes = np.sort(np.concatenate(likely))
-        places = known.searchsorted(hashes).clip(max=len(known) - 1)
-        return places[known[places] == hashes]
+        places = self._wanted.searchsorted(hashes).clip(max=len(self._wanted) - 1)
+        return places[self._wanted[places] == hashes]
 
     @cached_property
     def _sieve(self) -> np.ndarray:
-        sieve = np.zeros(2**24, dtype=bool)
-        sieve[self._known >> _SIEVE_SHIFT] = True
+        """Tell for each value of the highest bits whether a wanted hash has it."""
+        sieve = np.zeros(2**_SIEVE_BITS, dtype=bool)
+        sieve[self._wanted >> _SIEVE_SHIFT] = True
         return sieve

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain
@@ -11,282 +11,285 @@ from pathlib import Path
 
 import numpy as np
 
-from shoestring.data.cache import cached, crc32, entry
-from shoestring.data.cleaning import cleaned
+from shoestring.data.cache import load_or_write, locate_entry
+from shoestring.data.cleaning import clean_texts
+from shoestring.data.first_rules import choose_rules
+from shoestring.data.gathering import gather_texts, say_what_was_read, split_by_source
 from shoestring.data.overlap import remove_seen_text
-from shoestring.data.sources import (
-    Source,
-    for_training,
-    gather,
-    locate,
-    say_what_was_read,
-    short_names,
-)
-from shoestring.data.split import draw, hold_out
-from shoestring.data.text_store import Passages, TextStore
+from shoestring.data.own_tokenizer import load_or_train_tokenizer
+from shoestring.data.sources import Part, Source, find_sources, set_splits_aside
+from shoestring.data.split import draw_passages, hold_out
+from shoestring.data.text_store import Passages, Split, TextStore, hash_text, split_bytes
 from shoestring.data.token_store import Provenance, TokenStore
-from shoestring.data.tokenize import Split, split_bytes, write_token_store
+from shoestring.data.tokenize import write_token_store
 from shoestring.data.workers import Workers
 from shoestring.errors import InputError
-from shoestring.readers.selection import listed
 from shoestring.settings.schema import TOKENIZER_KINDS, Settings
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer
-from shoestring.tokenizer.train import sample_bytes, train_tokenizer, warn_of_deletions
 from shoestring.tokenizer.unknown import report_unknown
-from shoestring.tokenizer.words import measure_novelty, weigh_by_spread
-from shoestring.utils.files import fingerprint, read_json, write_json
-from shoestring.utils.units import format_count
+from shoestring.tokenizer.words import measure_novelty
+from shoestring.utils.files import read_json, write_json
+from shoestring.utils.hashing import fingerprint
+from shoestring.utils.units import format_count, listed
 
 log = logging.getLogger(__name__)
 
 _ALWAYS_READ = 2**28  # bytes: runs of any budget then hold out the same text
-_MOST_COUNTED, _SHORT_TEXT, _SMALL_VOCABULARY = 2**24, 2**23, 8192  # bytes, bytes and tokens
-_SAMPLE_BYTES, _SAMPLE_STRETCH = 2**18, 1024  # to find the bytes per token from
-_HASHED_BYTES = 2**20  # at a time
+_READING_MARGIN = 2  # times the bytes needed, for what cleaning drops and for misjudged sizes
+_MOST_COUNTED = 2**24  # bytes of text whose novelty is measured
 
 
 class RawCorpus:
-    """`tokenizer` is a run's own copy, which then stands for whatever the settings name."""
+    """Text that is yet to be read, split and tokenized. The methods are those of `Corpus`.
+
+    `tokenizer` is a run's own copy, which then stands for whatever the settings name.
+    """
 
     def __init__(
         self, settings: Settings, tokenizer: Tokenizer | None, sample_only: bool = False
     ) -> None:
-        self._settings, data = settings, settings.data
-        if data.weights and len(data.weights) != len(settings.corpus):
-            raise InputError(
-                f"Setting data.weights has {len(data.weights)} numbers for {len(settings.corpus)} "
-                "corpora. Give one for each, and put quotes around any glob."
-            )
-        if data.tokenizer not in TOKENIZER_KINDS and settings.clean.normalise != "none":
-            raise InputError(
-                "clean.normalise cannot change an existing data.tokenizer. Leave one out."
-            )
-        self._valid_sources = locate(settings.valid, True, data)
-        self._sources = locate(
-            settings.corpus, bool(data.weights), data, self._valid_sources, sample_only
+        _require_fitting_settings(settings)
+        data = settings.data
+        self._settings = settings
+        self._rules = choose_rules(data)
+        self._valid_sources = find_sources(settings.valid, data, apart=True)
+        self._sources = find_sources(
+            settings.corpus, data, bool(data.weights), self._valid_sources, sample_only
         )
-        if data.discovery == "full":
+        if self._rules.sets_splits_aside:
             self._set_splits_aside()
-        self._existing = (
-            None
-            if data.tokenizer in TOKENIZER_KINDS
-            else tokenizer or open_tokenizer(data.tokenizer)
-        )
-        self._tokenizer = tokenizer or self._existing
-        self._shares = np.array(data.weights or [1]) / sum(data.weights or [1])
-        self.vocab_sizes = (self._existing.size,) if self._existing else ()
+        self._brought_tokenizer = None  # by the user, as opposed to one trained on this text
+        self.vocab_sizes: tuple[int, ...] = ()
+        if data.tokenizer not in TOKENIZER_KINDS:
+            self._brought_tokenizer = tokenizer or open_tokenizer(data.tokenizer)
+            self.vocab_sizes = (self._brought_tokenizer.size,)
+        self._tokenizer = tokenizer or self._brought_tokenizer
         self.weights = data.weights
+        self._shares = np.array(data.weights or [1]) / sum(data.weights or [1])
         self._workers = Workers()  # from reading until the end of tokenizing
-        self._gathered: Sequence[Source] = ()
-
-    def _set_splits_aside(self) -> None:
-        """A corpus's own validation split is its held-out text, unless the settings say more."""
-        data = self._settings.data
-        pairs = [for_training(s, data.rules) for s in self._sources]
-        self._sources = [source for source, _ in pairs]
-        if not (valid := [part for _, parts in pairs for part in parts]):
-            return
-        names = listed(part.inner for part in valid)
-        if self._valid_sources or data.weights or not data.holdout:
-            log.warning(f"Kept out of training, as the validation split: {names}.")
-        else:
-            log.info(f"Taking the held-out text from {names}.")
-            self._valid_sources = [Source(names, valid)]
+        # `read` fills in the rest.
+        self._read_sources: Sequence[Source] = ()  # as far as they were read
+        self._stores: list[TextStore] = []  # of the corpus, and of any separate held-out text
+        self._dropped: Counter[str] = Counter()
+        self._whole: Split = {}  # all the training text that was read
+        self._train: Split = {}  # as much of that as the budget needs
+        self._valid: Split = {}
+        self._whole_identity = ""
+        self._train_identity = ""
 
     def likely_bytes(self) -> float:
-        return sum(source.likely_bytes() for source in self._sources)
+        return sum(source.estimate_bytes() for source in self._sources)
 
     def read(self, most_bytes: int | None) -> tuple[str, int]:
-        if (sources := self._limited(most_bytes)) != self._gathered:
-            with self._workers.closed_on_error():
-                self._gathered, self._stores = sources, self._gather(sources)
-            self._whole, self._valid = self._split()
-            self._dropped = sum((Counter(store.dropped) for store in self._stores), Counter[str]())
-            self._warn()
+        sources = self._limit_sources(most_bytes)
+        if sources != self._read_sources:
+            self._read_and_split(sources)
         self._train = self._whole
         if most_bytes:
             parts = zip(self._whole.items(), self._shares, strict=True)
             self._train = {
-                name: draw(part, round(most_bytes * share)) for (name, part), share in parts
+                name: draw_passages(text, round(most_bytes * share))
+                for (name, text), share in parts
             }
-        self._text = fingerprint([store.identity for store in self._stores], _digest(self._valid))
-        self._identity = fingerprint(self._text, _digest(self._train))
-        return self._identity, split_bytes(self._train)
+        stores = [store.identity for store in self._stores]
+        self._whole_identity = fingerprint(stores, _hash_spans(self._valid))
+        self._train_identity = fingerprint(self._whole_identity, _hash_spans(self._train))
+        return self._train_identity, split_bytes(self._train)
 
     def novelty(self) -> float:
         if self._tokenizer or split_bytes(self._whole) > _MOST_COUNTED:
             return 0.0
 
+        def load(folder: Path) -> float:
+            return read_json(folder / "words.json")["novelty"]
+
         def write(folder: Path) -> None:
             texts = chain.from_iterable(self._whole.values())
             write_json(folder / "words.json", {"novelty": measure_novelty(texts)})
 
-        folder = entry(self._settings.data, "words", self._text)
-        return cached(folder, lambda folder: read_json(folder / "words.json")["novelty"], write)
+        folder = locate_entry(self._settings.data, "words", self._whole_identity)
+        return load_or_write(folder, load, write)
 
     def likely_tokens(self, vocab_size: int) -> float | None:
-        tokenizer, supplies = self._tokenizer or self._trained(vocab_size), []
-        for source, name, share in zip(self._gathered, self._train, self._shares, strict=True):
-            part = self._train[name]
-            if part.size < self._whole[name].size or source.has_more(self._dropped):
-                sample = part.sample(_SAMPLE_BYTES, _SAMPLE_STRETCH)
-                tokens = sum(map(len, tokenizer.encode_all([*sample])))
-                supplies.append(float(tokens * part.size / max(1, sample.size) / share))
+        tokenizer = self._choose_tokenizer(vocab_size)
+        supplies = []
+        for source, name, share in zip(self._read_sources, self._train, self._shares, strict=True):
+            text = self._train[name]
+            if text.size < self._whole[name].size or source.has_unread_text(self._dropped):
+                supplies.append(float(_estimate_tokens(text, tokenizer) / share))
         return min(supplies, default=None)
 
     def tokenize(self, vocab_size: int) -> TokenStore:
-        size, whole = split_bytes(self._train), split_bytes(self._whole)
-        if size < whole:
+        data = self._settings.data
+        used_bytes = split_bytes(self._train)
+        read_bytes = split_bytes(self._whole)
+        if used_bytes < read_bytes:
             log.info(
-                f"Using {format_count(size)} of the {format_count(whole)} bytes read "
+                f"Using {format_count(used_bytes)} of the {format_count(read_bytes)} bytes read "
                 "(see data.max_bytes)."
             )
-        tokenizer, data = self._tokenizer or self._trained(vocab_size), self._settings.data
+        tokenizer = self._choose_tokenizer(vocab_size)
         names = [list(split) for split in (self._train, self._valid) if len(split) > 1]
         made_by: Provenance = {
             "vocab_size": vocab_size,
             "weights": data.weights,
             "clean": self._settings.clean.model_dump(),
-            "tokenizer_kind": data.tokenizer if data.tokenizer in TOKENIZER_KINDS else None,
+            "tokenizer_kind": None if self._brought_tokenizer else data.tokenizer,
         }
         how = tokenizer.identity, names, made_by, self._dropped, data.rules
-        folder = entry(data, "tokens", self._identity, *how)
+        folder = locate_entry(data, "tokens", self._train_identity, *how)
+        write = partial(self._write_tokens, tokenizer, made_by)
         with closing(self._workers):
-            return cached(folder, TokenStore, partial(self._write_tokens, tokenizer, made_by))
+            return load_or_write(folder, TokenStore, write)
 
-    def _limited(self, most_bytes: int | None) -> list[Source]:
+    def _set_splits_aside(self) -> None:
+        """Keep the corpus's own held-out splits out of training.
+
+        Its validation split is the held-out text, unless the settings say more.
+        """
+        data = self._settings.data
+        valid_parts: list[Part] = []
+        for number, source in enumerate(self._sources):
+            self._sources[number], parts = set_splits_aside(source, data.rules)
+            valid_parts += parts
+        if not valid_parts:
+            return
+        names = listed(part.inner for part in valid_parts)
+        if self._valid_sources or data.weights or not data.holdout:
+            log.warning(f"Kept out of training, as the validation split: {names}.")
+        else:
+            log.info(f"Taking the held-out text from {names}.")
+            self._valid_sources = [Source(names, valid_parts)]
+
+    def _limit_sources(self, most_bytes: int | None) -> list[Source]:
+        """Return as much of each source as is worth reading for a run that needs `most_bytes`."""
         if not most_bytes:
             return self._sources
-        # With room for what cleaning drops, and for misjudged sizes.
-        limits = max(_ALWAYS_READ, 2 * most_bytes) * self._shares
+        limits = max(_ALWAYS_READ, _READING_MARGIN * most_bytes) * self._shares
         pairs = zip(self._sources, limits, strict=True)
-        return [source.limited(round(limit)) for source, limit in pairs]
+        return [source.limit_to(round(limit)) for source, limit in pairs]
 
-    def _gather(self, sources: Sequence[Source]) -> list[TextStore]:
-        data, using = self._settings.data, (self._existing, self._workers)
-        valid = [gather(self._valid_sources, data, *using)] if self._valid_sources else []
-        return [cleaned(gather(sources, data, *using), self._settings, *using), *valid]
-
-    def _warn(self) -> None:
-        say_what_was_read(self._gathered, self._stores[0])
-        for store in self._stores[1:]:
-            say_what_was_read(self._valid_sources, store, " to validate on")
-        if self._existing:
-            sample = [*self._stores[0].documents.sample(_SAMPLE_BYTES, _SAMPLE_STRETCH)]
-            report_unknown(self._existing, sample, "the corpus", must_learn=True)
+    def _read_and_split(self, sources: Sequence[Source]) -> None:
+        """Read and clean the sources, choose the held-out text, and say what was found."""
+        data = self._settings.data
+        tokenizer = self._brought_tokenizer
+        workers = self._workers
+        with workers.closed_on_error():
+            valid_stores = []
+            if self._valid_sources:
+                valid_stores = [gather_texts(self._valid_sources, data, tokenizer, workers)]
+            store = gather_texts(sources, data, tokenizer, workers)
+            store = clean_texts(store, self._settings, tokenizer, workers)
+        self._read_sources = sources
+        self._stores = [store, *valid_stores]
+        self._whole, self._valid = self._split()
+        self._dropped = sum((Counter(each.dropped) for each in self._stores), Counter[str]())
+        say_what_was_read(sources, store)
+        for valid_store in valid_stores:
+            say_what_was_read(self._valid_sources, valid_store, " to validate on")
+        if tokenizer:
+            sample = list(store.documents.sample_for_tokenizer())
+            report_unknown(tokenizer, sample, "the corpus", must_learn=True)
 
     def _split(self) -> tuple[Split, Split]:
+        """Return the training text and the held-out text."""
         data = self._settings.data
-        whole = by_name(self._sources, self._stores[0])
+        whole = split_by_source(self._sources, self._stores[0])
         if self._valid_sources:
-            valid = by_name(self._valid_sources, self._stores[1])
+            valid = split_by_source(self._valid_sources, self._stores[1])
             if not self._settings.valid:  # nobody asked for all of it to be scored
-                valid = {name: draw(part, data.holdout_bytes) for name, part in valid.items()}
+                valid = {name: draw_passages(valid[name], data.holdout_bytes) for name in valid}
             return whole, valid
-        train, valid = {}, {}
-        for (name, part), share in zip(whole.items(), self._shares, strict=True):
-            size = min(data.holdout_bytes * share, data.holdout * part.size)
-            train[name], valid[name] = hold_out(part, round(size), prefer_whole=data.rules > 1)
+        train = {}
+        valid = {}
+        for (name, text), share in zip(whole.items(), self._shares, strict=True):
+            size = round(min(data.holdout_bytes * share, data.holdout * text.size))
+            train[name], valid[name] = hold_out(text, size, self._rules.holds_out_whole_documents)
         return train, valid
 
-    def _trained(self, vocab_size: int) -> Tokenizer:
-        data, normalise = self._settings.data, self._settings.clean.normalise
-
-        # A large vocabulary has room for every word, and a long text has names of all kinds.
-        is_short = vocab_size <= _SMALL_VOCABULARY and split_bytes(self._whole) <= _SHORT_TEXT
-        by_spread = is_short and data.spread and data.rules > 1
-
-        def sample(size: int) -> chain[str]:
-            parts = zip(self._whole.values(), self._shares, strict=True)
-            return chain.from_iterable(part.sample(round(size * share)) for part, share in parts)
-
-        def write(folder: Path) -> None:
-            log.info("Training the tokenizer.")
-            texts: Iterable[str] = sample(sample_bytes(data.tokenizer, vocab_size))
-            if by_spread:
-                texts = weigh_by_spread(texts)
-            train_tokenizer(texts, vocab_size, data.tokenizer, normalise).save(
-                folder / "tokenizer.json"
-            )
-            write_json(folder / "checksums.json", _checksums(folder))
-
-        if normalise == "ascii":
-            warn_of_deletions(sample(500_000))
-        how = data.weights, data.tokenizer, vocab_size, normalise, by_spread
-        folder = entry(data, "tokenizers", self._text, *how)
-        return cached(folder, _load_tokenizer, write)
+    def _choose_tokenizer(self, vocab_size: int) -> Tokenizer:
+        """Return the run's or the user's tokenizer, or else one that is trained on this text."""
+        if self._tokenizer:
+            return self._tokenizer
+        return load_or_train_tokenizer(
+            self._whole, self._whole_identity, self._shares, self._settings, vocab_size
+        )
 
     def _write_tokens(self, tokenizer: Tokenizer, made_by: Provenance, folder: Path) -> None:
-        train, valid, workers = [*self._train.values()], [*self._valid.values()], self._workers
+        """Write the token store, with a record of the text that is behind it."""
+        workers = self._workers
         workers.start(split_bytes(self._train))
-        texts, kept = [], 0
-        for store in self._stores:
-            spans = np.concatenate(
-                [part.spans for part in train + valid if part.file == store.documents.file]
-            )
-            spans = spans[np.argsort(spans[:, 0], kind="stable")]
-            owners = store.documents.spans[:, 1].searchsorted(spans[:, 0], "right")
-            kept += int(np.count_nonzero(np.diff(owners, prepend=-1)))
-            texts.append(store.documents.with_spans(spans))
-        unread = sum(len(store.documents) for store in self._stores) - kept
+        used, used_documents = self._list_used_text()
+        unused_documents = sum(len(store.documents) for store in self._stores) - used_documents
         with workers.closed_on_error():  # before the files that they read are removed
-            digest = workers.submit(_sha256, texts)
-            unseen = self._find_unseen()
-            seen_bytes = split_bytes(self._valid) - split_bytes(unseen)
-            made_by = made_by | {"valid_overlap": seen_bytes / max(1, split_bytes(self._valid))}
-            if self._settings.data.rules == 1:  # such a run keeps the score that it began with
-                unseen = self._valid
-            else:
-                made_by["unscored_bytes"] = seen_bytes
+            digest = workers.submit(hash_text, used)
+            valid, overlap = self._choose_scored_text()
 
-            def provenance() -> Provenance:
+            def describe_text() -> Provenance:
                 return {
-                    "identity": self._identity,
-                    "documents": kept,
+                    "identity": self._train_identity,
+                    "documents": used_documents,
                     "text_sha256": digest.result(),
-                    "dropped": self._dropped + Counter(beyond_budget=unread),
+                    "dropped": self._dropped + Counter(beyond_budget=unused_documents),
                     **made_by,
+                    **overlap,
                 }
 
-            write_token_store(folder, tokenizer, self._train, unseen, workers, provenance)
+            write_token_store(folder, tokenizer, self._train, valid, workers, describe_text)
 
-    def _find_unseen(self) -> Split:
-        """Compare with all the text that was read, so that runs of any budget are scored alike."""
-        spans = np.concatenate([part.spans for part in self._whole.values()])
+    def _list_used_text(self) -> tuple[list[Passages], int]:
+        """Return each store's passages that are trained on or held out, and how many documents."""
+        parts = [*self._train.values(), *self._valid.values()]
+        used = []
+        count = 0
+        for store in self._stores:
+            documents = store.documents
+            spans = np.concatenate([part.spans for part in parts if part.file == documents.file])
+            spans = spans[np.argsort(spans[:, 0], kind="stable")]
+            owners = documents.spans[:, 1].searchsorted(spans[:, 0], "right")
+            count += int(np.count_nonzero(np.diff(owners, prepend=-1)))
+            used.append(documents.with_spans(spans))
+        return used, count
+
+    def _choose_scored_text(self) -> tuple[Split, Provenance]:
+        """Return the held-out text to score, and how much of it the training text has too.
+
+        It is compared with all the text that was read, so that runs of any budget are scored alike.
+        """
+        spans = np.concatenate([text.spans for text in self._whole.values()])
         train = self._stores[0].documents.with_spans(spans)
-        parts = self._valid.items()
-        return {name: remove_seen_text(part, train, self._workers) for name, part in parts}
+        unseen = {
+            name: remove_seen_text(text, train, self._workers) for name, text in self._valid.items()
+        }
+        seen_bytes = split_bytes(self._valid) - split_bytes(unseen)
+        overlap = seen_bytes / max(1, split_bytes(self._valid))
+        if not self._rules.scores_only_unseen_text:
+            return self._valid, {"valid_overlap": overlap}
+        return unseen, {"valid_overlap": overlap, "unscored_bytes": seen_bytes}
 
 
-def _sha256(texts: Sequence[Passages]) -> str:
-    """Of them all, joined end to end."""
-    digest = hashlib.sha256()
-    for text in texts:
-        for batch in text.batches(_HASHED_BYTES):
-            starts, ends = batch.spans.T
-            gaps = starts[1:] != ends[:-1]
-            runs = np.stack([starts[np.append(True, gaps)], ends[np.append(gaps, True)]], axis=1)
-            for run in batch.with_spans(runs).encoded():
-                digest.update(run)
-    return digest.hexdigest()
+def _require_fitting_settings(settings: Settings) -> None:
+    """Refuse weights that do not match the corpora, and normalising for a finished tokenizer."""
+    data = settings.data
+    if data.weights and len(data.weights) != len(settings.corpus):
+        raise InputError(
+            f"Setting data.weights has {len(data.weights)} numbers for {len(settings.corpus)} "
+            "corpora. Give one for each, and put quotes around any glob."
+        )
+    if data.tokenizer not in TOKENIZER_KINDS and settings.clean.normalise != "none":
+        raise InputError("clean.normalise cannot change an existing data.tokenizer. Leave one out.")
 
 
-def by_name(sources: Sequence[Source], store: TextStore) -> dict[str, Passages]:
-    return dict(zip(short_names(sources), store.sources, strict=True))
+def _estimate_tokens(text: Passages, tokenizer: Tokenizer) -> float:
+    """Return about how many tokens a text has, going by a sample."""
+    sample = text.sample_for_tokenizer()
+    tokens = sum(len(ids) for ids in tokenizer.encode_all(list(sample)))
+    return tokens * text.size / max(1, sample.size)
 
 
-def _load_tokenizer(folder: Path) -> Tokenizer:
-    if read_json(folder / "checksums.json") != _checksums(folder):
-        raise ValueError(f"{folder} does not match its checksum")
-    return Tokenizer.load(folder / "tokenizer.json")
-
-
-def _checksums(folder: Path) -> dict[str, str]:
-    return {"tokenizer.json": crc32(folder / "tokenizer.json")}
-
-
-def _digest(split: Split) -> list[str]:
+def _hash_spans(split: Split) -> list[str]:
+    """Return a hash, for each source, of where its passages stand in their store."""
     return [
-        hashlib.sha256(part.spans.astype("<i8").tobytes()).hexdigest() for part in split.values()
+        hashlib.sha256(text.spans.astype("<i8").tobytes()).hexdigest() for text in split.values()
     ]

@@ -6,18 +6,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from shoestring.data.shuffling import scramble, shuffled
 from shoestring.data.token_store import TokenStore
 from shoestring.errors import InputError
 from shoestring.protocols import Examples
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.tokenizer import Tokenizer
 
-_PERIOD = 10_000  # rows, about
-_CHUNK = 2**22  # tokens
-_GOLDEN, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
-_MIXING = [
-    (*map(np.uint64, pair),) for pair in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-]
+_PERIOD = 10_000  # rows, about, after which the turns of a mixture's sources repeat
+_CHUNK = 2**22  # tokens that are ranked at a time
+_SEEDS_APART = 2**48  # of the sources of a mixture
+_BLOCKS_IN_ROUND = 5  # of an interleaved split
+_MOST_BLOCK_ROWS = 8
+_FEWEST_BLOCKS = 50
 
 
 class Rows:
@@ -34,24 +35,22 @@ class Rows:
         ranking: np.ndarray | None = None,
     ) -> None:
         require_one_row(len(tokens), length)
-        self._tokens, self._length, self._ranking = tokens, length, ranking
+        self._tokens = tokens
+        self._length = length
+        self._ranking = ranking
         self._seed = scramble(np.array([seed], dtype=np.uint64))
 
     def per_epoch(self) -> int:
+        """Return how many rows make one pass over the text."""
         return (len(self._tokens) - 1) // self._length
 
     def read(self, start: int, count: int) -> np.ndarray:
-        epochs, places = np.divmod(np.arange(start, start + count), self.per_epoch())
-        keys = scramble(self._seed + epochs.astype(np.uint64))
-        shifts = np.where(epochs > 0, (keys % np.uint64(self._length)).astype(np.int64), 0)
-        firsts = shuffled(places, self.per_epoch(), keys) * self._length + shifts
-        if self._ranking is not None:
-            firsts = self._ranking[places] * self._length
+        """Return `count` rows, from row number `start` of the endless order."""
+        firsts = self._locate_rows(start, count)
         rows = np.empty((count, self._length + 1), dtype=np.int64)
-        is_slice = (firsts < len(self._tokens) - self._length) & isinstance(
-            self._tokens, np.ndarray
-        )
-        if is_slice.any():  # which is many times faster to copy
+        is_slice = np.zeros(count, dtype=bool)  # which is many times faster to copy
+        if isinstance(self._tokens, np.ndarray):
+            is_slice = firsts < len(self._tokens) - self._length
             windows = sliding_window_view(np.asarray(self._tokens), self._length + 1)
             rows[is_slice] = windows[firsts[is_slice]]
         # The stream opens with an end-of-text token, so wrapping round is a document break.
@@ -59,8 +58,18 @@ class Rows:
         rows[~is_slice] = self._tokens[positions]
         return rows
 
+    def _locate_rows(self, start: int, count: int) -> np.ndarray:
+        """Return where in the stream each of those rows begins."""
+        epochs, places = np.divmod(np.arange(start, start + count), self.per_epoch())
+        if self._ranking is not None:
+            return self._ranking[places] * self._length
+        keys = scramble(self._seed + epochs.astype(np.uint64))
+        shifts = np.where(epochs > 0, (keys % np.uint64(self._length)).astype(np.int64), 0)
+        return shuffled(places, self.per_epoch(), keys) * self._length + shifts
+
 
 def require_one_row(stream_tokens: int, length: int, text: str = "The training text") -> None:
+    """Refuse a stream that is too short for one row. `text` names it in the message."""
     if stream_tokens <= length:
         raise InputError(
             f"{text} has {max(0, stream_tokens - 1)} tokens, and one row needs {length}. "
@@ -68,168 +77,177 @@ def require_one_row(stream_tokens: int, length: int, text: str = "The training t
         )
 
 
-def shuffled(places: np.ndarray, size: int, key: int | np.ndarray) -> np.ndarray:
-    """Where a permutation of range(size) sends `places`, without building the permutation.
-
-    A Feistel network permutes a power of four; results past `size` go through it again.
-    """
-    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    keys = [np.broadcast_to(np.asarray(key, dtype=np.uint64), places.shape)]
-    for _ in range(6):
-        keys.append(scramble(keys[-1]))
-    round_keys = np.stack(keys[1:])
-    values = places.astype(np.uint64)
-    pending = np.arange(len(values))
-    while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
-        for round_key in round_keys[:, pending]:
-            left, right = right, left ^ (scramble(right + round_key) & mask)
-        values[pending] = left << half | right
-        pending = pending[values[pending] >= size]
-    return values.astype(np.int64)
-
-
-def scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's mixing step. Unlike a library's generator, it can never change under us."""
-    values = values + _GOLDEN
-    for shift, factor in _MIXING:
-        values ^= values >> shift
-        values *= factor
-    values ^= values >> _LAST_SHIFT
-    return values
-
-
 class Mixture:
-    """Sources take turns by a table that repeats. One that runs out starts its next epoch."""
+    """Rows of several sources, which take turns by a table that repeats.
+
+    A source that runs out starts its next epoch.
+    """
 
     def __init__(self, sources: Sequence[Rows], weights: Sequence[float]) -> None:
         self._sources = sources
-        self._turns = np.maximum(1, np.round(_shares(weights) * _PERIOD)).astype(np.int64)
-        order = np.argsort(
-            np.concatenate([(np.arange(n) + 0.5) / n for n in self._turns]), kind="stable"
-        )
-        table = np.repeat(np.arange(len(sources)), self._turns)[order]
+        turns = np.maximum(1, np.round(_to_shares(weights) * _PERIOD)).astype(np.int64)
+        self._period = int(turns.sum())
+        # Each source's turns are evenly spaced over the period.
+        times = np.concatenate([(np.arange(count) + 0.5) / count for count in turns])
+        table = np.repeat(np.arange(len(sources)), turns)[np.argsort(times, kind="stable")]
         self._slots = [np.flatnonzero(table == source) for source in range(len(sources))]
 
     def per_epoch(self) -> int:
+        """Return how many rows the sources hold together."""
         return sum(source.per_epoch() for source in self._sources)
 
     def read(self, start: int, count: int) -> np.ndarray:
-        period, rows, positions = int(self._turns.sum()), [], []
+        """Return `count` rows, from row number `start` of the endless order."""
+        rows = []
+        positions = []
         for source, slots in zip(self._sources, self._slots, strict=True):
-            first, last = (
-                at // period * len(slots) + int(slots.searchsorted(at % period))
-                for at in (start, start + count)
-            )
-            rounds, places = np.divmod(np.arange(first, last), len(slots))
-            rows.append(source.read(first, last - first))
-            positions.append(rounds * period + slots[places])
+            first = self._count_turns_before(start, slots)
+            end = self._count_turns_before(start + count, slots)
+            rounds, places = np.divmod(np.arange(first, end), len(slots))
+            rows.append(source.read(first, end - first))
+            positions.append(rounds * self._period + slots[places])
         return np.concatenate(rows)[np.concatenate(positions).argsort()]
+
+    def _count_turns_before(self, position: int, slots: np.ndarray) -> int:
+        """Count the rows before `position` that come from the source with these slots."""
+        rounds, within = divmod(position, self._period)
+        return rounds * len(slots) + int(slots.searchsorted(within))
 
 
 class InterleavedSplit:
-    """Every fifth block of a stream or, if not `fifth`, all the others."""
+    """Every fifth block of a stream or, if not `fifth`, all the others, indexed as an array."""
 
     def __init__(self, tokens: np.ndarray, length: int, fifth: bool) -> None:
-        self._tokens, self._size = tokens, length * min(8, max(1, len(tokens) // (50 * length)))
-        self._first, self._count = (4, 1) if fifth else (0, 4)
+        self._tokens = tokens
+        block_rows = min(_MOST_BLOCK_ROWS, max(1, len(tokens) // (_FEWEST_BLOCKS * length)))
+        block_size = length * block_rows
+        # In tokens: a round of blocks, and where this split's part of it starts and how long it is.
+        self._round_size = _BLOCKS_IN_ROUND * block_size
+        if fifth:
+            self._own_start = self._round_size - block_size
+            self._own_size = block_size
+        else:
+            self._own_start = 0
+            self._own_size = self._round_size - block_size
 
     def __len__(self) -> int:
-        return len(self._tokens) // (5 * self._size) * self._count * self._size
+        return len(self._tokens) // self._round_size * self._own_size
 
     def __getitem__(self, places: np.ndarray) -> np.ndarray:
-        rounds, within = np.divmod(places, self._count * self._size)
-        return self._tokens[(5 * rounds + self._first) * self._size + within]
+        rounds, within = np.divmod(places, self._own_size)
+        return self._tokens[rounds * self._round_size + self._own_start + within]
 
 
 def training_rows(
     store: TokenStore, settings: Settings, length: int, reader: str = "model"
 ) -> Rows | Mixture:
-    """With selection by RHO-loss, a fifth of the text is for its "proxy" alone."""
-    data, sources = settings.data, []
+    """Return the rows of `length` to train on, in the order that the settings ask for.
+
+    With selection by RHO-loss, a fifth of the text is for the `reader` "proxy" alone.
+    """
+    data = settings.data
     require_rows(store, length)
-    costs = (
-        None
-        if data.order == "random"
-        else token_costs(data.order, store.tokenizer, store.counts.sum(axis=0))
-    )
+    costs = None
+    if data.order != "random":
+        costs = _compute_token_costs(data.order, store.tokenizer, store.counts.sum(axis=0))
+    sources = []
     for number, stream in enumerate(store.train.sources.values() or [store.train]):
-        tokens, seed = stream.own_tokens(), settings.seed + number * 2**48
+        tokens = stream.own_tokens()
+        seed = settings.seed + number * _SEEDS_APART
         if settings.selection.policy == "rho":  # which the settings allow in random order only
             share = InterleavedSplit(tokens, length, fifth=reader == "proxy")
             sources.append(Rows(share, length, seed))
+        elif costs is None:
+            sources.append(Rows(tokens, length, seed))
         else:
-            ranking = None if costs is None else ranked_rows(tokens, length, costs)
-            sources.append(Rows(tokens, length, seed, ranking))
-    return Mixture(sources, data.weights) if len(sources) > 1 else sources[0]
+            sources.append(Rows(tokens, length, seed, _rank_rows(tokens, length, costs)))
+    if len(sources) == 1:
+        return sources[0]
+    return Mixture(sources, data.weights)
 
 
 def require_rows(store: TokenStore, length: int) -> None:
+    """Refuse a corpus if it, or one of its sources, is too short for a row of `length`."""
     require_one_row(len(store.train.tokens), length)
     for name, stream in store.train.sources.items():
         require_one_row(len(stream.own_tokens()), length, name)
 
 
 def mixed_counts(store: TokenStore, weights: Sequence[float]) -> np.ndarray:
-    """How often each id occurs in an epoch's worth of the mixture."""
+    """Return how often each id occurs in an epoch's worth of the mixture."""
     if len(store.counts) == 1:
         return store.counts[0]
-    return (_shares(weights) / store.counts.sum(axis=1) * store.counts.sum()) @ store.counts
+    epochs_of_sources = _to_shares(weights) / store.counts.sum(axis=1) * store.counts.sum()
+    return epochs_of_sources @ store.counts
 
 
 def repetition_factor(store: TokenStore, weights: Sequence[float]) -> float:
-    """How many times as often the mixture repeats its text as the sources joined together would."""
+    """Return how many times as often the mixture repeats its text as its sources joined would."""
     sizes = store.counts.sum(axis=1)
-    return float((_shares(weights) ** 2 / sizes).sum() * sizes.sum()) if len(sizes) > 1 else 1.0
+    if len(sizes) == 1:
+        return 1.0
+    return float((_to_shares(weights) ** 2 / sizes).sum() * sizes.sum())
 
 
-def _shares(weights: Sequence[float]) -> np.ndarray:
+def _to_shares(weights: Sequence[float]) -> np.ndarray:
+    """Scale the weights so that they add up to 1."""
     return np.array(weights) / sum(weights)
 
 
-def token_costs(order: str, tokenizer: Tokenizer, counts: np.ndarray) -> np.ndarray:
-    """Rows with the lowest total come first."""
+def _compute_token_costs(order: str, tokenizer: Tokenizer, counts: np.ndarray) -> np.ndarray:
+    """Return a cost for each id, under which the cheapest rows come first in that `data.order`."""
     if order == "sentences":
         strings = tokenizer.backend.decode_batch([[index] for index in range(tokenizer.size)])
         return -np.array([text.count(".") + text.count("。") for text in strings])
     if order == "separators":
-        return -(np.arange(tokenizer.size) == tokenizer.end_id).astype(np.int64)
+        costs = np.zeros(tokenizer.size, dtype=np.int64)
+        costs[tokenizer.end_id] = -1
+        return costs
     if order == "length":
         return tokenizer.byte_lengths
     log_probs = np.log((counts + 1) / (counts + 1).sum())
-    return log_probs if order == "rare" else -log_probs
+    if order == "rare":
+        return log_probs
+    return -log_probs
 
 
-def ranked_rows(tokens: np.ndarray, length: int, costs: np.ndarray) -> np.ndarray:
-    rows = tokens[1 : 1 + (len(tokens) - 1) // length * length].reshape(-1, length)
+def _rank_rows(tokens: np.ndarray, length: int, costs: np.ndarray) -> np.ndarray:
+    """Return the numbers of a stream's rows, from the lowest total cost to the highest."""
+    row_count = (len(tokens) - 1) // length
+    rows = tokens[1 : 1 + row_count * length].reshape(-1, length)
     chunks = np.array_split(rows, len(tokens) // _CHUNK + 1)
-    return np.argsort(np.concatenate([costs[chunk].sum(axis=1) for chunk in chunks]), kind="stable")
+    totals = np.concatenate([costs[chunk].sum(axis=1) for chunk in chunks])
+    return np.argsort(totals, kind="stable")
 
 
 class Prefetched:
-    """Reads in blocks, one ahead. Rows depend on their position alone, so there is no state."""
+    """The same rows, read by a thread in blocks, one ahead of those asked for.
+
+    Rows depend on their position alone, so there is no state to save.
+    """
 
     def __init__(self, rows: Examples, block: int) -> None:
-        self._rows, self._block = rows, block
+        self._rows = rows
+        self._block_rows = block
         self._reader = ThreadPoolExecutor(1, "prefetch")
         self._blocks: dict[int, Future[np.ndarray]] = {}
 
     def per_epoch(self) -> int | None:
+        """Return how many rows make one pass over the text."""
         return self._rows.per_epoch()
 
     def read(self, start: int, count: int) -> np.ndarray:
-        first, last = start // self._block, (start + count - 1) // self._block
-        self._blocks = {
-            index: self._blocks.get(index)
-            or self._reader.submit(self._rows.read, index * self._block, self._block)
-            for index in range(first, last + 2)
-        }
-        return np.concatenate(
-            [
-                self._blocks[index].result()[
-                    max(0, start - index * self._block) : start + count - index * self._block
-                ]
-                for index in range(first, last + 1)
-            ]
-        )
+        """Return `count` rows from row number `start`, and begin to read the block after them."""
+        needed = range(start // self._block_rows, (start + count - 1) // self._block_rows + 1)
+        self._blocks = {index: self._fetch(index) for index in [*needed, needed.stop]}
+        parts = []
+        for index in needed:
+            offset = start - index * self._block_rows
+            parts.append(self._blocks[index].result()[max(0, offset) : offset + count])
+        return np.concatenate(parts)
+
+    def _fetch(self, index: int) -> Future[np.ndarray]:
+        """Return the reading of a block, and start it if it is new."""
+        if index in self._blocks:
+            return self._blocks[index]
+        return self._reader.submit(self._rows.read, index * self._block_rows, self._block_rows)

@@ -34,48 +34,54 @@ _QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cg
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Those that the process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    """Count the cores that the process may run on, within its container's quota."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     for names in _QUOTAS:
         with suppress(OSError, ValueError):
-            quota, period = (int(n) for name in names for n in (cgroup / name).read_bytes().split())
+            words = [word for name in names for word in (cgroup / name).read_bytes().split()]
+            quota, period = map(int, words)
             if quota > 0:
-                return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+                return min(cores, math.ceil(quota / period))
+    return cores
 
 
 class Workers:
-    """Until `start` finds enough work for two, the calling process does it all."""
+    """A pool of processes. Until `start` finds enough work for two, the caller does it all."""
 
     def __init__(self) -> None:
         self._all: list[_Worker] = []
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         self._threads: ThreadPoolExecutor | None = None  # each waits for a worker
-        weakref.finalize(self, _end, self._all)
+        weakref.finalize(self, _end_workers, self._all)
 
     def __len__(self) -> int:
         return len(self._all)
 
     def start(self, text_bytes: float) -> None:
-        """As many as that much text repays."""
+        """Start as many workers as that much text repays, if they are not running already."""
         cores = usable_cores()
-        if (count := int(min(cores, text_bytes / _BYTES_PER_WORKER))) > 1:
+        count = int(min(cores, text_bytes / _BYTES_PER_WORKER))
+        if count > 1:
             self._threads = self._threads or ThreadPoolExecutor(cores, "worker")
             while len(self._all) < count:
                 self._all.append(_Worker())
                 self._idle.put(self._all[-1])
 
     def close(self) -> None:
-        """At once, whatever they are doing."""
+        """End the workers at once, whatever they are doing."""
         for worker in self._all:
             worker.process.kill()
         if self._threads:
             self._threads.shutdown(cancel_futures=True)
-        _end(self._all)
-        self._idle, self._threads = SimpleQueue(), None
+        _end_workers(self._all)
+        self._idle = SimpleQueue()
+        self._threads = None
 
     @contextmanager
     def closed_on_error(self) -> Iterator[None]:
+        """End the workers if the block fails or is interrupted."""
         try:
             yield
         except BaseException:
@@ -83,10 +89,11 @@ class Workers:
             raise
 
     def submit(self, function: Callable[[Task], Result], task: Task) -> Future[Result]:
+        """Have a worker begin on one task or, without workers, do it now."""
         return self._submit(function, pickle.dumps(function), task)
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-        """In order. Each worker gets one copy of `function`, which may keep a cache."""
+        """Yield the results in order. Each worker keeps one copy of `function`, and its cache."""
         if not self._all:
             yield from map(function, tasks)
             return
@@ -107,6 +114,7 @@ class Workers:
         return done
 
     def _run(self, function: bytes, task: object) -> Any:
+        """Wait for an idle worker, and return its result for the task."""
         worker = self._idle.get()
         try:
             return worker.run(function, task)
@@ -115,6 +123,8 @@ class Workers:
 
 
 class _Worker:
+    """One process, which runs `serve`."""
+
     def __init__(self) -> None:
         self._function = b""
         self.process = subprocess.Popen(
@@ -128,8 +138,12 @@ class _Worker:
         )
 
     def run(self, function: bytes, task: object) -> Any:
+        """Return what a pickled function gives for a task. It is sent only if it is a new one."""
         assert self.process.stdin and self.process.stdout
-        fresh, self._function = None if function is self._function else function, function
+        fresh = None
+        if function is not self._function:
+            fresh = function
+            self._function = function
         try:
             _send(self.process.stdin, (fresh, pickle.dumps(task)))
             result, error = pickle.load(self.process.stdout)
@@ -144,7 +158,8 @@ class _Worker:
         return result
 
 
-def _end(workers: list[_Worker]) -> None:
+def _end_workers(workers: list[_Worker]) -> None:
+    """Kill the workers, wait for them and empty the list."""
     while workers:
         with suppress(OSError), workers.pop().process as process:
             process.kill()
@@ -156,8 +171,9 @@ def _send(pipe: IO[bytes], message: object) -> None:
 
 
 def serve() -> None:
-    """The life of a worker."""
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    """Run as a worker: answer each task on standard input, until the parent closes the pipe."""
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     with Path(os.devnull).open("r+b") as nowhere:  # so that no library touches the pipes
         os.dup2(nowhere.fileno(), 0)
         os.dup2(nowhere.fileno(), 1)
@@ -173,12 +189,14 @@ def serve() -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         fresh, task = inbox.get()
+        result = None
+        failure = None
         try:
             if fresh:
                 function = pickle.loads(fresh)
-            reply: tuple[Any, Exception | None] = function(pickle.loads(task)), None
+            result = function(pickle.loads(task))
         except Exception as error:
             error.add_note(traceback.format_exc())
-            reply = None, error
+            failure = error
         with suppress(OSError):
-            _send(replies, reply)
+            _send(replies, (result, failure))

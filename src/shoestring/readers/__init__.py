@@ -1,1 +1,1 @@
-"""From whatever the user keeps to documents."""
+"""Turning the bytes of a user's files into documents or rows, each with its place."""

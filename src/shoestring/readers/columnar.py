@@ -2,84 +2,140 @@
 
 import json
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shoestring.readers import context
-from shoestring.readers.context import Reading, Record, UnreadableError, too_long
-from shoestring.readers.fields import SAMPLE_ROWS, choose_field, with_class_names
+from shoestring.readers import limits
+from shoestring.readers.context import Reading, UnreadableError
+from shoestring.readers.fields import SAMPLE_ROWS, SURE, plain, with_class_names
+from shoestring.readers.places import Place, Record
+from shoestring.readers.text_field import choose_text_field, has_usual_name
+
+_BATCH_ROWS = 1000  # at most
+_BATCH_BYTES = 8_000_000  # about
+_CONVERTED_ROWS = 256  # that are Python objects at a time
+_WIDEST_CHARACTER = 4  # bytes, in UTF-8
 
 
-def read_columnar(file: IO[bytes], name: str, stored: int, reading: Reading) -> Iterator[Record]:
-    columns, number, expanded = None, 0, 0
-    has_cut_times = False
+def read_columnar(
+    file: IO[bytes], name: str, stored_bytes: int, reading: Reading
+) -> Iterator[Record]:
+    """Yield the rows of a Parquet or Arrow file, in which no time is finer than a microsecond."""
+    number = 0
     try:
-        schema, batches = _open(file, name, stored)
-        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        features = described.get("info", {}).get("features", {}) if reading.class_names else {}
-        for batch in filter(len, batches):
-            if columns is None and not reading.wants_rows:
-                sample = _to_rows(batch.slice(0, SAMPLE_ROWS), name)
-                field = choose_field([*map(_decoded, sample)], name, Reading(reading.settings))
-                columns = [field if field in schema.names else field.partition(".")[0]]
-            batch = batch.select(columns or schema.names)
-            context.require_sane_expansion(name, expanded := expanded + batch.nbytes, stored)
-            if not has_cut_times and _has_nanoseconds(batch):
-                has_cut_times = True
-                reading.note("Cut times to whole microseconds in", name)
-            for start in range(0, len(batch), 256):
-                for row in _to_rows(batch.slice(start, 256), name):
-                    yield f"row {(number := number + 1)}", with_class_names(_decoded(row), features)
+        schema, batches = _open_table(file, name, stored_bytes)
+        features = _find_features(schema) if reading.class_names else {}
+        for batch in _narrow_batches(batches, name, stored_bytes, reading):
+            for start in range(0, len(batch), _CONVERTED_ROWS):
+                for row in _to_rows(batch.slice(start, _CONVERTED_ROWS), name):
+                    number += 1
+                    yield Place(name, number, "row"), with_class_names(row, features)
     except MemoryError:
-        raise too_long(name) from None
+        raise limits.too_long(name) from None
     except pa.ArrowException as error:
         raise UnreadableError(f"Cannot read {name}: {error}. Repair it.") from error
 
 
-def _open(file: IO[bytes], name: str, stored: int) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    head, _ = file.read(6), file.seek(0)
-    if head == b"ARROW1":
+def _open_table(
+    file: IO[bytes], name: str, stored_bytes: int
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Return the schema and the batches of Parquet, an Arrow file or an Arrow stream."""
+    magic = file.read(len(b"ARROW1"))
+    file.seek(0)
+    if magic == b"ARROW1":
         table = pa.ipc.open_file(file)
         return table.schema, map(table.get_batch, range(table.num_record_batches))
-    if not head.startswith(b"PAR1"):
-        return (stream := pa.ipc.open_stream(file)).schema, iter(stream)
+    if not magic.startswith(b"PAR1"):
+        stream = pa.ipc.open_stream(file)
+        return stream.schema, iter(stream)
     table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    groups = [*map(table.metadata.row_group, range(table.num_row_groups))]
-    if any(
-        each.total_byte_size > 4 * context.LONGEST_RECORD * each.num_rows > 0 for each in groups
-    ):
-        raise too_long(name)
-    context.require_sane_expansion(name, size := sum(g.total_byte_size for g in groups), stored)
-    rows = max(1, min(1000, 8_000_000 * table.metadata.num_rows // max(1, size)))
-    return table.schema_arrow, table.iter_batches(rows, use_threads=False)
+    groups = [table.metadata.row_group(number) for number in range(table.num_row_groups)]
+    longest_row = _WIDEST_CHARACTER * limits.LONGEST_RECORD
+    if any(group.total_byte_size > longest_row * group.num_rows > 0 for group in groups):
+        raise limits.too_long(name)
+    size = sum(group.total_byte_size for group in groups)
+    limits.require_sane_expansion(name, size, stored_bytes)
+    fitting_rows = _BATCH_BYTES * table.metadata.num_rows // max(1, size)
+    batch_rows = max(1, min(_BATCH_ROWS, fitting_rows))
+    return table.schema_arrow, table.iter_batches(batch_rows, use_threads=False)
 
 
-def _to_rows(batch: pa.RecordBatch, name: str) -> list[dict]:
-    """Return the rows as Python objects, whose times hold nothing finer than microseconds."""
+def _find_features(schema: pa.Schema) -> dict[str, Any]:
+    """Return what `datasets` wrote about the columns, if it wrote the file."""
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return described.get("info", {}).get("features", {})
+
+
+def _narrow_batches(
+    batches: Iterator[pa.RecordBatch], name: str, stored_bytes: int, reading: Reading
+) -> Iterator[pa.Table]:
+    """Yield the batches that have rows, with only the columns in use and no nanoseconds."""
+    columns = None
+    expanded_bytes = 0
+    has_cut_times = False
+    for batch in batches:
+        if not len(batch):
+            continue
+        table = pa.Table.from_batches([batch])
+        if columns is None:
+            columns = _choose_columns(table, name, reading)
+        table = table.select(columns)
+        expanded_bytes += table.nbytes
+        limits.require_sane_expansion(name, expanded_bytes, stored_bytes)
+        if not has_cut_times:
+            try:
+                yield _cast_to_microseconds(table, may_cut=False)
+                continue
+            except pa.ArrowInvalid:
+                has_cut_times = True
+                reading.note("Cut times to whole microseconds in", name)
+        yield _cast_to_microseconds(table, may_cut=True)
+
+
+def _choose_columns(table: pa.Table, name: str, reading: Reading) -> list[str]:
+    """Return the columns to read: all for rows, and otherwise those that may be the text."""
+    names = table.schema.names
+    if reading.wants_rows:
+        return names
+    sample = _to_rows(_cast_to_microseconds(table.slice(0, SAMPLE_ROWS), may_cut=True), name)
+    # Any notice of the choice is given later, when it is made again among the columns read.
+    field = choose_text_field(sample, name, Reading(reading.settings))
+    column = field if field in names else field.partition(".")[0]
+    is_certain = reading.settings.text_field is not None or plain(field) in SURE
+    if is_certain or not reading.rules.finds_late_fields:
+        return [column]
+    empty = [other for other in names if not any(row[other] for row in sample)]
+    return [column] + [other for other in empty if other != column and has_usual_name(other)]
+
+
+def _to_rows(table: pa.Table, name: str) -> list[dict[str, Any]]:
+    """Return the rows as Python objects."""
     try:
-        return _in_microseconds(batch, safe=False).to_pylist()
+        rows = table.to_pylist()
     except (OverflowError, ValueError) as error:  # such as a date after the year 9999
         raise UnreadableError(
             f"Cannot read a cell of {name}: {error}. Repair it, or drop its column."
         ) from error
+    for row in rows:
+        for column, cell in row.items():
+            # Some writers store strings as bare bytes. Those with zeros are images or hashes.
+            if type(cell) is bytes and b"\0" not in cell:
+                row[column] = cell.decode(errors="replace")
+    return rows
 
 
-def _has_nanoseconds(batch: pa.RecordBatch) -> bool:
-    try:
-        _in_microseconds(batch, safe=True)
-    except pa.ArrowInvalid:
-        return True
-    return False
-
-
-def _in_microseconds(batch: pa.RecordBatch, safe: bool) -> pa.Table:
-    schema = pa.schema(map(_coarsen_field, batch.schema))
-    return pa.Table.from_batches([batch]).cast(schema, safe=safe)
+def _cast_to_microseconds(table: pa.Table, may_cut: bool) -> pa.Table:
+    """Return the table with times that Python can hold. Unless it `may_cut`, a loss is an error."""
+    schema = pa.schema([_coarsen_field(field) for field in table.schema])
+    if schema.equals(table.schema):
+        return table
+    return table.cast(schema, safe=not may_cut)
 
 
 def _coarsen_field(field: pa.Field) -> pa.Field:
+    """Return the field with microseconds in place of nanoseconds."""
     return field.with_type(_coarsen_type(field.type))
 
 
@@ -100,11 +156,3 @@ def _coarsen_type(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
         return _coarsen_type(kind.value_type)
     return pa.large_list(_coarsen_field(kind.value_field))
-
-
-def _decoded(row: dict) -> dict:
-    """Some writers store strings as bare bytes. Those with zeros are images or hashes."""
-    return {
-        key: cell.decode(errors="replace") if type(cell) is bytes and b"\0" not in cell else cell
-        for key, cell in row.items()
-    }

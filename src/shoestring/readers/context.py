@@ -1,30 +1,22 @@
-"""What every reader is given: its limits, and a place to report guesses and losses."""
+"""What every reader is given: its options, and a place to report guesses and losses."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from shoestring.errors import InputError
+from shoestring.readers.first_rules import ReadingRules, choose_rules
+from shoestring.readers.places import Place
 from shoestring.settings.schema import DataSettings
 from shoestring.utils.console import Meter
 
-# Far above any real corpus: they turn a runaway input into a quick refusal.
-LONGEST_RECORD = 64_000_000  # characters
-DEEPEST_JSON = 200
-DEEPEST_ARCHIVE = 4  # layers of compression and archives: a.tar.gz holding b.txt.gz has three
-FREE_EXPANSION, MOST_EXPANSION = 256_000_000, 200  # bytes, and times the stored size beyond them
-
-_TOLERATED_ROWS, _TOLERATED_SHARE, _HOPELESS_ROWS = 3, 0.05, 1000
-_PLACES = 5  # that a notice names
-
-
-READ = (
-    "text, source code, JSON, JSON Lines, CSV, TSV, spreadsheets, Parquet, Arrow, HTML, EPUB, "
-    "DOCX, PDF, zip and tar"
-)
-Record = tuple[str, Any]  # where it stands, and a mapping or a bare document
+_TOLERATED_ROWS = 3  # broken ones, in a file of any size
+_TOLERATED_SHARE = 0.05  # of the rows of a larger file
+_HOPELESS_ROWS = 1000  # broken ones, after which a file is judged without reading on
+_PLACES_IN_NOTICE = 5
 
 
 class UnreadableError(InputError):
@@ -37,8 +29,10 @@ class UnclearError(InputError):
 
 @dataclass
 class Reading:
+    """One pass over some files: what is asked of the readers, and what they guess and drop."""
+
     settings: DataSettings
-    dropped: Counter[str] = field(default_factory=Counter)
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
     notes: dict[str, list[Any]] = field(default_factory=dict)  # message: [count, first places]
     meter: Meter = field(default_factory=lambda: Meter("Reading", 0))
     is_training: bool = False  # so an archive's held-out splits are left out
@@ -50,13 +44,18 @@ class Reading:
     must_match: bool = False  # each row gets a result, in order, so none may be passed over
     only: tuple[str, ...] = ()  # the members of an archive to read, if not all of them
 
+    @cached_property
+    def rules(self) -> ReadingRules:
+        """Return the rules to read by, which are the current ones unless the run is an old one."""
+        return choose_rules(self.settings.rules, self.settings.discovery)
+
     def wants_member(self, name: str) -> bool:
-        """Whether to open this member of an archive, which may be an archive itself."""
+        """Tell whether to open this member of an archive, which may be an archive itself."""
         return not self.only or any(f"{each}/".startswith(f"{name}/") for each in self.only)
 
     @contextmanager
     def skipping(self, kinds: type[InputError] | tuple[type[InputError], ...]) -> Iterator[None]:
-        """For one file among many. What it gave before such an error is kept."""
+        """Count and note such an error in one file among many. What the file gave is kept."""
         try:
             yield
         except kinds as error:
@@ -65,87 +64,68 @@ class Reading:
             self.dropped["unreadable"] += 1
             self.note("Skipped what could not be read", str(error).rstrip("."))
 
-    def note(self, message: str, place: str) -> None:
-        """Each message is said once, with the places that it applies to."""
-        count, places = self.notes.get(message, (0, []))
-        self.notes[message] = [count + 1, [*places, place][:_PLACES]]
+    def note(self, message: str, place: Place | str) -> None:
+        """Record that a message applies to a place. Each message is said once, with its places."""
+        self._add_places(message, 1, [str(place)])
 
-    def add(self, later: "Reading") -> None:
-        """What another process found in the files that follow."""
+    def merge(self, later: "Reading") -> None:
+        """Take over what another process dropped and noted in the files that follow."""
         self.dropped.update(later.dropped)
-        for message, (more, others) in later.notes.items():
-            count, places = self.notes.get(message, (0, []))
-            self.notes[message] = [count + more, [*places, *others][:_PLACES]]
+        for message, (count, places) in later.notes.items():
+            self._add_places(message, count, places)
 
     def notices(self) -> list[str]:
-        return [
-            f"{message}: {'; '.join(places)}"
-            + (f" and {count - len(places):,} more." if count > len(places) else ".")
-            for message, (count, places) in self.notes.items()
-        ]
+        """Return a sentence for each message that was noted, with the first of its places."""
+        sentences = []
+        for message, (count, places) in self.notes.items():
+            shown = "; ".join(places)
+            if count > len(places):
+                shown += f" and {count - len(places):,} more"
+            sentences.append(f"{message}: {shown}.")
+        return sentences
+
+    def _add_places(self, message: str, count: int, places: list[str]) -> None:
+        known_count, known_places = self.notes.get(message, (0, []))
+        self.notes[message] = [known_count + count, (known_places + places)[:_PLACES_IN_NOTICE]]
 
 
 class Damage:
     """The broken rows of one file. A few are skipped; many mean that it is being misread."""
 
     def __init__(self, name: str, reading: Reading) -> None:
-        self.name, self._reading = name, reading
-        self.sound = self._broken = 0
-        self._first = ""
+        self.name = name
+        self.sound_rows = 0
+        self._broken_rows = 0
+        self._first_problem = ""
+        self._reading = reading
 
     @property
     def rows(self) -> int:
-        return self.sound + self._broken
+        """Return how many rows were read, sound or broken."""
+        return self.sound_rows + self._broken_rows
 
-    def add(self, place: str, cause: str, rows: int = 1) -> None:
+    def add(self, place: Place, cause: str, rows: int = 1) -> None:
+        """Count broken rows, or refuse them if no row may be passed over."""
         if self._reading.must_match:
             raise UnclearError(
-                f"{self.name}, {place}: {cause}. Repair it, or results and rows would not match in "
-                "order."
+                f"{place}: {cause}. Repair it, or results and rows would not match in order."
             )
-        self._first = self._first or f"{self.name}, {place}: {cause}"
-        self._broken += rows
-        if self._broken > _HOPELESS_ROWS:
-            self._require_few()
+        self._first_problem = self._first_problem or f"{place}: {cause}"
+        self._broken_rows += rows
+        if self._broken_rows > _HOPELESS_ROWS:
+            self._require_few_broken()
 
-    def settle(self) -> None:
-        if self._broken:
-            self._require_few()
-            self._reading.dropped["broken"] += self._broken
-            self._reading.note("Skipped broken rows, starting at", self._first)
+    def report(self) -> None:
+        """At the end of the file, note its broken rows, or refuse it if they are too many."""
+        if self._broken_rows:
+            self._require_few_broken()
+            self._reading.dropped["broken"] += self._broken_rows
+            self._reading.note("Skipped broken rows, starting at", self._first_problem)
 
-    def _require_few(self) -> None:
-        rows = self.rows
-        if self._broken > max(_TOLERATED_ROWS, _TOLERATED_SHARE * rows) or not self.sound:
+    def _require_few_broken(self) -> None:
+        tolerated = max(_TOLERATED_ROWS, _TOLERATED_SHARE * self.rows)
+        if self._broken_rows > tolerated or not self.sound_rows:
             raise UnclearError(
-                f"{self._first}. {self._broken:,} of the {rows:,} rows read are broken, too many "
-                "to skip. Repair the file, or leave it out."
+                f"{self._first_problem}. {self._broken_rows:,} of the {self.rows:,} rows read are "
+                "broken, too many to skip. Repair the file, or leave it out."
             )
-
-
-def first_undecoded(text: str) -> int | None:
-    """Bytes that could not be decoded are left as lone surrogates, which no real text holds."""
-    try:
-        text.encode()  # much the quickest way to look
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
-
-
-def too_long(place: str) -> InputError:
-    return InputError(
-        f"{place} holds a record of over {LONGEST_RECORD:,} characters, which is the limit. Split "
-        "it, look for an unclosed quote, or save it as .txt, which may be of any length."
-    )
-
-
-def too_deep(place: str) -> InputError:
-    return InputError(f"{place} nests JSON past the limit of {DEEPEST_JSON} levels. Flatten it.")
-
-
-def require_sane_expansion(name: str, expanded: int, stored: int) -> None:
-    if expanded > FREE_EXPANSION + MOST_EXPANSION * stored:
-        raise InputError(
-            f"{name} expands to over {MOST_EXPANSION} times its size, which is the limit. If it "
-            "really is text, unpack it yourself."
-        )

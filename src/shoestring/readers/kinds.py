@@ -3,6 +3,10 @@
 import re
 from pathlib import PurePosixPath
 
+READABLE_KINDS = (
+    "text, source code, JSON, JSON Lines, CSV, TSV, spreadsheets, Parquet, Arrow, HTML, EPUB, "
+    "DOCX, PDF, zip and tar"
+)
 SUFFIXES = {
     "text": "txt text md markdown mdx rst tex org adoc raw tokens",
     "code": "c h cc cpp hpp cs cu go rs java kt scala swift py pyi rb php pl lua r jl hs ml clj ex "
@@ -31,19 +35,27 @@ _MAGIC = {
 
 
 def suffix_of(name: str) -> str:
+    """Return a name's suffix under any compression: `csv` for a.CSV.gz, and none for part.001."""
     suffix = PurePosixPath(_COMPRESSED.sub("", name.lower())).suffix[1:]
-    return "" if suffix.isdigit() else suffix
+    if suffix.isdigit():
+        return ""
+    return suffix
 
 
 def kind_by_name(name: str) -> str | None:
+    """Return the key of `SUFFIXES` that a file's name points to, if any."""
     return _KINDS.get(suffix_of(name))
 
 
 def kind_by_content(head: bytes) -> str | None:
-    """Browsers and tools leave names that mislead, and standard input has none."""
+    """Return the binary format that a file's first bytes show, if any.
+
+    Browsers and tools leave names that mislead, and standard input has none.
+    """
     return next((kind for kind, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 
 def is_packed(name: str) -> bool:
+    """Tell whether a name is that of a compressed file, which holds more text than its size."""
     is_archive = suffix_of(name) in ("zip", "parquet", "pq", "tgz", "txz", "tbz2")
     return is_archive or bool(_COMPRESSED.search(name.lower()))

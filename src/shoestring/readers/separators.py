@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from shoestring.readers.first_rules import choose_rules
 from shoestring.readers.kinds import kind_by_name, suffix_of
 from shoestring.settings.schema import DataSettings
 
@@ -23,7 +24,7 @@ _RELATED = 1.5  # times as many rare words as distant texts share
 
 def keep_texts_apart(data: DataSettings) -> DataSettings:
     """Return settings that make a document of each text in a file, unless the user says how."""
-    if data.separator or data.example == "file" or data.rules == 1:
+    if data.separator or data.example == "file" or not choose_rules(data.rules).detects_separators:
         return data
     return data.model_copy(update={"separator": DETECT})
 
@@ -60,9 +61,11 @@ def _are_related(texts: Sequence[str]) -> bool:
     rare = [{word for word in each if counts[word] <= _RARE} for each in words]
 
     def count_shared(distance: int) -> int:
+        """Count the rare words that texts share with those `distance` places further on."""
         others = rare[distance:] + rare[:distance]
         return sum(len(first & second) for first, second in zip(rare, others, strict=True))
 
+    # About ten distances, from a quarter to a half of the way round.
     distances = range(len(texts) // 4, len(texts) // 2, max(1, len(texts) // 40))
     by_chance = sum(map(count_shared, distances)) / len(distances)
     return count_shared(1) > _RELATED * by_chance

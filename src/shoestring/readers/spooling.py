@@ -1,28 +1,31 @@
 """Text that can be read only once, kept as a file in the cache so that a run can resume on it."""
 
 import glob
-import json
 import os
 import re
 import shutil
 import sys
 import tempfile
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from shoestring.data.cache import ELSEWHERE, make_folder
 from shoestring.errors import InputError
-from shoestring.readers.fields import with_class_names
-from shoestring.readers.remote import is_address, mirrored
+from shoestring.readers.python_data import write_rows, write_splits
+from shoestring.readers.remote import is_address, mirror_address
 from shoestring.readers.sources import HUB, SAMPLE, matches
-from shoestring.utils.files import NO_ROOM, PARTIAL, PathLike, cache_root, file_sha256, writing
+from shoestring.utils.cache_folder import MOVE_THE_CACHE, cache_root, make_cache_folder
+from shoestring.utils.files import NO_ROOM, PARTIAL, PathLike, writing
+from shoestring.utils.hashing import KEY_LENGTH, file_sha256
 
 STANDARD_INPUT = "-"
+_JUDGED_ITEMS = 100  # that tell names from texts
+_LONGEST_NAME = 1000  # characters
+_LONGEST_PIPE_NAME = 255  # characters: the system refuses to look up a longer file name
+_PATH_OR_FILE_NAME = re.compile(r"\S*([/\\*]\S*|\.[A-Za-z]\w{0,8})")
 
 
 class Texts:
@@ -36,16 +39,15 @@ Corpus = PathLike | Iterable[Any] | Texts  # names, or else texts, rows or a tab
 
 
 def names_or_texts(corpus: Corpus) -> tuple[str, ...] | Texts:
+    """Return the names that a corpus consists of or, if it is the data itself, that as `Texts`."""
     if isinstance(corpus, Texts):
         return corpus
-    if isinstance(corpus, Mapping) or any(
-        hasattr(corpus, mark) for mark in ("columns", "features")
-    ):
+    if isinstance(corpus, Mapping) or hasattr(corpus, "columns") or hasattr(corpus, "features"):
         return Texts(corpus)  # type: ignore[arg-type]
     items = iter([corpus] if isinstance(corpus, str | os.PathLike) else corpus)
-    first = list(islice(items, 100))
+    first = list(islice(items, _JUDGED_ITEMS))
     has_paths = isinstance(corpus, str) or any(isinstance(item, os.PathLike) for item in first)
-    if not has_paths and not all(map(_could_be_a_name, first)):
+    if not has_paths and not all(_could_be_a_name(item) for item in first):
         return Texts(chain(first, items))
     names = tuple(os.path.expanduser(item) for item in chain(first, items))  # noqa: PTH111
     if "" in names:
@@ -54,71 +56,46 @@ def names_or_texts(corpus: Corpus) -> tuple[str, ...] | Texts:
 
 
 def spooled(corpus: tuple[str, ...] | Texts, cache: str | None) -> tuple[str, ...]:
-    """Names that can all be read more than once."""
+    """Return names that can be read many times, having copied all else into the cache."""
     if isinstance(corpus, Texts):
-        return (_spool_texts(corpus.texts, cache_root(cache)),)
-    return tuple(_local(name, cache_root(cache)) for name in corpus)
+        return (_spool_python_data(corpus.texts, cache_root(cache)),)
+    return tuple(_make_local(name, cache_root(cache)) for name in corpus)
 
 
 def is_read_once(corpus: tuple[str, ...] | Texts) -> bool:
-    """Whether `spooled` would copy any of it."""
+    """Tell whether any of a corpus may be gone after one reading, as a pipe or a generator is."""
     if isinstance(corpus, Texts):
         return True
     return any(name == STANDARD_INPUT or _is_pipe(name) for name in corpus)
 
 
+def _could_be_a_name(item: object) -> bool:
+    """Tell whether an item is the name of something that exists, or has the shape of a name."""
+    if not isinstance(item, str) or len(item) > _LONGEST_NAME or "\n" in item or "\0" in item:
+        return False
+    if item in (SAMPLE, STANDARD_INPUT) or item.startswith(HUB):
+        return True
+    path = os.path.expanduser(item)  # noqa: PTH111
+    if _PATH_OR_FILE_NAME.fullmatch(item) or os.access(path, os.F_OK):
+        return True
+    return glob.has_magic(path) and "/" in path and bool(matches(path))
+
+
 def _is_pipe(name: str) -> bool:
-    return len(name) < 256 and Path(name).is_fifo()
+    return len(name) <= _LONGEST_PIPE_NAME and Path(name).is_fifo()
 
 
-def _spool_texts(texts: Any, cache: Path) -> str:
-    def write_rows(rows: Any, file: IO[bytes]) -> None:
-        for number, row in enumerate(_rows(rows), 1):
-            if not isinstance(row, str | Mapping | tuple | list | None) and row == row:
-                raise InputError(
-                    f"Item {number} of the corpus is a {type(row).__name__}, not a string or a row."
-                )
-            row = dict(enumerate(row, 1)) if isinstance(row, tuple | list) else row
-            cells = row.items() if isinstance(row, Mapping) else [("text", row)]
-            record = {str(key): None if _is_nan(cell) else cell for key, cell in cells}
-            file.write(json.dumps(record, default=_plain).encode() + b"\n")
-
-    def write_splits(file: IO[bytes]) -> None:
-        with zipfile.ZipFile(file, "w") as archive:
-            for split, rows in texts.items():  # without a date, so that the bytes repeat
-                with archive.open(zipfile.ZipInfo(f"{split}.jsonl"), "w", force_zip64=True) as part:
-                    write_rows(rows, part)
-
-    if isinstance(texts, Mapping) and "train" in texts:
-        return _spool(write_splits, cache, "texts.zip")
-    return _spool(partial(write_rows, texts), cache, "texts.jsonl")
+def _spool_python_data(data: Any, cache: Path) -> str:
+    """Keep texts, rows, a table or a dict of splits as a file, and return its name."""
+    if isinstance(data, Mapping) and "train" in data:
+        return _spool(partial(write_splits, data), cache, "texts.zip")
+    return _spool(partial(write_rows, data), cache, "texts.jsonl")
 
 
-def _rows(table: Any) -> Iterable[Any]:
-    """Of pandas, Polars, Arrow or `datasets`, or a dict of columns. Anything else is its rows."""
-    if isinstance(table, Mapping):
-        if not all(isinstance(column, list | tuple) for column in table.values()):
-            raise InputError(f"There is no `train` among {', '.join(map(str, table))}. Pass one.")
-        return (dict(zip(table, row, strict=True)) for row in zip_longest(*table.values()))
-    if hasattr(features := getattr(table, "features", None), "to_dict") and hasattr(table, "split"):
-        return map(partial(with_class_names, features=features.to_dict()), table)  # type: ignore[union-attr]
-    for method in ("to_dicts", "to_pylist"):
-        if hasattr(type(table), method):
-            return getattr(table, method)()
-    return table.to_dict("records") if hasattr(table, "columns") else table
-
-
-def _is_nan(cell: Any) -> bool:
-    return isinstance(cell, float) and cell != cell
-
-
-def _plain(cell: Any) -> Any:
-    return cell.tolist() if hasattr(cell, "tolist") else str(cell)
-
-
-def _local(name: str, cache: Path) -> str:
+def _make_local(name: str, cache: Path) -> str:
+    """Return the name of a copy of an address, standard input or a pipe, and any other as it is."""
     if is_address(name):
-        return mirrored(name, cache)
+        return mirror_address(name, cache)
     if name == STANDARD_INPUT:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("`-` reads standard input, and nothing is piped into it.")
@@ -130,36 +107,32 @@ def _local(name: str, cache: Path) -> str:
 
 
 def _spool(write: Callable[[IO[bytes]], None], cache: Path, name: str) -> str:
+    """Keep what `write` writes in a folder that is named after its hash, and return its path."""
     inputs = cache / "inputs"
-    # A read-only cache serves if it holds this text already, which takes a copy to find out.
-    is_read_only = inputs.is_dir() and not os.access(inputs, os.W_OK)
-    place = Path(tempfile.gettempdir()) if is_read_only else make_folder(inputs)
-    with tempfile.TemporaryDirectory(PARTIAL, ".", place) as scratch:
+    if inputs.is_dir() and not os.access(inputs, os.W_OK):
+        # A read-only cache serves if it holds this text already, which takes a copy to find out.
+        place = Path(tempfile.gettempdir())
+    else:
+        place = make_cache_folder(inputs)
+    with tempfile.TemporaryDirectory(suffix=PARTIAL, prefix=".", dir=place) as scratch:
         fresh = Path(scratch, name)
-        with _room_in(place), fresh.open("wb") as file:
+        with _explaining_a_full_disk(place), fresh.open("wb") as file:
             write(file)
-        kept = inputs / (digest := file_sha256(fresh))[:24] / name
+        digest = file_sha256(fresh)
+        kept = inputs / digest[:KEY_LENGTH] / name
         if not kept.is_file() or file_sha256(kept) != digest:
-            fresh.replace(make_folder(kept.parent) / name)
+            make_cache_folder(kept.parent)
+            fresh.replace(kept)
         return str(kept)
 
 
 @contextmanager
-def _room_in(place: Path) -> Iterator[None]:
-    """Any other error may come from the user's own iterable, and stays as it is."""
+def _explaining_a_full_disk(place: Path) -> Iterator[None]:
+    """Word a lack of room for the user. Any other error may come from their own iterable."""
     try:
         yield
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
-        with writing(place, ELSEWHERE):
+        with writing(place, MOVE_THE_CACHE):
             raise
-
-
-def _could_be_a_name(item: object) -> bool:
-    if not isinstance(item, str) or len(item) > 1000 or "\n" in item or "\0" in item:
-        return isinstance(item, os.PathLike)
-    path = os.path.expanduser(item)  # noqa: PTH111
-    found = os.access(path, os.F_OK) or (glob.has_magic(path) and "/" in path and matches(path))
-    shaped = re.fullmatch(r"\S*([/\\*]\S*|\.[A-Za-z]\w{0,8})", item)
-    return bool(found or shaped or item in (SAMPLE, STANDARD_INPUT) or item.startswith(HUB))

@@ -1,1 +1,1 @@
-"""What every layer may use."""
+"""Small tools that every layer may use."""

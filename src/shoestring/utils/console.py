@@ -20,7 +20,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _NO_BYTE = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes
 
-_QUIET_SECONDS = 1.0
+_QUIET_SECONDS = 1.0  # between two reports of a meter
 
 
 @contextmanager
@@ -36,12 +36,14 @@ def muting_log() -> Iterator[None]:
 
 
 def say(line: str, stream: TextIO, end: str = "\n") -> None:
+    """Print a line at once, unless nobody reads the stream any more."""
     with muting_if_gone(stream):
         print(line, end=end, file=stream, flush=True)
 
 
 @contextmanager
 def muting_if_gone(stream: TextIO) -> Iterator[None]:
+    """If a write inside finds the terminal or the pipe closed, discard all further output."""
     try:
         yield
     except OSError as error:
@@ -77,7 +79,7 @@ def repair_typed(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A model can write any byte, and a terminal would obey some of them."""
+    """Replace the control characters, which a model can write and a terminal would obey."""
     return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
@@ -85,18 +87,25 @@ class Meter:
     """Logs progress. Its records are marked `passing`: each one replaces the one before."""
 
     def __init__(self, activity: str, total_bytes: float, done: float = 0) -> None:
-        self._activity, self._total = activity, total_bytes
-        self._first = self._done = done
-        self._began = self._told = time.monotonic()
+        self._activity = activity
+        self._total = total_bytes
+        self._done = done
+        self._done_at_start = done
+        self._began = time.monotonic()
+        self._last_told = self._began
 
     def advance(self, size: float) -> None:
+        """Count `size` more bytes as done."""
         self.reach(self._done + size)
 
     def reach(self, done: float) -> None:
-        self._done, now = done, time.monotonic()
-        if now - self._told < _QUIET_SECONDS or done <= self._first:
+        """Count `done` bytes as done in all, and log that unless it was logged a moment ago."""
+        self._done = done
+        now = time.monotonic()
+        if now - self._last_told < _QUIET_SECONDS or done <= self._done_at_start:
             return
-        self._told, rate = now, (done - self._first) / (now - self._began)
+        self._last_told = now
+        rate = (done - self._done_at_start) / (now - self._began)
         share = f"{format_count(done)}B"
         if done <= self._total:
             share = f"{done / self._total:.0%}, {format_duration((self._total - done) / rate)} left"

@@ -1,29 +1,25 @@
-"""Atomic writes of files and folders, JSON and CSV, and the hashes that name cache entries."""
+"""Writing files and folders so that they are whole or absent, and reading back their JSON."""
 
-import csv
 import errno
-import hashlib
-import io
 import json
 import math
 import os
-import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
 from shoestring.errors import InputError, ShoestringError
+from shoestring.utils.csv_output import column_names, to_csv  # noqa: F401  MOVED
+from shoestring.utils.hashing import file_sha256, fingerprint  # noqa: F401  MOVED
 
 PathLike = str | os.PathLike[str]
 NEW_FOLDER = "Choose another folder with --out."
-PARTIAL, LOCK = ".partial", ".lock"
+PARTIAL = ".partial"  # ends the hidden name of what is being written
+LOCK = ".lock"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 class WriteError(ShoestringError, OSError):
@@ -32,11 +28,16 @@ class WriteError(ShoestringError, OSError):
 
 @contextmanager
 def writing(path: Path, elsewhere: str = "write somewhere else") -> Iterator[None]:
-    """The system's own errors name no file. Of nested uses, the outermost words the message."""
+    """Turn a failed write inside into an error that names `path` and advises to go `elsewhere`.
+
+    The system's own errors name no file. Of nested uses, the outermost words the message.
+    """
     try:
         yield
     except OSError as error:
-        cause = cast(OSError, error.__cause__) if isinstance(error, WriteError) else error
+        cause = error
+        if isinstance(error, WriteError):
+            cause = cast(OSError, error.__cause__)
         if cause.errno is None:  # as NumPy reports a short write
             problem = f"the disk is full, or the file is over a size limit ({cause}). Make room"
         elif cause.errno in NO_ROOM:
@@ -49,19 +50,22 @@ def writing(path: Path, elsewhere: str = "write somewhere else") -> Iterator[Non
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity, which other parsers reject, become null."""
-
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
+    """Return strict JSON, in which NaN and infinity, which other parsers reject, are null."""
     try:
         return json.dumps(value, indent=indent, default=str, allow_nan=False)
     except ValueError:
-        return json.dumps(finite(value), indent=indent, default=str)
+        return json.dumps(_replace_non_finite(value), indent=indent, default=str)
+
+
+def _replace_non_finite(value: Any) -> Any:
+    """Return a value with None for each NaN and infinity, at any depth."""
+    if isinstance(value, dict):
+        return {key: _replace_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replace_non_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
@@ -81,11 +85,13 @@ def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write indented, strict JSON, in one step."""
     write_text(path, to_json(value, indent=2) + "\n")
 
 
 def write_text(path: Path, text: str) -> None:
-    partial = _partial(path)
+    """Write UTF-8 in one step, so that a crash leaves either the old file or the new one."""
+    partial = _name_partial(path)
     try:
         with writing(path):
             partial.write_text(text, encoding="utf-8", newline="\n")
@@ -98,6 +104,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def require_new_file(path: Path) -> None:
+    """Refuse an output file that exists, or whose folder does not."""
     if os.path.lexists(path) or not path.parent.is_dir():
         raise InputError(
             f"--out {path} must be a new file in a folder that exists. Choose another."
@@ -133,33 +140,36 @@ def atomic_directory(folder: Path, resumable: bool = False) -> Iterator[Path]:
     """
     folder = folder.resolve()
     # An empty folder stays: it may be a mount point or a shell's working directory.
-    inside = folder.is_dir() and all(map(is_clutter, folder.iterdir()))
-    partial = _partial(folder / "new" if inside else folder)
+    fills_in_place = folder.is_dir() and all(map(is_clutter, folder.iterdir()))
+    partial = _name_partial(folder)
+    if fills_in_place:
+        partial = _name_partial(folder / "new")
     if not resumable:
         shutil.rmtree(partial, ignore_errors=True)
+    keeps_partial = resumable
     try:
         with writing(folder):
             partial.mkdir(parents=True, exist_ok=True)
             yield partial
             for path in [*partial.rglob("*"), partial]:
                 sync(path)
-            if inside:
+            if fills_in_place:
                 _move_up(partial)
             else:
                 remove(folder)
                 partial.replace(folder)
             sync(partial.parent)
-        resumable = False
-    except InputError:
-        resumable = False
+        keeps_partial = False
+    except InputError:  # another attempt would end in the same way
+        keeps_partial = False
         raise
     finally:
-        if not resumable:
+        if not keeps_partial:
             shutil.rmtree(partial, ignore_errors=True)
 
 
 def _move_up(partial: Path) -> None:
-    """All that it holds or, after an error, nothing."""
+    """Move all that a folder holds into its parent or, after an error, nothing."""
     paths = sorted(partial.iterdir())
     try:
         for path in paths:
@@ -172,7 +182,7 @@ def _move_up(partial: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Rename first, so that a crash never leaves half a folder under its real name."""
+    """Delete a folder, if it exists. It is renamed first, so a crash never leaves half of it."""
     if folder.exists():
         doomed = folder.with_name(f".{folder.name}.old{PARTIAL}")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -192,32 +202,29 @@ def require_vacant(folder: Path, remedy: str) -> None:
             raise InputError(f"{folder} is not empty: it holds {names[0]}. {remedy}")
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def cache_root(setting: str | None = None) -> Path:  # MOVED
+    from shoestring.utils import cache_folder
+
+    return cache_folder.cache_root(setting)
 
 
-def cache_root(setting: str | None = None) -> Path:
-    if setting:
-        return Path(setting).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoestring"
-
-
-def fingerprint(*values: Any) -> str:
-    """A short name for JSON values, equal exactly when they are."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
-
-
-def _partial(path: Path) -> Path:
+def _name_partial(path: Path) -> Path:
+    """Return the hidden name under which a file or a folder is written."""
     return path.with_name(f".{path.name}{PARTIAL}")
 
 
+def is_unfinished(path: Path) -> bool:
+    """Tell whether a path is a file or a folder that is being written, or that a crash left."""
+    return path.name.startswith(".") and path.name.endswith(PARTIAL)
+
+
 def is_clutter(path: Path) -> bool:
-    unfinished = path.name.startswith(".") and path.name.endswith(PARTIAL)
-    return unfinished or path.name in (LOCK, ".DS_Store", "lost+found")
+    """Tell whether a folder may hold this path and still count as empty."""
+    return is_unfinished(path) or path.name in (LOCK, ".DS_Store", "lost+found")
 
 
 def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
     if os.name == "nt" and path.is_dir():
         return  # Windows cannot open a folder
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -225,30 +232,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def to_csv(names: Sequence[str], rows: Iterable[Mapping[str, Any]], header: bool = True) -> str:
-    lines = [_csv_line(row.get(name) for name in names) for row in rows]
-    if header:
-        lines.insert(0, _csv_line(names))
-    return "".join(lines)
-
-
-def column_names(rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    """List the names that any of the rows has, in the order in which they first appear."""
-    return [*dict.fromkeys(name for row in rows for name in row)]
-
-
-def _csv_line(cells: Iterable[Any]) -> str:
-    file = io.StringIO()
-    # The writer quotes a cell for the characters of its own line end only, so it is given both.
-    csv.writer(file, lineterminator="\r\n").writerow(map(_inert, cells))
-    return file.getvalue().removesuffix("\r\n") + "\n"
-
-
-def _inert(cell: Any) -> Any:
-    """Text that would be run as a formula gets an apostrophe before it. A list is JSON."""
-    if isinstance(cell, list | dict):
-        return json.dumps(cell, ensure_ascii=False, default=str)
-    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell

@@ -14,14 +14,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+_M_TRIM_THRESHOLD = -1  # the parameters of glibc's mallopt
+_M_MMAP_THRESHOLD = -3
+
 _lock = threading.Lock()
 _found: list[Any] = []  # the default that each call in progress met: the first is the caller's
 
 
 @contextmanager
 def float32_by_default() -> Iterator[None]:
-    """Also a decorator. The default is the whole process's, so the last call to end restores it."""
-    if (torch := sys.modules.get("torch")) is None:  # nobody has set it, and importing is slow
+    """Make float32 torch's default type inside a block, or in a function that this decorates.
+
+    The default is the whole process's, so the last call to end restores it.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None:  # nobody has set it, and importing is slow
         yield
         return
     with _lock:
@@ -35,13 +42,12 @@ def float32_by_default() -> Iterator[None]:
 
 
 def configure_process() -> None:
-    """Before training or scoring."""
+    """Have glibc keep freed memory for reuse. Call it before training or scoring."""
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands large blocks back after every update, and faults them in again.
-        trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)  # the most that glibc allows
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that glibc allows
 
 
 def release_freed_memory() -> None:
@@ -51,6 +57,7 @@ def release_freed_memory() -> None:
 
 
 def reset_compiler() -> None:
+    """Make torch.compile forget earlier runs, and compile each block as one graph."""
     import torch
 
     torch._dynamo.config.optimize_ddp = False  # a block is small enough to be one graph
@@ -58,17 +65,19 @@ def reset_compiler() -> None:
 
 
 def import_from_working_directory() -> None:
-    if (here := str(Path.cwd())) not in sys.path:
+    """Let the user's modules in the working directory be imported."""
+    here = str(Path.cwd())
+    if here not in sys.path:
         sys.path.append(here)
 
 
 def raise_csv_field_limit(characters: int) -> None:
-    """Before reading a table: the csv module has one limit for all its readers."""
+    """Allow cells of that many characters. The csv module has one limit for all its readers."""
     csv.field_size_limit(max(csv.field_size_limit(), characters))
 
 
 def register_surrogate_handler() -> str:
-    """The name of an error handler that decodes any bad bytes as one lone surrogate.
+    """Register an error handler that decodes bad bytes as a lone surrogate, and return its name.
 
     The built-in surrogateescape raises on bad bytes below 128, which UTF-16 can have.
     """

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from contextlib import suppress
 from functools import partial
 from importlib import import_module, invalidate_caches
 from importlib.util import find_spec
@@ -25,7 +26,7 @@ EXTRAS = {
     "tensorboard": {"tensorboard"},
     "wandb": {"wandb"},
 }
-_PACKAGES = {
+_PACKAGES = {  # what to install for a module, where the names differ
     "sklearn": "scikit-learn",
     "rouge_score": "rouge-score",
     "python_calamine": "python-calamine",
@@ -34,19 +35,26 @@ _PACKAGES = {
 
 
 def parse_path(path: str) -> tuple[str, str, dict[str, Any]]:
-    """Nothing is imported yet, and the arguments are plain literals."""
-    try:
-        module, name, arguments = _PATH.fullmatch(path).groups()  # type: ignore[union-attr]
-        call: Any = ast.parse(f"f{arguments or '()'}", mode="eval").body
-        if not call.args:
-            return module, name, {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-    except (AttributeError, SyntaxError, ValueError):
-        pass
+    """Return the module, the name and the arguments in module:Name(key=value), importing nothing.
+
+    The arguments must be plain literals.
+    """
+    parts = _PATH.fullmatch(path)
+    if parts:
+        module, name, arguments = parts.groups()
+        with suppress(AttributeError, SyntaxError, ValueError):
+            call: Any = ast.parse(f"f{arguments or '()'}", mode="eval").body
+            keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+            if not call.args:
+                return module, name, keywords
     raise InputError(f"'{path}' is not an import path. Write it like my_file:MyClass(share=0.5).")
 
 
 def load(path: str, setting: str) -> partial[Any]:
-    """What the path names, with its arguments bound. The working directory is searched too."""
+    """Import what a path names, and bind its arguments. The working directory is searched too.
+
+    `setting` is the one that gave the path, for the message of an error.
+    """
     module, name, arguments = parse_path(path)
     import_from_working_directory()
     invalidate_caches()  # the file may be new
@@ -59,10 +67,12 @@ def load(path: str, setting: str) -> partial[Any]:
 
 
 def instance(path: str, setting: str) -> Any:
-    """A class is made with the arguments. A function gets them at every call."""
+    """Return an instance of the class that a path names, or its function with bound arguments."""
     bound = load(path, setting)
+    if not inspect.isclass(bound.func):
+        return bound
     try:
-        return bound() if inspect.isclass(bound.func) else bound
+        return bound()
     except TypeError as error:
         raise InputError(f"Setting {setting}: cannot make {path}: {error}. Repair it.") from error
 

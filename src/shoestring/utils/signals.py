@@ -13,11 +13,17 @@ from types import FrameType
 from typing import Any
 
 _LONGEST_ALARM = 1e8  # seconds: three years, and the most that macOS takes
-_IMPORT_PATIENCE, _RETRY = 10.0, 0.05  # seconds
+_IMPORT_PATIENCE = 10.0  # seconds for which a signal waits for an import to end
+_RETRY = 0.05  # seconds until a signal that had to wait is sent again
+_UNWINDING = 1.0  # seconds after raising `Signalled` in which further signals are ignored
+_PATIENT_INTERRUPTS = 2  # presses of Ctrl-C that wait for a save
 
 
 class Control:
-    """Safe to use from any thread or signal handler. A request is met after the current update."""
+    """Asks a running loop to save or to stop, which it does after the current update.
+
+    It is safe to use from any thread or signal handler.
+    """
 
     def __init__(self) -> None:
         self.save_requested = False
@@ -25,6 +31,7 @@ class Control:
         self.signal: int | None = None  # the one that asked for the stop, if any did
 
     def request_save(self) -> None:
+        """Save a checkpoint, and go on."""
         self.save_requested = True
 
     def request_stop(self) -> None:
@@ -40,13 +47,15 @@ class ExitOnSignal:
     """The command line's handler, outside the loop: it raises `Signalled` where that is safe."""
 
     def __init__(self, control: Control) -> None:
-        self._control, self._due = control, math.inf
+        self._control = control
+        self._due = math.inf  # the time from which a signal raises
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
         if self._control.signal is None:
             # A library can swallow the exception, so leave a request too, and heed a later signal.
-            self._control.signal, self._due = number, now
+            self._control.signal = number
+            self._due = now
             self._control.request_stop()
         if now < self._due:
             return
@@ -55,11 +64,11 @@ class ExitOnSignal:
         if "<frozen importlib._bootstrap>" in callers and now < self._due + _IMPORT_PATIENCE:
             _signal_again(number)
             return
-        self._due = now + 1
+        self._due = now + _UNWINDING
         raise Signalled(number)
 
     def note_unraisable(self, lost: Any) -> None:
-        """Python prints and drops an exception that is raised in a finaliser."""
+        """Signal again if `Signalled` was raised in a finaliser, where Python drops exceptions."""
         if isinstance(lost.exc_value, Signalled):
             self._due = time.monotonic()
             _signal_again(lost.exc_value.args[0])
@@ -68,6 +77,8 @@ class ExitOnSignal:
 
 
 def _signal_again(number: int) -> None:
+    """Have the main thread get the signal again in a moment."""
+
     def wait_and_signal() -> None:
         time.sleep(_RETRY)
         _thread.interrupt_main(signal.Signals(number))
@@ -77,7 +88,7 @@ def _signal_again(number: int) -> None:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those that this platform has. Under nohup, a hang-up stays ignored."""
+    """List the signals of this platform that stop a run. Under nohup, a hang-up stays ignored."""
     names = ["SIGINT", "SIGTERM", "SIGUSR1"]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         names.append("SIGHUP")
@@ -86,14 +97,14 @@ def stop_signals() -> list[signal.Signals]:
 
 @contextmanager
 def stopping_on_signals(control: Control) -> Iterator[None]:
-    """A signal asks for a stop. Once the work is saved, its usual handler gets it too."""
+    """Turn a signal inside the block into a request to stop, and pass it on after the block."""
     interrupts = 0
 
     def ask_for_a_stop(number: int, _frame: FrameType | None) -> None:
         nonlocal interrupts
         if number == signal.SIGINT:
             interrupts += 1
-        if interrupts > 2:
+        if interrupts > _PATIENT_INTERRUPTS:
             raise KeyboardInterrupt  # a way out of an update that hangs
         control.signal = control.signal or number
         control.request_stop()
@@ -128,6 +139,7 @@ def failing_after(seconds: float, error: Exception) -> Iterator[None]:
 
 @contextmanager
 def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Handle those signals with `handler` inside the block. Only the main thread can do that."""
     before = {number: signal.signal(number, handler) for number in numbers if _in_main_thread()}
     try:
         yield
