@@ -21,7 +21,7 @@ from shoestring.api.arguments import to_request
 from shoestring.readers import json_files
 from shoestring.scoring.rouge import rouge_l
 from shoestring.settings.yaml_io import read_settings
-from shoestring.tables.columns import number_of
+from shoestring.tables.cells import read_number
 from shoestring.tasks.base import task_spec
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.unknown import report_unknown
@@ -316,7 +316,7 @@ def test_squad_thousands_and_an_emptied_section():
         e.target for e in load("unsupported-shapes/thousands.csv", "regress").labelled
     ]
     written = ["1.250,50", "1 250,5", "1'250.5", "1,250,000", "1.250", "0,5"]
-    assert [number_of(x, "") for x in written] == [1250.5, 1250.5, 1250.5, 1_250_000, 1.25, 0.5]
+    assert [read_number(x, "") for x in written] == [1250.5, 1250.5, 1250.5, 1_250_000, 1.25, 0.5]
     assert read_settings(CASES / "unsupported-shapes/empty_section.yaml") == {"budget": "20steps"}
 
 

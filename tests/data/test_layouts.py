@@ -66,6 +66,10 @@ def test_a_quoted_cell_of_several_lines_is_one_document_in_a_lone_column(name, h
     assert documents_of(name, file.getvalue())[0] == first + NOTES
 
 
+def test_a_code_fence_around_a_table_is_no_row():
+    assert documents_of("a.tsv", "```tsv\ntext\tid\nOne.\t1\nTwo.\t2\n```\n")[0] == ["One.", "Two."]
+
+
 def test_rows_know_their_file_and_line():
     rows = rows_of("a.csv", ',text\n0,"Two\nlines."\n1,One line.\n')
     assert rows == [

@@ -19,6 +19,7 @@ _NO_SEPARATOR = "\x1f"  # for a single column, whose commas belong to the text
 _DECLARATION = re.compile(r'"?sep=(.)"?\s*\n', re.IGNORECASE)  # a first line that Excel obeys
 # A cell that only a writer which quotes would leave: an empty one, or one of several lines.
 _QUOTED_CELL = re.compile(r'^"(?:(?:[^"\n]|"")*+\n(?:[^"]|"")*+)?"$', re.MULTILINE)
+_CODE_FENCE = re.compile(r"```\w*\s*$", re.MULTILINE)  # around a table copied from Markdown
 _SAMPLE_LINES = 500
 _LONGEST_HEADER = 300  # characters
 
@@ -51,6 +52,7 @@ def read_csv(text: IO[str], start: str, damage: Damage, reading: Reading) -> Ite
         sample = sample[1:]
         separators = declared[1]
     dialect = _choose_dialect(sample, separators, start, reading)
+    is_fenced = reading.rules.skips_code_fences and _CODE_FENCE.match(start)
     for first_line, last_line, row in _parse_rows(read_lines(text, damage.name), dialect):
         place = Place(damage.name, first_line)
         if isinstance(row, csv.Error):
@@ -59,6 +61,8 @@ def read_csv(text: IO[str], start: str, damage: Damage, reading: Reading) -> Ite
             damage.add(place, "a quotation mark is out of place", last_line - first_line + 1)
         elif declared and first_line == 1:
             continue
+        elif is_fenced and len(row) == 1 and _CODE_FENCE.fullmatch(row[0]):
+            reading.note("Passed over a Markdown code fence at", place)
         elif reading.must_match or not is_blank(row):
             yield place, row
 

@@ -24,6 +24,7 @@ class ReadingRules:
     knows_all_split_names: bool = True  # wnut17train.conll, and imdbtest.csv beside imdbtrain.csv
     detects_separators: bool = True
     keeps_quoted_lines_together: bool = True  # in a table of one column
+    skips_code_fences: bool = True  # around a table
     numbers_repeated_columns: bool = True
     names_index_column: bool = True  # as pandas does, in place of its number
     finds_late_fields: bool = True
@@ -47,6 +48,7 @@ def choose_rules(rules: int = 2, discovery: str = "full") -> ReadingRules:
             knows_all_split_names=False,
             detects_separators=False,
             keeps_quoted_lines_together=False,
+            skips_code_fences=False,
             numbers_repeated_columns=False,
             names_index_column=False,
             finds_late_fields=False,

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 SAMPLE = "sample"  # the name of the bundled text
 HUB = "hf:"  # opens the name of a dataset on the Hugging Face Hub
-_SAMPLE_FOLDER = Path(__file__).parent.parent / "sample"
+_SAMPLE_FOLDER = Path(__file__).parent.parent / "data" / "sample"
 _NOT_TEXT = ("run.json", "train-offsets.bin", "model.safetensors")  # anyone's runs and models
 _IGNORE_FILES = (".git/info/exclude", ".gitignore", ".ignore")  # the last has the last word
 
