@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 from shoestring.errors import InputError, ShoestringError
 from shoestring.hub import user
 from shoestring.hub.card import CARD, make_model_card
-from shoestring.hub.contents import ORDER_WEIGHTS, weight_files, without_paths
-from shoestring.hub.contents import WEIGHTS as WEIGHTS
+from shoestring.hub.contents import ORDER_WEIGHTS, WEIGHTS, weight_files, without_paths
 from shoestring.hub.conventions import GENERATION_FILE, add_conventions, list_unused_parts
 from shoestring.hub.convert import from_hf, parse_architecture, to_hf
 from shoestring.hub.formats.base import HFConfig, Weights
