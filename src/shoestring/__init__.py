@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         Started,
         Updated,
     )
-    from shoestring.planning.pretrain import Plan
+    from shoestring.planning.forecast import Plan
     from shoestring.readers.spooling import Texts
     from shoestring.runs.trainer import Trainer
     from shoestring.store.run_folder import Run
@@ -69,20 +69,30 @@ __all__ = [
     "results",
     "train",
 ]
-# The light ones first.
+# The modules that define those names. The ones that are quick to import come first.
 _HOMES = (
-    *("errors", "utils.signals", "events", "readers.spooling", "api.train", "api.inference"),
-    *("api.embed", "api.study", "store.run_folder", "planning.pretrain", "runs.trainer"),
+    "errors",
+    "utils.signals",
+    "events",
+    "readers.spooling",
+    "api.train",
+    "api.inference",
+    "api.embed",
+    "api.study",
+    "store.run_folder",
+    "planning.forecast",
+    "runs.trainer",
 )
 
 
 def __getattr__(name: str) -> "Any":
-    """Import on first use, so that `--help` does not wait for torch."""
+    """Import a public name on first use, so that `--help` does not wait for torch."""
     from importlib import import_module
 
     if name in __all__:
         for home in _HOMES:
-            if hasattr(module := import_module(f"shoestring.{home}"), name):
+            module = import_module(f"shoestring.{home}")
+            if hasattr(module, name):
                 return getattr(module, name)
     raise AttributeError(f"module 'shoestring' has no attribute '{name}'")
 

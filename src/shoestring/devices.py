@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+_LONGEST_FAULT = 500  # characters
+
 
 class Backend:
     """The CPU, and whatever the accelerators do not do differently."""
@@ -31,65 +33,81 @@ class Backend:
 
     @property
     def module(self) -> ModuleType:
+        """Return torch's functions for this kind of device, such as `torch.cuda`."""
         return torch.get_device_module(self.type)
 
     def devices(self) -> dict[str, torch.device]:
-        """Those that torch finds, by their settings. Some may not work: see `fault`."""
+        """Return the devices that torch finds, by their value of the `device` setting."""
         return {self.name: torch.device(self.type)}
 
     def why_none(self) -> str | None:
-        """If the machine seems to have one that torch does not find."""
+        """Return the reason, if the machine seems to have a device that torch does not find."""
         return None
 
     def fault(self, device: torch.device) -> str | None:
-        """Only running something shows an old driver, or a card that torch has no code for."""
-        with warnings.catch_warnings(record=True) as heard:
+        """Return why the device does not work, or None if it does.
+
+        Only running something shows an old driver, or a card that torch has no code for.
+        """
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
                 ones = torch.ones(8, 8, device=device)
                 (ones @ ones).sum().item()
             except (RuntimeError, AssertionError) as error:
-                reasons = (str(each).strip() for each in (error, *(w.message for w in heard)))
-                return " ".join(reason.partition("\n")[0] for reason in reasons)[:500]
+                reasons = [error, *(warning.message for warning in caught)]
+                first_lines = (str(reason).strip().partition("\n")[0] for reason in reasons)
+                return " ".join(first_lines)[:_LONGEST_FAULT]
         return None
 
     def select(self, device: torch.device) -> None:
-        """Make it this process's default."""
+        """Make the device this process's default."""
 
     def describe(self, device: torch.device) -> str:
+        """Return the device's name as a user knows it, such as "cpu (4 threads)"."""
         threads = torch.get_num_threads()
-        return f"cpu ({threads} thread{'' if threads == 1 else 's'})"
+        if threads == 1:
+            return "cpu (1 thread)"
+        return f"cpu ({threads} threads)"
 
     def best_precision(self) -> str:
-        """Where bfloat16 is only emulated, it is about three times slower than float32."""
+        """Return the precision that trains fastest. Emulated bfloat16 is three times slower."""
         capabilities = torch.cpu.get_capabilities()
-        return "bf16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "fp32"
+        if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"):
+            return "bf16"
+        return "fp32"
 
     def total_memory(self, device: torch.device) -> float:
+        """Return the size of the device's memory, in bytes."""
         return host_memory()
 
     def free_memory(self, device: torch.device) -> float:
-        """The most that this process could hold, with what it holds already."""
+        """Return the most bytes that this process could hold, with those that it holds already."""
         return self.total_memory(device)
 
     def empty_cache(self) -> None:
         """Give back the memory that no tensor uses."""
 
     def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Return the tensor on the device."""
         return tensor.to(device)
 
     def attention_kernels(self, shapes_repeat: bool) -> AbstractContextManager[object]:
+        """Return a context in which attention uses the kernels that suit the batches' shapes."""
         return nullcontext()
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Compile a function as one graph, for fixed shapes."""
         return torch.compile(function, dynamic=False, fullgraph=True)
 
     def collectives(self) -> str | None:
-        """The torch.distributed backend for its tensors, if gloo is not the best at hand."""
+        """Return the torch.distributed backend for this device's tensors, or None for gloo."""
         return None
 
 
 class MPS(Backend):
+    """Apple's GPUs, which share the host's memory."""
+
     name = type = "mps"
     can_be_distributed = False
     widest_float = torch.float32
@@ -99,7 +117,9 @@ class MPS(Backend):
     compile_gain = 1.0
 
     def devices(self) -> dict[str, torch.device]:
-        return super().devices() if self.module.is_available() else {}
+        if not self.module.is_available():
+            return {}
+        return super().devices()
 
     def describe(self, device: torch.device) -> str:
         return self.name
@@ -115,6 +135,8 @@ class MPS(Backend):
 
 
 class CUDA(Backend):
+    """NVIDIA's GPUs."""
+
     name = type = "cuda"
     shares_host_memory = False
     logits_per_chunk = 2**28
@@ -138,7 +160,9 @@ class CUDA(Backend):
         return self.module.get_device_name(device)
 
     def best_precision(self) -> str:
-        return "bf16" if self.module.is_bf16_supported(including_emulation=False) else "fp16"
+        if self.module.is_bf16_supported(including_emulation=False):
+            return "bf16"
+        return "fp16"
 
     def total_memory(self, device: torch.device) -> float:
         return self.module.mem_get_info(device)[1]
@@ -150,41 +174,53 @@ class CUDA(Backend):
         self.module.empty_cache()
 
     def transfer(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """From pinned memory, so that the host need not wait."""
-        return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+        if tensor.is_cpu:
+            tensor = tensor.pin_memory()  # so that the host need not wait for the copy
+        return tensor.to(device, non_blocking=True)
 
     def attention_kernels(self, shapes_repeat: bool) -> AbstractContextManager[object]:
-        """cuDNN's is the fastest, but it takes long to plan for each new shape."""
-        others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-        return nullcontext() if shapes_repeat else sdpa_kernel(others)
+        if shapes_repeat:
+            return nullcontext()
+        # Leave out cuDNN's kernel. It is the fastest, but takes long to plan for each new shape.
+        return sdpa_kernel(
+            [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        )
 
     def collectives(self) -> str | None:
-        has_nccl = self.module.is_available() and torch.distributed.is_nccl_available()
-        return "nccl" if has_nccl else None  # Windows has none
+        if self.module.is_available() and torch.distributed.is_nccl_available():
+            return "nccl"
+        return None  # as on Windows
 
 
 BACKENDS: dict[str, Backend] = {"cuda": CUDA(), "mps": MPS(), "cpu": Backend()}  # best first
 
 
 def backend_of(device: torch.device) -> Backend:
-    return next((each for each in BACKENDS.values() if each.type == device.type), BACKENDS["cpu"])
+    """Return the backend for a device's kind, or the CPU's for an unknown kind."""
+    for backend in BACKENDS.values():
+        if backend.type == device.type:
+            return backend
+    return BACKENDS["cpu"]
 
 
 def distributed_backend() -> str:
-    """For `init_process_group`. Numbers on the host always go through gloo."""
-    own = [f"{each.type}:{name}" for each in BACKENDS.values() if (name := each.collectives())]
-    return ",".join(["cpu:gloo", *own]) if own else "gloo"
+    """Return the `backend` for `init_process_group`. Numbers on the host always go through gloo."""
+    own = [f"{each.type}:{each.collectives()}" for each in BACKENDS.values() if each.collectives()]
+    if not own:
+        return "gloo"
+    return ",".join(["cpu:gloo", *own])
 
 
 def host_memory() -> float:
-    """The machine's, or less under a container's limit or `ulimit -v`."""
+    """Return the machine's memory in bytes, or less under a container's limit or `ulimit -v`."""
     if sys.platform == "win32":
         return math.inf  # it does not overcommit, so an allocation fails at once
     import resource
 
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if (cap := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(cap)
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        limits.append(address_space)
     with suppress(OSError, ValueError):  # no such file, or "max"
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text(encoding="ascii")))
     return min(limits)

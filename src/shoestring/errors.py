@@ -14,7 +14,8 @@ class InputError(ShoestringError, ValueError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch words it differently on each device, and has a class for it only on some."""
+    """Tell whether an allocation failed. Torch has a class for that only on some devices."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
-    said = isinstance(error, RuntimeError) and any(part in str(error) for part in phrases)
-    return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

@@ -28,7 +28,11 @@ class Usage:
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
-            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+            seconds=self.seconds + other.seconds,
+            steps=self.steps + other.steps,
+            tokens=self.tokens + other.tokens,
+            flops=self.flops + other.flops,
+            epochs=self.epochs + other.epochs,
         )
 
 
@@ -46,6 +50,8 @@ class UpdatePlan:
 
 @dataclass(frozen=True)
 class Scores:
+    """The result of an evaluation: the mean of each metric over the examples."""
+
     examples: int
     metrics: dict[str, float]
     per_example: dict[str, "Tensor"] = field(default_factory=dict)  # only when asked for
@@ -53,14 +59,17 @@ class Scores:
     tables: dict[str, Any] = field(default_factory=dict)  # a classifier's confusion
 
     def as_json(self) -> ScoresJSON:
-        sources = {name: scores.as_json() for name, scores in self.sources.items()}
-        return {"examples": self.examples, **self.metrics, **self.tables} | (
-            {"sources": sources} if sources else {}
-        )
+        """Return the scores as a summary stores them, without the values of each example."""
+        scores = {"examples": self.examples, **self.metrics, **self.tables}
+        if self.sources:
+            scores["sources"] = {name: source.as_json() for name, source in self.sources.items()}
+        return scores
 
 
 @dataclass(frozen=True)
 class Event:
+    """Something that happened in a run, and how far the run had come."""
+
     progress: float  # share of the budget spent
     usage: Usage  # since the run began
 
@@ -71,11 +80,15 @@ class Event:
 
 @dataclass(frozen=True)
 class Started(Event):
+    """Training begins, or goes on from a checkpoint."""
+
     budget: Amount
 
 
 @dataclass(frozen=True)
 class Updated(Event):
+    """An optimizer update was made, or skipped."""
+
     metrics: dict[str, float]
     gradient_norm: float
     cost: Usage  # of this update alone
@@ -88,7 +101,7 @@ class Updated(Event):
 
 @dataclass(frozen=True)
 class MicroBatchEnded(Event):
-    """Under `log.micro_batches`: one for each pass of this process, just before their `Updated`."""
+    """A pass of this process ended. Under `log.micro_batches`, these precede their `Updated`."""
 
     number: int  # within the update, from 0
     metrics: dict[str, float]
@@ -96,13 +109,15 @@ class MicroBatchEnded(Event):
 
 @dataclass(frozen=True)
 class Histogram:
+    """The counts of a tensor's values between each two neighbouring edges."""
+
     edges: list[float]
     counts: list[int]
 
 
 @dataclass(frozen=True)
 class Inspected(Event):
-    """A closer look, at each `log.every`. The last three are empty unless asked for."""
+    """The weights were inspected, at a `log.every`. The last three are empty unless asked for."""
 
     weight_norm: float
     step_seconds: dict[str, float]  # p50, p90 and p99 of the updates since the last look
@@ -113,23 +128,29 @@ class Inspected(Event):
 
 @dataclass(frozen=True)
 class EpochEnded(Event):
+    """A pass over the training data ended."""
+
     epoch: int  # from 1
     metrics: dict[str, float]  # means over its updates
 
 
 @dataclass(frozen=True)
 class Sampled(Event):
+    """The model generated a text, at a `log.samples`."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class RolledBack(Event):
+    """Training diverged, and the weights went back to those of a checkpoint."""
+
     to_step: int
 
 
 @dataclass(frozen=True)
 class Saved(Event):
-    """The folder is whole. If it was written in the background, later updates may come first."""
+    """A checkpoint is on disk. If written in the background, later updates may come first."""
 
     folder: Path
     seconds: float  # for which training waited
@@ -137,6 +158,8 @@ class Saved(Event):
 
 @dataclass(frozen=True)
 class Evaluated(Event):
+    """The model was scored on held-out data."""
+
     scores: Scores
     seconds: float
     final: bool
@@ -144,4 +167,6 @@ class Evaluated(Event):
 
 @dataclass(frozen=True)
 class Finished(Event):
+    """Training ended or was interrupted. This is always the last event."""
+
     status: Status

@@ -39,18 +39,22 @@ class FromSource(NamedTuple):
 class Examples(Protocol):
     """An endless series in which the example at a position never changes."""
 
-    def read(self, start: int, count: int) -> Any: ...
+    def read(self, start: int, count: int) -> Any:
+        """Return `count` examples, from position `start` on."""
 
-    def per_epoch(self) -> int | None: ...
+    def per_epoch(self) -> int | None:
+        """Return the number of examples in one pass over the data, if it is known."""
 
 
 @runtime_checkable
 class UsesCurvature(Protocol):
     """An optimizer that is shown, now and then, the gradients of the model's own labels."""
 
-    def wants_curvature(self, step: int) -> bool: ...
+    def wants_curvature(self, step: int) -> bool:
+        """Tell whether this update needs an extra pass, with labels that the model samples."""
 
-    def note_curvature(self, targets: float) -> None: ...
+    def note_curvature(self, targets: float) -> None:
+        """Update the estimate from the present gradients, which are means over `targets`."""
 
 
 Region = tuple[object, str]  # an object, and the name of its function to compile
@@ -60,10 +64,11 @@ Region = tuple[object, str]  # an object, and the name of its function to compil
 class Compilable(Protocol):
     """An optimizer with tensor arithmetic that is worth compiling."""
 
-    def regions(self) -> list[Region]: ...
+    def regions(self) -> list[Region]:
+        """Return the functions to compile."""
 
     def rehearse(self) -> None:
-        """Run them as a step would, but change nothing."""
+        """Run the regions as a step would, but change nothing."""
 
 
 class Probe(NamedTuple):
@@ -76,11 +81,14 @@ class Probe(NamedTuple):
 
 @runtime_checkable
 class FitsProbe(Protocol):
-    def fit_probe(self, examples: Examples, to_device: Callable[[Any], Any]) -> Probe: ...
+    """A task whose head can be fitted to the frozen model before training."""
+
+    def fit_probe(self, examples: Examples, to_device: Callable[[Any], Any]) -> Probe:
+        """Fit a linear head to the model's vectors of the examples."""
 
 
 class DepthPolicy(Protocol):
-    """Which blocks run in this update? It must give every process the same answer."""
+    """Returns the blocks that run in an update. It must give every process the same answer."""
 
     def __call__(self, layers: int, plan: UpdatePlan) -> Sequence[int]: ...
 
@@ -89,16 +97,19 @@ class DepthPolicy(Protocol):
 class Grows(Protocol):
     """A depth policy whose new blocks start as copies of old ones, and which never shrinks."""
 
-    def originals(self, before: int, after: int) -> dict[int, int]: ...
+    def originals(self, before: int, after: int) -> dict[int, int]:
+        """Map each new block to the one that it copies, when the depth grows to `after`."""
 
 
 class Scored(NamedTuple):
+    """Rows of token ids, with the model's loss on each."""
+
     rows: "np.ndarray"
     losses: "np.ndarray"  # the mean of each row's targets
 
 
 class Selector(Protocol):
-    """Which rows get a backward pass? `draw(n)` reads and scores n more, and is charged for it.
+    """Returns the rows to train on. `draw(n)` reads and scores n more, and is charged for it.
 
     One that has state also has `state_dict` and `load_state_dict`.
     """
@@ -111,7 +122,7 @@ PARTS: dict[Part, slice] = {"all": slice(None), "even": slice(0, None, 2), "odd"
 
 
 class Validation(Protocol):
-    """Held-out batches with their sizes: at most `limit` examples, the same ones each time.
+    """Returns held-out batches with their sizes: at most `limit` examples, always the same ones.
 
     They come from the `part` that is named, so that one half can score what the other chose.
     """
@@ -120,4 +131,6 @@ class Validation(Protocol):
 
 
 class Observer(Protocol):
+    """A function that is called with each event of a run."""
+
     def __call__(self, event: Event) -> None: ...

@@ -9,17 +9,21 @@ Line = dict[str, Any]  # of metrics.jsonl: its keys depend on the event and on t
 
 
 class BudgetSummary(TypedDict):
+    """A run's budget, and how much of it was spent."""
+
     unit: str
     total: float
     spent: float
 
 
 class MethodSummary(TypedDict, total=False):
+    """What an efficient-training method adds to the summary."""
+
     proxy: dict[str, float]
 
 
 class TaskSummary(TypedDict):
-    """Of one task in a suite."""
+    """The scores of one task in a suite, over its seeds."""
 
     valid: ScoresJSON  # the medians
     seeds: dict[str, ScoresJSON | None]
@@ -37,7 +41,7 @@ class FoldsSummary(TypedDict):
 
 
 class Summary(MethodSummary):
-    """summary.json. That of a suite has `tasks`, and lacks what cannot be added up."""
+    """The content of summary.json. A suite's has `tasks`, and lacks what cannot be added up."""
 
     version: int
     status: Status
@@ -67,16 +71,19 @@ class Summary(MethodSummary):
 
 
 class Start(TypedDict):
+    """One command that began or resumed a run."""
+
     hardware: str
     changes: dict[str, list[object]]  # each setting's value before, and now
 
 
 class RunRecord(TypedDict, total=False):
-    """run.json."""
+    """The content of run.json."""
 
     version: int
     corpus: str
     inputs: dict[str, str]
+    samples_shards: bool  # of a Hub dataset, instead of reading them all; never written
     settings: Flat
     automatic: list[str]
     starts: list[Start]

@@ -1,6 +1,6 @@
 import torch
 
-from shoestring.engine.optimizers import LossScaler
+from shoestring.engine.loss_scaler import LossScaler
 from shoestring.settings.schema import OptimizerSettings
 
 

@@ -15,7 +15,7 @@ from shoestring.objectives.causal_lm import CausalLM
 from shoestring.optim.muon import Muon
 from shoestring.runs import finish
 from shoestring.runs import train as runs_train
-from shoestring.runs.baselines import Baselines
+from shoestring.scoring.baseline_jobs import BaselineScores
 from shoestring.tasks.classification import Classification
 
 SETTINGS = {"eval.every": "2steps", "eval.max_examples": 11, "log.every": "2steps"}
@@ -91,7 +91,7 @@ def test_fine_tuning_scores_and_predicts_in_smaller_batches(trained, monkeypatch
     for split in ("train", "valid", "test"):
         rows = [{"text": f"{split} {ALICE[n * 40 :][:40]}", "label": n % 2} for n in range(12)]
         write_rows(f"data/{split}.jsonl", rows)
-    monkeypatch.setattr("shoestring.runs.finish.score_baselines", lambda *_: Baselines({}, []))
+    monkeypatch.setattr("shoestring.runs.finish.score_baselines", lambda *_: BaselineScores({}, []))
     expected, _ = finetune("roomy")
     short_of_memory(monkeypatch, Classification, "forward", scoring_over(2))
     short_of_memory(monkeypatch, Classification, "predictions", scoring_over(1))

@@ -1,1 +1,1 @@
-"""Clocks, schedules, FLOP counts and the rules that size a run."""
+"""Clocks, schedules, FLOP counts and prices: how a budget is measured and spent."""

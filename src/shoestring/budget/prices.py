@@ -19,10 +19,13 @@ from shoestring.utils.files import read_json
 
 VERSION = 1
 _PUBLISHED = Path(__file__).parent / "published_prices"
+_PUBLISHED_NAMES = ("t5", "bert")
 Kind = Literal["update", "curvature", "forward"]
 
 
 class Price(Section):
+    """The seconds that one piece of work took."""
+
     kind: Kind
     optimizer: str | None = None  # of an update
     layers: Count
@@ -33,6 +36,8 @@ class Price(Section):
 
 
 class Prices(BaseModel):
+    """The content of a price file, which `calibrate` writes."""
+
     version: int = VERSION
     machine: str
     settings: Flat  # the model that they are for
@@ -42,7 +47,10 @@ class Prices(BaseModel):
 
     @classmethod
     def read(cls, name: str) -> "Prices":
-        path = _PUBLISHED / f"{name}.json" if name in ("t5", "bert") else Path(name).expanduser()
+        """Read and check a price file, given its path or the name of a published one."""
+        path = Path(name).expanduser()
+        if name in _PUBLISHED_NAMES:
+            path = _PUBLISHED / f"{name}.json"
         if not path.is_file():
             raise InputError(
                 f"There is no price file {name}. Make one with `calibrate`, or name t5 or bert."
@@ -60,43 +68,53 @@ class Prices(BaseModel):
         return prices
 
     def seconds(self, bill: Bill, settings: Settings) -> float:
-        layers, plan = bill.layers or 1, bill.plan  # an update without any block counts as one
-        work = (layers, plan.length, plan.progress < settings.softmax.sampled_until, plan.rows)
-        total = self._of("update", settings.optimizer.name, *work)
+        """Return the price of an update, with its extra pass and its selector's passes."""
+        plan = bill.plan
+        layers = bill.layers or 1  # an update without any block counts as one
+        is_sampled = plan.progress < settings.softmax.sampled_until
+        work = (layers, plan.length, is_sampled, plan.rows)
+        total = self._look_up("update", settings.optimizer.name, *work)
         if bill.has_extra_pass:
-            total += self._of("curvature", None, *work)
+            total += self._look_up("curvature", None, *work)
         return total + sum(
-            self._of("forward", None, bill.scoring_layers, plan.length, False, rows)
+            self._look_up("forward", None, bill.scoring_layers, plan.length, False, rows)
             for rows in bill.scored
         )
 
     def require_same_model(self, settings: Settings) -> None:
+        """Refuse settings that differ from those that the prices were measured with."""
         own = as_flat(settings)
-        if other := [key for key, value in self.settings.items() if own[key] != value]:
-            raise InputError(
-                f"The prices are for {other[0]}={self.settings[other[0]]}, not {own[other[0]]}. "
-                "Run `calibrate` with the settings of this run."
-            )
+        for key, priced in self.settings.items():
+            if own[key] != priced:
+                raise InputError(
+                    f"The prices are for {key}={priced}, not {own[key]}. "
+                    "Run `calibrate` with the settings of this run."
+                )
 
     @cached_property
-    def _table(self) -> dict[tuple[object, ...], list[tuple[int, float]]]:
-        table: dict[tuple[object, ...], list[tuple[int, float]]] = defaultdict(list)
-        for p in sorted(self.prices, key=lambda price: price.rows):
-            table[p.kind, p.optimizer, p.layers, p.length, p.sampled].append((p.rows, p.seconds))
-        return dict(table)
+    def _by_work(self) -> dict[tuple[object, ...], list[Price]]:
+        """Group the prices that differ only in their rows, with the fewest rows first."""
+        groups: dict[tuple[object, ...], list[Price]] = defaultdict(list)
+        for price in sorted(self.prices, key=lambda price: price.rows):
+            work = (price.kind, price.optimizer, price.layers, price.length, price.sampled)
+            groups[work].append(price)
+        return dict(groups)
 
-    def _of(
+    def _look_up(
         self, kind: Kind, optimizer: str | None, layers: int, length: int, sampled: bool, rows: int
     ) -> float:
-        known = self._table.get((kind, optimizer, layers, length, sampled), [])
-        if known and known[0][0] <= rows <= known[-1][0]:
-            return float(np.interp(rows, [n for n, _ in known], [seconds for _, seconds in known]))
+        """Return the seconds of one piece of work, interpolated between the listed rows."""
+        known = self._by_work.get((kind, optimizer, layers, length, sampled), [])
+        if known and known[0].rows <= rows <= known[-1].rows:
+            listed_rows = [price.rows for price in known]
+            return float(np.interp(rows, listed_rows, [price.seconds for price in known]))
         if known and self.proportional:
-            return known[-1][1] * rows / known[-1][0]
+            return known[-1].seconds * rows / known[-1].rows
         what = f"an update with {optimizer}" if optimizer else f"a {kind} pass"
+        softmax = "sampled" if sampled else "full"
         raise InputError(
             f"The prices have none for {what}: {layers} layers, {rows} rows of {length}, "
-            f"{'sampled' if sampled else 'full'} softmax. Run `calibrate` with these settings."
+            f"{softmax} softmax. Run `calibrate` with these settings."
         )
 
 
@@ -105,7 +123,8 @@ class ReferenceClock(Clock):
 
     def __init__(self, settings: Settings, prices: Prices) -> None:
         super().__init__(settings.required_budget())
-        self._settings, self._prices = settings, prices
+        self._settings = settings
+        self._prices = prices
 
     @property
     def exhausted(self) -> bool:

@@ -13,6 +13,8 @@ STUDENT_FLOPS = 4 / 3  # times an ordinary update's, since a teacher makes a for
 
 
 class Stage(NamedTuple):
+    """The part of a run in which one teacher, or the student, is trained."""
+
     number: int  # from 0
     progress: float  # within the stage
     is_student: bool

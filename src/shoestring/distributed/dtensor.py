@@ -1,5 +1,6 @@
 """Tensors that FSDP may have sharded into DTensors. Plain ones pass through unchanged."""
 
+import math
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch import Tensor
@@ -13,21 +14,26 @@ def is_sharded(value: object) -> TypeGuard["DTensor"]:
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Return this process's shard of a tensor, detached."""
     tensor = tensor.detach()
-    return tensor.to_local() if is_sharded(tensor) else tensor
+    if is_sharded(tensor):
+        return tensor.to_local()
+    return tensor
 
 
 def full_tensor(value: Any) -> Any:
-    """A collective. What is not a tensor passes through."""
+    """Return a tensor whole and detached, or any other value as it is. All processes must call."""
     if not isinstance(value, Tensor):
         return value
     value = value.detach()
-    return value.full_tensor() if is_sharded(value) else value
+    if is_sharded(value):
+        return value.full_tensor()
+    return value
 
 
 def row_shards(full: Tensor, processes: int) -> list[Tensor]:
-    """For each process, a view of the rows that FSDP gives it. The last ones may be empty."""
-    rows = -(-len(full) // processes)
+    """Return a view of the rows that FSDP gives each process. The last ones may be empty."""
+    rows = math.ceil(len(full) / processes)
     return [full[rank * rows : (rank + 1) * rows] for rank in range(processes)]
 
 

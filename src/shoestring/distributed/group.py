@@ -1,6 +1,7 @@
 """The process group: joining it, and the collectives that a run needs."""
 
 import atexit
+import math
 import re
 import secrets
 import threading
@@ -25,10 +26,14 @@ _HEARTBEAT = 0.5  # seconds
 _LOST = re.compile(r"connection (closed|reset)|timed out|timeout|broken pipe", re.IGNORECASE)
 _CONTACT = re.compile(r"gloo|nccl|connection (closed|reset)|timed out", re.IGNORECASE)
 _MIN_RENDEZVOUS_WAIT = 120.0  # seconds: processes start at their own pace
+_RENDEZVOUS_POLL = 0.02  # seconds
+_LONGEST_CAUSE = 600  # characters of torch's message
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """The processes that train together. Every one of them must call each collective."""
+
     rank: int = 0
     world_size: int = 1
 
@@ -37,44 +42,53 @@ class ProcessGroup:
         return self.rank == 0
 
     def turns(self, count: int) -> range:
-        """This process's share of that many jobs. All get as many, so some run past the end."""
-        return range(self.rank, count + -count % self.world_size, self.world_size)
+        """Return this process's share of `count` jobs, padded past the end to an equal number."""
+        padded = math.ceil(count / self.world_size) * self.world_size
+        return range(self.rank, padded, self.world_size)
 
     def all_gather(self, value: Result) -> list[Result]:
+        """Return every process's value, in the order of their ranks."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def all_reduce_sum(self, values: torch.Tensor) -> list[float]:
+        """Return the sum of each value over the processes."""
         if self.world_size > 1:
             dist.all_reduce(values)
         return values.tolist()
 
     def all_reduce_max(self, *values: float) -> list[float]:
+        """Return the maximum of each value over the processes."""
         if self.world_size == 1:
-            return [*values]
+            return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
     def broadcast(self, value: float) -> float:
-        """The main process's, for a number that is never negative."""
+        """Return the main process's value of a number that is never negative."""
         return self.all_reduce_max(value if self.is_main else 0.0)[0]
 
     def on_main(self, work: Callable[[], Result]) -> Result:
-        """Every process gets the result."""
+        """Do the work in the main process alone, and return its result in every process."""
         with self.barrier():
             result = work() if self.is_main else None
         return cast(Result, self.all_gather(result)[0])
 
     @contextmanager
     def barrier(self) -> Iterator[None]:
-        """The block may take any time, but must use no collective. An error is raised in all."""
+        """Wait until every process has run the block, and raise any one's error in all.
+
+        The block may take any time, but must use no collective.
+        """
         if self.world_size == 1:
             yield
             return
-        own, all_done = Future[tuple[Exception | None]](), Future[list[Any]]()
+        # An outcome is wrapped in a tuple, since a bare None means that the block still runs.
+        own = Future[tuple[Exception | None]]()
+        all_done = Future[list[Any]]()
         threading.Thread(target=self._heartbeat, args=(own, all_done), daemon=True).start()
         try:
             yield
@@ -86,11 +100,14 @@ class ProcessGroup:
                 raise failure
 
     def _heartbeat(self, own: Future[Any], all_done: Future[list[Any]]) -> None:
-        """So that the timeout tells a lost process from a busy one."""
+        """Exchange outcomes until all have one, so that only a lost process causes a timeout."""
         try:
             outcomes = [None]
             while not all(outcomes):
-                outcomes = self.all_gather(own.result() if wait([own], _HEARTBEAT).done else None)
+                outcome = None
+                if wait([own], _HEARTBEAT).done:
+                    outcome = own.result()
+                outcomes = self.all_gather(outcome)
             all_done.set_result(outcomes)
         except Exception as error:  # for the main thread to raise
             all_done.set_exception(error)
@@ -101,24 +118,27 @@ SINGLE_PROCESS = ProcessGroup()
 
 @contextmanager
 def reporting_lost_contact() -> Iterator[None]:
+    """Turn a failed exchange between the processes into a message that says how to go on."""
     try:
         yield
     except RuntimeError as error:
         if not isinstance(error, dist.DistError) and not _CONTACT.search(str(error)):
             raise
-        cause = " ".join(str(error).partition("Exception raised from")[0].split())[:600]
-        what = (
-            "Lost contact with another process: it ended, or was silent for longer than "
-            "parallel.timeout."
-            if _LOST.search(cause)
-            else "An exchange between the processes failed."
-        )
+        without_stack = str(error).partition("Exception raised from")[0]
+        cause = " ".join(without_stack.split())[:_LONGEST_CAUSE]
+        what = "An exchange between the processes failed."
+        if _LOST.search(cause):
+            what = (
+                "Lost contact with another process: it ended, or was silent for longer than "
+                "parallel.timeout."
+            )
         raise ShoestringError(
             f"{what} Run the same command to go on from the last checkpoint. The cause: {cause}"
         ) from error
 
 
 def init_process_group(settings: ParallelSettings) -> ProcessGroup:
+    """Join the processes that torchrun started, if it started several, and return their group."""
     if world_size() == 1:
         return SINGLE_PROCESS
     timeout = settings.timeout
@@ -127,7 +147,7 @@ def init_process_group(settings: ParallelSettings) -> ProcessGroup:
         store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
         dist.init_process_group(
             distributed_backend(),
-            store=dist.PrefixStore(_name_of_attempt(store, rank, size, patience), store),
+            store=dist.PrefixStore(_agree_on_prefix(store, rank, size, patience), store),
             rank=rank,
             world_size=size,
             timeout=timedelta(seconds=timeout),
@@ -136,18 +156,23 @@ def init_process_group(settings: ParallelSettings) -> ProcessGroup:
     return ProcessGroup(dist.get_rank(), dist.get_world_size())
 
 
-def _name_of_attempt(store: dist.Store, rank: int, size: int, patience: float) -> str:
-    """After a restart the store still holds the dead processes' addresses, so use a new prefix."""
-    own, until = secrets.token_hex(8), time.monotonic() + patience
+def _agree_on_prefix(store: dist.Store, rank: int, size: int, patience: float) -> str:
+    """Return a new prefix for the store's keys, which is the same in every process.
+
+    After a restart, the store still holds the dead processes' addresses under the old one.
+    """
+    own = secrets.token_hex(8)
     if rank == 0:
         store.set("shoestring/attempt", own)
         for other in range(1, size):
-            store.set(f"{own}/seen/{store.get(f'{own}/{other}').decode()}", "")
+            theirs = store.get(f"{own}/{other}").decode()
+            store.set(f"{own}/seen/{theirs}", "")
         return own
+    until = time.monotonic() + patience
     while time.monotonic() < until:
         attempt = store.get("shoestring/attempt").decode()  # perhaps still the last one's
         store.set(f"{attempt}/{rank}", own)
         if store.check([f"{attempt}/seen/{own}"]):
             return attempt
-        time.sleep(0.02)
+        time.sleep(_RENDEZVOUS_POLL)
     raise ShoestringError("The first process did not answer. Check its log, and start again.")

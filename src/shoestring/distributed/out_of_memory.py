@@ -10,12 +10,12 @@ from shoestring.errors import ShoestringError, is_out_of_memory
 
 
 class OutOfMemoryError(ShoestringError, torch.OutOfMemoryError):
-    """Every process has it, so they can recover without one waiting for another."""
+    """A shortage that every process raises, so that they recover without waiting for each other."""
 
 
 @contextmanager
 def reporting_shortage(remedy: str = "choose a smaller model") -> Iterator[None]:
-    """For use inside a barrier, which passes on only our own errors."""
+    """Turn a failed allocation into an `OutOfMemoryError`, which a barrier can pass on."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -26,12 +26,16 @@ def reporting_shortage(remedy: str = "choose a smaller model") -> Iterator[None]
 
 @contextmanager
 def sharing_shortage(group: ProcessGroup) -> Iterator[None]:
-    """Allocate in here what a collective will need, so that all enter it or none does."""
+    """Raise in every process if one runs out of memory inside.
+
+    Allocate here what a collective will need, so that all enter it or none does.
+    """
     with group.barrier(), reporting_shortage():
         yield
 
 
 def is_shared_shortage(error: BaseException, group: ProcessGroup) -> bool:
+    """Tell whether an error is a shortage of memory that every process knows of."""
     if group.world_size > 1:
         return isinstance(error, OutOfMemoryError)
     return is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error)

@@ -30,7 +30,7 @@ class WeightAverage:
     def note_update(self, plan: UpdatePlan) -> None:
         """Add the present weights to the mean, if it is time to."""
         stage = stage_at(self._schedule, plan.progress)
-        if stage.progress <= self._start or stage.is_student or plan.step % _EVERY:
+        if stage.progress <= self._start or stage.is_student or plan.step % _EVERY != 0:
             return
         self._count += 1
         if not self._means:

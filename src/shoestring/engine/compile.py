@@ -15,9 +15,16 @@ from shoestring.utils.global_state import reset_compiler
 
 log = logging.getLogger(__name__)
 
+_MOST_SHAPES = 64  # for which one function is compiled
+_LONGEST_REASON = 200  # characters
+
 
 def compile_step(step: TrainStep, warm_up: Callable[[], None]) -> bool:
-    """The blocks and, where each launch costs time, also the embedding, loss and optimizer."""
+    """Compile a step for the shapes that `warm_up` runs, and tell whether that worked.
+
+    The blocks are always compiled. So are the embedding, loss and optimizer on an accelerator,
+    where each launch costs time.
+    """
     regions: list[Region] = [(block, "forward") for block in step.module.blocks()]
     optimizers = []
     if step.hardware.is_accelerator:
@@ -45,20 +52,22 @@ def _compile(regions: list[Region], warm_up: Callable[[], None], backend: Backen
         _replace(regions, compiled)
         with (
             warnings.catch_warnings(action="ignore"),
-            torch._dynamo.config.patch(recompile_limit=64),
+            torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES),
         ):
             warm_up()
     except ShoestringError:
         raise
     except Exception as error:  # compilers fail in many ways, and none should end a run
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0][:_LONGEST_REASON]
         log.warning(f"Cannot compile, so training runs eagerly and more slowly: {reason}")
         _replace(regions, eager)
         return False
-    _replace(regions, map(torch.compiler.set_stance("eager_on_recompile"), compiled))
+    never_recompile = torch.compiler.set_stance("eager_on_recompile")
+    _replace(regions, [never_recompile(function) for function in compiled])
     return True
 
 
 def _replace(regions: list[Region], functions: Iterable[Callable[..., Any]]) -> None:
+    """Put each function in the place of its region."""
     for (owner, name), function in zip(regions, functions, strict=True):
         setattr(owner, name, function)

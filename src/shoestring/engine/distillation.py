@@ -53,18 +53,20 @@ class WithDistillation:
         return result._replace(bill=replace(result.bill, flops=flops))
 
     def _keep_as_teacher(self) -> None:
+        """End a stage: average its weights, and keep a frozen copy of them."""
         self.core.average.replace_weights()
         weights = unshard(self._objective.model.state_dict(), self.core.group, everywhere=True)
         self._teachers.append(self._freeze(weights))
         self.core.guard.forget_losses()
 
     def _freeze(self, weights: dict[str, Tensor]) -> Transformer:
+        """Return a model with a copy of these weights, which takes no gradients."""
         device = self.core.hardware.device
         copies = {name: weight.to(device, copy=True) for name, weight in weights.items()}
         return model_from_weights(self._objective.model.config, copies).requires_grad_(False)
 
     def _relax_regularization(self) -> None:
-        """A student cannot memorize the text from its teachers, so it needs less holding back."""
+        """Lower the weight decay and drop the dropout, since a student cannot memorize the text."""
         self.core.optimizers.scale_weight_decay(_STUDENT_DECAY)
         for layer in self._objective.modules():
             if isinstance(layer, Dropout):

@@ -32,16 +32,15 @@ class GuardState:
 
 
 class DivergenceGuard:
+    """Watches each update's loss and gradients, and decides what to do about a bad one."""
+
     def __init__(self, settings: RecoverySettings, can_roll_back: bool) -> None:
         self.state = GuardState()
         self.response: Response = "apply"  # to the latest update
-        self._stops, self._spike = settings.policy == "stop", settings.spike
-        self._max_skips = settings.max_skips if not self._stops else 0
+        self._settings = settings
+        self._stops = settings.policy == "stop"
         self._skips = "skip" in settings.policy
-        may_roll_back = "rollback" in settings.policy and can_roll_back
-        self._max_rollbacks = settings.max_rollbacks if may_roll_back else 0
-        self._stop_above = settings.stop_above
-        self._stop_after = math.inf if self._stop_above is None else settings.stop_after
+        self._rolls_back = "rollback" in settings.policy and can_roll_back
 
     def load(self, state: GuardState) -> None:
         self.state = state
@@ -53,37 +52,45 @@ class DivergenceGuard:
     def check(
         self, plan: UpdatePlan, loss: float, norm: float, optimizers: Optimizers, loss_scale: float
     ) -> Problem | None:
-        """Why this update must be skipped, if it must."""
-        problem = self._problem(loss, norm, plan.length)
+        """Set `response` for this update, and return the reason if it must not be applied."""
+        problem = self._find_problem(loss, norm, plan.length)
         if problem and not optimizers.is_finite():
             problem = "weights"
-        if problem == "gradients" and loss_scale > 1:  # routine in fp16: a lower scale is the cure
-            problem, self.response = "overflow", "skip"
+        if problem is None:
+            self.response = "apply"
+        elif problem == "gradients" and loss_scale > 1:
+            problem = "overflow"  # routine in fp16, where a lower scale is the cure
+            self.response = "skip"
         else:
-            self.response = self.respond(problem) if problem else "apply"
+            self.response = self.respond(problem)
         if self.response != "apply":
             return problem
         self._note_good(plan.step, loss, plan.length)
         return None
 
-    def _problem(self, loss: float, gradient_norm: float, length: int) -> Problem | None:
-        state, deviations = self.state, self._spike
+    def _find_problem(self, loss: float, gradient_norm: float, length: int) -> Problem | None:
+        """Return what is wrong with an update's loss or gradients, if anything."""
         if not math.isfinite(loss):
             return "loss"
         if not math.isfinite(gradient_norm):
             return "gradients"
+        state = self.state
+        deviations = self._settings.spike
         if deviations is None or state.samples < _MIN_SAMPLES or length != state.length:
             return None
         excess = max(_MIN_SPIKE, abs(state.mean) / 2, deviations * state.variance**0.5)
-        return "spike" if loss > state.mean + excess else None
+        if loss > state.mean + excess:
+            return "spike"
+        return None
 
     def respond(self, problem: Problem) -> Response:
+        """Count a problem, and return the mildest remedy that the settings still allow."""
         state = self.state
         state.bad_in_a_row += 1
         state.last_problem = problem
-        if self._skips and problem != "weights" and state.bad_in_a_row <= self._max_skips:
+        if self._skips and problem != "weights" and state.bad_in_a_row <= self._settings.max_skips:
             return "skip"
-        if state.roll_backs < self._max_rollbacks:
+        if self._rolls_back and state.roll_backs < self._settings.max_rollbacks:
             return "roll_back"
         if problem == "spike" and not self._stops:
             state.samples = 0  # no remedy helped, so this is just how the data is now
@@ -91,29 +98,47 @@ class DivergenceGuard:
         return "stop"
 
     def _note_good(self, step: int, loss: float, length: int) -> None:
-        """The weights of `step` gave this loss, and its update was applied."""
+        """Record that the weights of `step` gave this loss, and that its update is applied."""
         state = self.state
-        state.samples = state.samples + 1 if length == state.length else 1
-        weight, change = 1 / min(state.samples, _WINDOW), loss - state.mean
+        if length != state.length:  # rows of another length have another level of loss
+            state.samples = 0
+            state.length = length
+        state.samples += 1
+        weight = 1 / min(state.samples, _WINDOW)
+        change = loss - state.mean
         state.mean += weight * change
         state.variance = (1 - weight) * (state.variance + weight * change * change)
-        state.length, state.bad_in_a_row, state.proven_step = length, 0, step
+        state.bad_in_a_row = 0
+        state.proven_step = step
         state.good += 1
         if state.good % _UPDATES_PER_ROLLBACK == 0:
             state.roll_backs = max(0, state.roll_backs - 1)
 
     def note_roll_back(self, step: int, then: GuardState) -> None:
-        """At `step`, the weights went back to a checkpoint whose guard state was `then`."""
-        losses = (then.mean, then.variance, then.samples, then.length)
-        self.state = GuardState(*losses, roll_backs=self.state.roll_backs + 1, proven_step=step)
+        """Record that at `step` the weights went back to a checkpoint with the state `then`."""
+        self.state = GuardState(
+            mean=then.mean,
+            variance=then.variance,
+            samples=then.samples,
+            length=then.length,
+            roll_backs=self.state.roll_backs + 1,
+            proven_step=step,
+        )
 
     def is_hopeless(self, progress: float) -> bool:
-        is_judged = progress >= self._stop_after and self.state.samples > 0
-        return is_judged and self.state.mean > (self._stop_above or 0)
+        """Tell whether the loss is still over `recovery.stop_above` when it is time to judge."""
+        limit = self._settings.stop_above
+        if limit is None or progress < self._settings.stop_after:
+            return False
+        return self.state.samples > 0 and self.state.mean > limit
 
     def has_recovered(self) -> bool:
-        """At the end of the budget: is there reason to trust the weights?"""
+        """Tell whether the weights can be trusted, at the end of the budget."""
         state = self.state
         if state.bad_in_a_row and state.last_problem != "spike":
-            return state.bad_in_a_row < min(2, state.good)
-        return not state.roll_backs or state.good > self._max_skips
+            return state.bad_in_a_row == 1 and state.good > 1  # one bad batch can be chance
+        if not state.roll_backs:
+            return True
+        if self._stops:
+            return state.good > 0
+        return state.good > self._settings.max_skips

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Collection
 from dataclasses import asdict, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from shoestring.budget.clock import Bill
 from shoestring.budget.plans import plan_update, split_evenly
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.out_of_memory import reporting_shortage
@@ -32,6 +34,8 @@ from shoestring.records import MethodSummary
 from shoestring.settings.schema import Settings
 from shoestring.store.state import Stateful, StepState
 
+_PASSES_PER_UPDATE = 3  # the backward pass costs as much as two forward ones
+
 
 class Proxy(NamedTuple):
     """A frozen reference model, and what training it cost."""
@@ -41,6 +45,7 @@ class Proxy(NamedTuple):
 
 
 def with_methods(core: TrainStep, settings: Settings, proxy: Proxy | None = None) -> Step:
+    """Wrap the training step in the methods that the settings ask for."""
     if settings.schedule.teachers:
         return WithDistillation(core, settings)
     step: Step = core
@@ -73,12 +78,12 @@ class WithLinearProbe:
             return self.core(examples, cursor, plan)
         with self.core.eval_module() as module, eval_mode(module), torch.no_grad():
             assert isinstance(module, FitsProbe)
-            probe = self.core.group.on_main(
-                reporting_shortage()(lambda: module.fit_probe(examples, self.core.hardware.move))
-            )
+            fit = partial(module.fit_probe, examples, self.core.hardware.move)
+            probe = self.core.group.on_main(reporting_shortage()(fit))
         self.core.optimizers.load_weights(probe.weights, strict=False)
         result = self.core(examples, cursor, plan)
-        tokens, flops = result.bill.tokens + probe.tokens, result.bill.flops + probe.flops
+        tokens = result.bill.tokens + probe.tokens
+        flops = result.bill.flops + probe.flops
         return result._replace(bill=replace(result.bill, tokens=tokens, flops=flops))
 
 
@@ -86,10 +91,12 @@ class WithDepthPolicy:
     """Runs only the blocks that the policy names. One that `Grows` also starts new ones."""
 
     def __init__(self, inner: Step, policy: DepthPolicy, settings: Settings) -> None:
-        self.core, self._inner, self._policy = inner.core, inner, policy
+        self.core = inner.core
+        self._inner = inner
+        self._policy = policy
         self._model = inner.core.module.model
-        self._optimizer_state = settings.depth.state if isinstance(policy, Grows) else "keep"
-        self._grown = 0
+        self._optimizer_state = settings.depth.state
+        self._grown = 0  # the depth that the policy has reached, if it grows
 
     def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
         layers = self._model.config.layers
@@ -101,15 +108,18 @@ class WithDepthPolicy:
         self._model.depth.choose(training=active)
         if isinstance(self._policy, Grows):
             if 0 < self._grown < len(active):
-                originals = self._policy.originals(self._grown, len(active))
-                # Unsharded, so the same under any parallelism.
-                state = self.core.optimizers.state_dict(everywhere=True)
-                copy_blocks(state, originals, self._optimizer_state)
-                self.core.optimizers.load_state_dict(state)
+                self._start_blocks(self._policy.originals(self._grown, len(active)))
             self._grow_to(max(self._grown, len(active)))
         return self._inner(examples, cursor, plan)
 
+    def _start_blocks(self, originals: dict[int, int]) -> None:
+        """Make each new block a copy of its original, in the same way under any parallelism."""
+        state = self.core.optimizers.state_dict(everywhere=True)
+        copy_blocks(state, originals, self._optimizer_state)
+        self.core.optimizers.load_state_dict(state)
+
     def _grow_to(self, depth: int) -> None:
+        """Train and score with the first `depth` blocks, or with all of them at a depth of 0."""
         self._grown = depth
         blocks = range(depth) if depth else None
         self._model.depth.choose(training=blocks, scoring=blocks)
@@ -137,8 +147,11 @@ class WithSelection:
     def __init__(
         self, core: TrainStep, selector: Selector, settings: Settings, proxy: Proxy | None
     ) -> None:
-        self.core, self._selector, self._settings, self._proxy = core, selector, settings, proxy
-        self._is_free, self._proxy_seconds = settings.selection.free, 0.0
+        self.core = core
+        self._selector = selector
+        self._settings = settings
+        self._proxy = proxy
+        self._proxy_seconds = 0.0
 
     def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult:
         # A replayed plan has the rows that were read, and a trimmed one too few.
@@ -149,14 +162,21 @@ class WithSelection:
             raise InputError("Setting selection.policy gave no rows. Return some of draw(n).rows.")
         result = self.core.update(chosen, replace(plan, rows=len(chosen)))
         self._proxy_seconds += pool.proxy_seconds
-        bill = replace(result.bill, free_seconds=pool.proxy_seconds)
-        if self._is_free:
-            bill = replace(bill, free_seconds=pool.proxy_seconds + pool.seconds)
-        else:
-            tokens, flops = bill.tokens + pool.tokens, bill.flops + pool.flops / 3  # no backward
-            bill = replace(bill, tokens=tokens, flops=flops, scored=pool.counts)
-            bill = replace(bill, scoring_layers=pool.layers)
-        return result._replace(plan=replace(result.plan, rows=sum(pool.counts)), bill=bill)
+        plan = replace(result.plan, rows=sum(pool.counts))
+        return result._replace(plan=plan, bill=self._add_scoring(result.bill, pool))
+
+    def _add_scoring(self, bill: Bill, pool: "_Pool") -> Bill:
+        """Return the bill with the cost of scoring the pool. The proxy's part is always free."""
+        if self._settings.selection.free:
+            return replace(bill, free_seconds=pool.proxy_seconds + pool.seconds)
+        return replace(
+            bill,
+            tokens=bill.tokens + pool.tokens,
+            flops=bill.flops + pool.flops / _PASSES_PER_UPDATE,
+            scored=pool.counts,
+            scoring_layers=pool.layers,
+            free_seconds=pool.proxy_seconds,
+        )
 
     def summary(self) -> MethodSummary:
         if self._proxy is None:
@@ -183,22 +203,33 @@ class _Pool:
     def __init__(
         self, core: TrainStep, proxy: Proxy | None, source: Examples, cursor: int, plan: UpdatePlan
     ) -> None:
-        self._module, self._hardware, self._proxy = core.module, core.hardware, proxy
-        self._source, self._cursor, self._plan = source, cursor, plan
-        self.counts: list[int] = []
-        self.tokens, self.flops, self.seconds, self.proxy_seconds = 0, 0.0, 0.0, 0.0
+        self._core = core
+        self._proxy = proxy
+        self._source = source
+        self._cursor = cursor
+        self._plan = plan
+        self.counts: list[int] = []  # the rows of each draw
+        self.tokens = 0
+        self.flops = 0.0
+        self.seconds = 0.0
+        self.proxy_seconds = 0.0
         model = core.module.model
         self.layers = len(model.depth.active(model.config.layers, training=False))
 
     def draw(self, count: int) -> Scored:
-        rows, start = self._source.read(self._cursor + sum(self.counts), count), time.perf_counter()
-        losses, batches = row_losses(self._module, rows, self._plan, self._hardware)
+        """Read the next rows, and return them with their losses, less the proxy's."""
+        hardware = self._core.hardware
+        rows = self._source.read(self._cursor + sum(self.counts), count)
+        start = time.perf_counter()
+        losses, batches = row_losses(self._core.module, rows, self._plan, hardware)
         self.counts.append(count)
-        self.tokens, self.flops = self.tokens + batches.tokens, self.flops + batches.flops
+        self.tokens += batches.tokens
+        self.flops += batches.flops
         scored = time.perf_counter()
         self.seconds += scored - start
         if self._proxy:
-            losses = losses - row_losses(self._proxy.module, rows, self._plan, self._hardware)[0]
+            proxy_losses, _ = row_losses(self._proxy.module, rows, self._plan, hardware)
+            losses = losses - proxy_losses
             self.proxy_seconds += time.perf_counter() - scored
         return Scored(rows, losses)
 
@@ -207,18 +238,24 @@ class _Pool:
 def row_losses(
     module: TrainModule, rows: np.ndarray, plan: UpdatePlan, hardware: Hardware
 ) -> tuple[np.ndarray, MicroBatches]:
-    """With the full softmax and the masks that training would use. Every process gets them all."""
+    """Return each row's mean loss in every process, and the batches that were scored.
+
+    The loss is that of the full softmax, with the masks that training would use.
+    """
     assert isinstance(module, Objective)  # the settings allow no selector elsewhere
-    group, own = hardware.group, {}
+    group = hardware.group
+    own = {}  # by the number of a batch: the sum and the count of the losses of each of its rows
     plan = split_evenly(replace(plan, rows=len(rows), progress=1.0), group.world_size)
     with eval_mode(module), hardware.autocast():
         batches = module.collate(rows, plan)
         for turn in group.turns(len(batches.batches)):
             batch = batches.batches[turn % len(batches.batches)]
             losses = module(hardware.move(batch))["loss"].per_example.float().cpu()
-            both = torch.stack([losses, torch.ones_like(losses)], dim=1)
-            own[turn] = torch.zeros(len(batch.inputs), 2).index_add(0, module.owners(batch), both)
+            with_counts = torch.stack([losses, torch.ones_like(losses)], dim=1)
+            empty = torch.zeros(len(batch.inputs), 2)
+            own[turn] = empty.index_add(0, module.owners(batch), with_counts)
     found = {turn: sums for share in group.all_gather(own) for turn, sums in share.items()}
     pieces = torch.cat([found[turn] for turn in range(len(batches.batches))])
-    totals, counts = pieces.view(len(rows), -1, 2).sum(dim=1).T
-    return np.nan_to_num((totals / counts.clamp(min=1)).double().numpy()), batches
+    totals, counts = pieces.view(len(rows), -1, 2).sum(dim=1).T  # a row may have been folded
+    means = totals / counts.clamp(min=1)
+    return np.nan_to_num(means.double().numpy()), batches

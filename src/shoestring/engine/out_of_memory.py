@@ -18,11 +18,15 @@ Result = TypeVar("Result")
 def within_memory(
     job: str, work: Callable[[], Result], hardware: Hardware, scorer: TrainModule | None = None
 ) -> Result | None:
-    """None if it does not fit. The `scorer`'s eval.batch is halved first, and stays so if it helps.
+    """Return the result of `work`, or None with a warning if it does not fit in memory.
 
-    A user's own batches are left whole, since their loss may compare the rows.
+    The `scorer`'s eval.batch is halved first, and stays so if that helps. A user's own batches
+    are left whole, since their loss may compare the rows.
     """
-    first = size = scorer.settings.eval.batch if isinstance(scorer, Objective | FinetuneTask) else 1
+    original_size = 1
+    if isinstance(scorer, Objective | FinetuneTask):
+        original_size = scorer.settings.eval.batch
+    size = original_size
     while True:
         try:
             return work()
@@ -31,7 +35,7 @@ def within_memory(
                 raise
         free_memory(hardware)
         if size == 1:
-            _set_eval_batch(scorer, first)
+            _set_eval_batch(scorer, original_size)
             log.warning(f"Out of memory: going on without {job}.")
             return None
         size = (size + 1) // 2
@@ -40,7 +44,7 @@ def within_memory(
 
 
 def free_memory(hardware: Hardware) -> None:
-    """Call it outside the `except` block, whose traceback holds the tensors."""
+    """Free unused tensors. Call it outside the `except` block, whose traceback holds them."""
     gc.collect()
     hardware.backend.empty_cache()
 

@@ -26,28 +26,40 @@ class TrainState:
 
 
 def saves_in_background(hardware: Hardware) -> bool:
-    """On a CPU, the thread would take cores from the updates, which are on the clock."""
+    """Tell whether a thread writes the checkpoints. On a CPU it would slow the timed updates."""
     return hardware.is_accelerator
 
 
 class Recovery:
-    """Without a `manager`, nothing is saved, and there is nothing to roll back to."""
+    """Saves and restores a run's state. Without a `manager`, there is nothing to go back to.
+
+    The methods that yield events do their work as they are iterated.
+    """
 
     def __init__(self, state: TrainState, manager: CheckpointManager | None) -> None:
-        self._state, self._clock, self._core = state, state.clock, state.step.core
-        self._manager, self._guard = manager, state.step.core.guard
+        self._state = state
+        self._clock = state.clock
+        self._core = state.step.core
+        self._guard = state.step.core.guard
+        self._manager = manager
         self.has_diverged = False
 
     @property
     def save_seconds(self) -> float:
-        return self._manager.save_seconds if self._manager else 0.0
+        """Return the seconds that a save is expected to take."""
+        if self._manager is None:
+            return 0.0
+        return self._manager.save_seconds
 
     def resume(self) -> int | None:
         """Load the latest intact checkpoint, and return its step."""
-        found = self._manager.load_latest() if self._manager else None
-        if self._manager is None or found is None:
+        if self._manager is None:
             return None
-        (step, checkpoint), hardware = found, self._core.hardware
+        found = self._manager.load_latest()
+        if found is None:
+            return None
+        step, checkpoint = found
+        hardware = self._core.hardware
         self._state.step.load_state_dict(checkpoint["updater"])
         self._state.cursor = checkpoint["cursor"]
         self._clock.load_state_dict(checkpoint["clock"])
@@ -59,21 +71,27 @@ class Recovery:
         return step
 
     def is_save_due(self, before: Usage) -> bool:
+        """Tell whether to save now, which is never right after a bad update."""
         if self._manager is None or self._guard.state.bad_in_a_row:
             return False
         return self._manager.is_due(before)
 
     def note_score(self, loss: float) -> None:
+        """Have the present weights kept, if this held-out loss is the best so far."""
         if self._manager:
             self._manager.note_score(loss)
 
     @property
     def has_best(self) -> bool:
+        """Tell whether a checkpoint is kept for its held-out loss."""
         return self._manager is not None and BEST in self._manager.kept
 
     def restore_better_than(self, loss: float) -> int | None:
         """Load the best weights if they scored under `loss`, and return their step."""
-        if self._manager is None or not (found := self._manager.load_better_than(loss)):
+        if self._manager is None:
+            return None
+        found = self._manager.load_better_than(loss)
+        if found is None:
             return None
         step, checkpoint = found
         log.info(f"The last weights score worse than those of step {step:,}, which are kept.")
@@ -81,34 +99,41 @@ class Recovery:
         return step
 
     def keep_one_checkpoint(self, best_step: int | None) -> None:
+        """Delete the checkpoints that a finished run can spare."""
         if self._manager:
             self._manager.keep_one(best_step)
 
     def save(self) -> Iterator[Event]:
-        """Only finite weights are ever saved. `finish_save` reports one in the background."""
+        """Save any new steps, if the weights are finite. `finish_save` ends a background save."""
         if self._has_unsaved_steps():
             yield from self.check_weights()
             yield from self._write()
 
     def save_before_failing(self) -> Iterator[Event]:
+        """Save and wait for the disk, and tell the user where the run will go on."""
         yield from self.save()
         yield from self.finish_save()
-        if self._manager and (step := self._manager.last_step):
+        if self._manager and self._manager.last_step:
+            step = self._manager.last_step
             log.warning(f"The run is saved at step {step:,}. The same command goes on from there.")
 
     def finish_save(self, wait: bool = True) -> Iterator[Event]:
+        """Yield `Saved` for a save that has reached the disk, and `wait` for one under way."""
         if self._manager and (saved := self._manager.finish_save(wait)):
             yield saved
 
     def close(self) -> None:
+        """Wait for any write in the background."""
         if self._manager:
             self._manager.close()
 
     def check_weights(self) -> Iterator[Event]:
+        """Roll back or stop if the weights are not finite."""
         if not self._core.optimizers.is_finite():
             yield from self.respond(self._guard.respond("weights"))
 
     def respond(self, response: Response) -> Iterator[Event]:
+        """Carry out the guard's response, if it is to stop or to roll back."""
         if response == "stop":
             self.has_diverged = True
         elif response == "roll_back":
@@ -116,16 +141,18 @@ class Recovery:
             yield from self._write()
 
     def give_up(self) -> Iterator[Event]:
-        """Leave the last good weights, if there are any."""
+        """End the run as diverged, with the last good weights if there are any."""
         self.has_diverged = True
         yield from self._roll_back()
 
     def _roll_back(self) -> Iterator[Event]:
-        """To the last weights known to be good. The clock and the data are not rewound."""
+        """Load the last weights known to be good. The clock and the data are not rewound."""
         yield from self.finish_save()
         self._core.optimizers.zero_grad()
-        clock, proven_step = self._clock, self._guard.state.proven_step
-        found = self._manager.load_good(proven_step) if self._manager else None
+        clock = self._clock
+        found = None
+        if self._manager:
+            found = self._manager.load_good(self._guard.state.proven_step)
         if found is None:
             self.has_diverged = True
             return
@@ -140,16 +167,17 @@ class Recovery:
         return self._manager.last_step != self._clock.usage.steps
 
     def _write(self) -> Iterator[Event]:
+        """Write a checkpoint of any new steps, without checking the weights."""
         if self._manager is None or not self._has_unsaved_steps():
             return
         yield from self.finish_save()
         in_background = saves_in_background(self._core.hardware)
-        self._manager.begin_save(self._checkpoint, in_background)
+        self._manager.begin_save(self._gather_checkpoint, in_background)
         if not in_background:
             yield from self.finish_save()
 
-    def _checkpoint(self) -> Checkpoint:
-        """A collective. It is whole only in the main process."""
+    def _gather_checkpoint(self) -> Checkpoint:
+        """Return the run's state, which is whole only in the main process. All must call."""
         assert self._manager is not None
         hardware = self._core.hardware
         return {

@@ -18,7 +18,8 @@ from shoestring.engine.averaging import WeightAverage
 from shoestring.engine.batches import BatchLoader
 from shoestring.engine.evaluate import MetricSums
 from shoestring.engine.guard import DivergenceGuard
-from shoestring.engine.optimizers import LossScaler, Optimizers
+from shoestring.engine.loss_scaler import LossScaler
+from shoestring.engine.optimizers import Optimizers
 from shoestring.errors import ShoestringError, is_out_of_memory
 from shoestring.events import Problem, UpdatePlan
 from shoestring.models.train_module import TrainModule
@@ -27,13 +28,17 @@ from shoestring.protocols import Examples, MicroBatches
 from shoestring.records import MethodSummary
 from shoestring.settings.schema import Settings
 from shoestring.store.gather import unshard
-from shoestring.store.state import AverageState, StepState
+from shoestring.store.state import StepState
 from shoestring.utils.global_state import configure_process
 
 log = logging.getLogger(__name__)
 
+_RATE_POWERS = {"none": 0, "sqrt": 0.5, "linear": 1}  # of the number of processes
+
 
 class StepResult(NamedTuple):
+    """What one update did, and what it is to be charged for."""
+
     plan: UpdatePlan  # with the rows that were read, and the micro-batch that memory allowed
     metrics: dict[str, float]
     gradient_norm: float  # before clipping
@@ -54,12 +59,16 @@ class TrainStep:
         scaler: LossScaler,
         average: WeightAverage,
     ) -> None:
-        self.module, self.parallel, self.optimizers = parallel.module, parallel, optimizers
-        self.hardware, self.group = hardware, hardware.group
-        self.guard, self._clip = guard, clip
-        self._loader = BatchLoader(self.module, hardware)
+        self.module = parallel.module
+        self.parallel = parallel
+        self.optimizers = optimizers
+        self.hardware = hardware
+        self.group = hardware.group
+        self.guard = guard
         self.scaler = scaler
         self.average = average
+        self._clip = clip
+        self._loader = BatchLoader(self.module, hardware)
         self.micro_metrics: list[dict[str, float]] | None = None  # of the latest passes, if kept
         self.micro_limit: int | None = None  # once memory has run out
 
@@ -67,8 +76,11 @@ class TrainStep:
         return self.update(self._loader.read(examples, cursor, plan), plan)
 
     def update(self, rows: Any, plan: UpdatePlan) -> StepResult:
-        """Forward, backward, reduce, clip and step."""
-        passes = 2 if self._estimate_curvature(rows, plan) else 1
+        """Train on the rows: forward, backward, reduce, clip and step."""
+        passes = 1
+        if self.optimizers.wants_curvature(plan.step):
+            self._estimate_curvature(rows, plan)
+            passes = 2
         plan, batches, sums = self.forward_backward_in_memory(rows, plan)
         self._loader.prefetch(rows, plan)
         norm = self.reduce_and_clip(batches, sums, self._clip)
@@ -78,8 +90,13 @@ class TrainStep:
             self.optimizers.step(plan.rate)
             self.average.note_update(plan)
         self.scaler.update(overflowed=not math.isfinite(norm))
-        tokens, flops = passes * batches.tokens, passes * batches.flops
-        bill = Bill(plan, self.module.active_layers(), tokens, flops, has_extra_pass=passes > 1)
+        bill = Bill(
+            plan,
+            self.module.active_layers(),
+            tokens=passes * batches.tokens,
+            flops=passes * batches.flops,
+            has_extra_pass=passes > 1,
+        )
         return StepResult(plan, metrics, norm, skipped, bill)
 
     def forward_backward(
@@ -87,8 +104,10 @@ class TrainStep:
     ) -> tuple[MicroBatches, MetricSums]:
         """Accumulate gradients, normalized by the whole update's counts, whatever the split."""
         self.optimizers.zero_grad()
-        hardware, sums = self.hardware, MetricSums()
-        self.micro_metrics = None if self.micro_metrics is None else []
+        hardware = self.hardware
+        sums = MetricSums()
+        if self.micro_metrics is not None:
+            self.micro_metrics = []
         batches, weights, totals = self._loader.share(rows, plan, sync)
         scale = self.group.world_size * self.scaler.scale  # DDP and FSDP average, and we sum
         for number, (batch, weight) in enumerate(zip(batches, weights, strict=True), 1):
@@ -102,13 +121,18 @@ class TrainStep:
                 (torch.stack(losses).sum() * (weight * scale)).backward()
             sums.add(terms, weight)
             if self.micro_metrics is not None and weight:
-                (own := MetricSums()).add(terms)
+                own = MetricSums()
+                own.add(terms)
                 self.micro_metrics.append(own.means())
         return totals, sums
 
     def reduce_and_clip(self, batches: MicroBatches, sums: MetricSums, clip: float | None) -> float:
-        """Returns the gradient norm. This is the update's only wait for a GPU."""
+        """Sum the metrics over the processes, clip the gradients, and return their norm.
+
+        This is the update's only wait for a GPU.
+        """
         gradients = self.optimizers.gradients()
+        # Unless they are sharded, every process has the same gradients, which must count once.
         local_part = gradients if self.group.is_main or self.parallel.is_sharded else []
         norm = sums.all_reduce(self.group, nn.utils.get_total_norm(local_part))
         # The counts differ only for a user's own loss, which tells its count once it has run.
@@ -118,11 +142,12 @@ class TrainStep:
     def forward_backward_in_memory(
         self, rows: Any, plan: UpdatePlan, sync: bool = True
     ) -> tuple[UpdatePlan, MicroBatches, MetricSums]:
-        """Halve the micro-batch until it fits, and remember what did."""
+        """Run `forward_backward`, halving the micro-batch until it fits, and remember what did."""
         while True:
             plan = replace(plan, micro=min(plan.micro, plan.rows, self.micro_limit or plan.micro))
             try:
-                return plan, *self.forward_backward(rows, plan, sync)
+                batches, sums = self.forward_backward(rows, plan, sync)
+                return plan, batches, sums
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -141,22 +166,20 @@ class TrainStep:
             log.warning(f"Out of memory: going on with batch.micro={self.micro_limit}.")
 
     def agree_on_micro_limit(self) -> None:
+        """Adopt the smallest micro-batch that any process has had to fall back to."""
         limits = self.group.all_gather(self.micro_limit)
         self.micro_limit = min(filter(None, limits), default=None)
 
-    def _estimate_curvature(self, rows: Any, plan: UpdatePlan) -> bool:
-        """An extra pass for an optimizer that asks, before the rows are trained on."""
-        if not self.optimizers.wants_curvature(plan.step):
-            return False
+    def _estimate_curvature(self, rows: Any, plan: UpdatePlan) -> None:
+        """Show the optimizers the gradients of labels that the model samples for these rows."""
         with self.module.sampling_labels():
             _, batches, sums = self.forward_backward_in_memory(rows, plan)
         if math.isfinite(self.reduce_and_clip(batches, sums, clip=None)):
             self.optimizers.note_curvature(sums.items("loss"))
-        return True
 
     @contextmanager
     def eval_module(self) -> Iterator[TrainModule]:
-        """Unsharded, and with the weights to score or export. A collective."""
+        """Provide the module unsharded, with the weights to score or export. All must call."""
         with self.optimizers.eval_weights(), self.parallel.unsharded() as module:
             yield module
 
@@ -175,20 +198,20 @@ class TrainStep:
     def load_state_dict(self, state: StepState) -> None:
         self.optimizers.load_state_dict(state)
         self.scaler.load_state_dict(state["loss_scale"])
-        self.average.load_state_dict(
-            state["methods"].get("average", AverageState(count=0, means={}))
-        )
+        self.average.load_state_dict(state["methods"]["average"])
 
 
 class Step(Protocol):
     """A `TrainStep`, or a method around one: see `engine.methods`."""
 
     @property
-    def core(self) -> TrainStep: ...
+    def core(self) -> TrainStep:
+        """Return the `TrainStep` inside all the methods."""
 
     def __call__(self, examples: Examples, cursor: int, plan: UpdatePlan) -> StepResult: ...
 
-    def summary(self) -> MethodSummary: ...
+    def summary(self) -> MethodSummary:
+        """Return what the methods add to the run's summary."""
 
     def state_dict(self) -> StepState: ...
 
@@ -198,7 +221,7 @@ class Step(Protocol):
 def clip_gradients(
     gradients: list[Tensor], norm: float, limit: float | None, factor: float = 1.0
 ) -> float:
-    """g ← factor·g, then g ← g·min(1, limit/‖g‖) with one norm over all. Returns that norm."""
+    """Set g ← factor·g, then g ← g·min(1, limit/‖g‖), and return that norm over all of g."""
     norm *= factor
     if limit is not None and norm > limit:
         factor *= limit / norm
@@ -214,7 +237,7 @@ def build_train_step(
     can_roll_back: bool = False,
     optimizer: Optimizer | None = None,
 ) -> TrainStep:
-    """An `optimizer` takes the place of those that the settings name."""
+    """Put a module on the hardware, and build its step. An `optimizer` replaces the settings'."""
     parallel = parallelize(module.to(hardware.device).train(), settings, hardware)
     configure_process()
     if optimizer is not None:
@@ -223,21 +246,24 @@ def build_train_step(
         is_one_cpu = not hardware.is_accelerator and hardware.group.world_size == 1
         if settings.optimizer.tables == "rows" and is_one_cpu:
             module.use_sparse_gradients()  # elsewhere a dense one costs less than finding its rows
-        scaled = settings.optimizer.model_copy(update={"lr": _scaled_lr(settings)})
+        scaled = settings.optimizer.model_copy(update={"lr": _scale_rate(settings)})
         built = build_optimizers(module.model, scaled, hardware.dtype)
         optimizers = Optimizers(parallel, built, hardware.group, build_lookahead(scaled))
     guard = DivergenceGuard(settings.recovery, can_roll_back)
-    own = settings.optimizer
-    scaler = LossScaler(own if hardware.precision == "fp16" else None)
+    scaler = LossScaler(settings.optimizer if hardware.precision == "fp16" else None)
     average = WeightAverage(parallel.module, settings.schedule)
-    step = TrainStep(parallel, optimizers, hardware, own.clip, guard, scaler, average)
-    step.micro_metrics = [] if settings.log.micro_batches else None
+    step = TrainStep(
+        parallel, optimizers, hardware, settings.optimizer.clip, guard, scaler, average
+    )
+    if settings.log.micro_batches:
+        step.micro_metrics = []
     return step
 
 
-def _scaled_lr(settings: Settings) -> float:
-    power = {"none": 0, "sqrt": 0.5, "linear": 1}[settings.parallel.rate_scaling]
-    factor = (settings.parallel.processes or 1) ** power if power else 1
+def _scale_rate(settings: Settings) -> float:
+    """Return `optimizer.lr`, scaled for the number of processes by `parallel.rate_scaling`."""
+    processes = settings.parallel.processes or 1
+    factor = processes ** _RATE_POWERS[settings.parallel.rate_scaling]
     if factor != 1:
         log.info(f"parallel.rate_scaling multiplies every rate by {factor:.3g}.")
     return settings.optimizer.lr * factor

@@ -21,10 +21,16 @@ SELECTORS: dict[str, Callable[[Settings], Selector | None]] = {
 
 
 def build_depth_policy(settings: Settings) -> DepthPolicy | None:
+    """Return the policy that `depth.policy` names, or None if all blocks always run."""
     name = settings.depth.policy
-    return plugins.instance(name, "depth.policy") if ":" in name else DEPTH_POLICIES[name](settings)
+    if ":" in name:
+        return plugins.instance(name, "depth.policy")
+    return DEPTH_POLICIES[name](settings)
 
 
 def build_selector(settings: Settings) -> Selector | None:
+    """Return the selector that `selection.policy` names, or None if all rows are trained on."""
     name = settings.selection.policy
-    return plugins.instance(name, "selection.policy") if ":" in name else SELECTORS[name](settings)
+    if ":" in name:
+        return plugins.instance(name, "selection.policy")
+    return SELECTORS[name](settings)

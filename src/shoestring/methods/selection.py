@@ -8,7 +8,8 @@ import torch
 
 from shoestring.protocols import Scored
 
-_HISTORY = 5000
+_HISTORY = 5000  # recent losses, among which a new one is ranked
+_SELECTION_STREAM = 2  # keeps these random draws apart from others with the same seed
 
 
 class _BackpropState(TypedDict):
@@ -18,25 +19,33 @@ class _BackpropState(TypedDict):
 
 
 class SelectiveBackprop:
-    """Mostly the rows with the highest loss (Jiang et al., 2019)."""
+    """Selects mostly the rows with the highest loss (Jiang et al., 2019)."""
 
     def __init__(self, beta: float, seed: int) -> None:
-        self._beta, self._seed, self._rounds = beta, seed, 0
-        self._history, self._queue = np.empty(0), list[np.ndarray]()
+        self._beta = beta
+        self._seed = seed
+        self._rounds = 0
+        self._history = np.empty(0)
+        self._queue: list[np.ndarray] = []  # rows that are selected, and not yet trained on
 
     def chances(self, losses: np.ndarray, history: np.ndarray) -> np.ndarray:
-        """P^β, where P is a loss's rank in the history, ties averaged, over its size."""
-        below, up_to = (np.sort(history).searchsorted(losses, side) for side in ("left", "right"))
-        return ((below + up_to + 1) / 2 / len(history)) ** self._beta
+        """Return each row's chance to be selected: P^β, where P is its loss's percentile."""
+        ordered = np.sort(history)
+        below = ordered.searchsorted(losses, "left")
+        up_to = ordered.searchsorted(losses, "right")
+        ranks = (below + up_to + 1) / 2  # ties share their mean rank
+        return (ranks / len(history)) ** self._beta
 
     def __call__(self, draw: Callable[[int], Scored], count: int) -> np.ndarray:
         while len(self._queue) < count:
             rows, losses = draw(count)
             self._history = np.append(self._history, losses)[-max(_HISTORY, count) :]
-            draws = np.random.default_rng([self._seed, self._rounds, 2]).random(count)
-            self._queue += [*rows[draws < self.chances(losses, self._history)]]
+            generator = np.random.default_rng([self._seed, self._rounds, _SELECTION_STREAM])
+            is_selected = generator.random(count) < self.chances(losses, self._history)
+            self._queue.extend(rows[is_selected])
             self._rounds += 1
-        chosen, self._queue = self._queue[:count], self._queue[count:]
+        chosen = self._queue[:count]
+        self._queue = self._queue[count:]
         return np.array(chosen)
 
     def state_dict(self) -> _BackpropState:
@@ -44,12 +53,13 @@ class SelectiveBackprop:
         return {"rounds": self._rounds, "history": torch.tensor(self._history), "queue": queue}
 
     def load_state_dict(self, state: _BackpropState) -> None:
-        self._rounds, self._history = state["rounds"], state["history"].numpy()
-        self._queue = [*state["queue"].numpy()]
+        self._rounds = state["rounds"]
+        self._history = state["history"].numpy()
+        self._queue = list(state["queue"].numpy())
 
 
 class RhoLoss:
-    """Rows that a proxy has learnt, and the model has not yet (Mindermann et al., 2022).
+    """Selects rows that a proxy has learnt, and the model has not yet (Mindermann et al., 2022).
 
     Where there is a proxy, `draw` gives each row's loss in excess of the proxy's.
     """

@@ -1,13 +1,11 @@
 """Scoring a fine-tuning run's baselines: off the clock, once its model is safely written."""
 
-import logging
-import math
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from shoestring.distributed.group import SINGLE_PROCESS
@@ -19,21 +17,18 @@ from shoestring.models.init import inherited, init_model
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.identity import require_same_inputs
 from shoestring.runs.setup import RunContext
-from shoestring.scoring.baselines import SECONDS, keep_error_of
-from shoestring.scoring.metrics import average_folds
+from shoestring.scoring.baseline_jobs import BaselineScores, run_baseline_jobs
+from shoestring.scoring.baselines import SECONDS
 from shoestring.store.load_model import open_model, pin_base, starting_model
 from shoestring.tables.examples import TaskData
 from shoestring.tasks.base import FinetuneTask, task_spec
 from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.utils.signals import Control, failing_after
 
-log = logging.getLogger(__name__)
-
 _MOST_SECONDS = 3 * SECONDS  # a baseline keeps its own time, so this is for a machine under load
 _SPARE_SECONDS = 3.0  # before a deadline, since a library's call cannot be cut short
 
-# By the data's identity, since the runs of a comparison or of several seeds share their rows.
-_known: dict[tuple[str, object], ScoresJSON] = {}
+KnownBaselines = dict[tuple[str, object], ScoresJSON]  # by the data's identity and the baseline
 
 
 class Scored(NamedTuple):
@@ -43,11 +38,6 @@ class Scored(NamedTuple):
     examples: int  # which a deadline may have made fewer than all
 
 
-class Baselines(NamedTuple):
-    scores: dict[str, ScoresJSON]
-    missing: list[str]  # the names of those that failed, or that there was no time for
-
-
 def score_baselines(
     context: RunContext,
     module: FinetuneTask,
@@ -55,76 +45,78 @@ def score_baselines(
     evaluation_seconds: float,
     deadline: Deadline | None,
     control: Control,
-) -> Baselines:
+    known: KnownBaselines,
+) -> BaselineScores:
     """Score each baseline on the same rows as the model, until a stop is requested."""
     spec = task_spec(context.settings.task.name)
     context = context._replace(settings=module.settings)  # with the eval.batch that fitted
-    jobs: dict[str, Callable[[Scored, float], ScoresJSON | None]] = {
-        name: partial(_score_simple, baseline, module) for name, baseline in spec.baselines.items()
+    scorers: dict[str, Callable[[Scored, float], ScoresJSON | None]] = {
+        name: partial(_score_simple, baseline, module, known)
+        for name, baseline in spec.baselines.items()
     }
-    jobs.setdefault("before", partial(_score_untuned, context))
-    found = Baselines({}, [])
-    for name, job in jobs.items():
+    open_untuned = cache(partial(_open_untuned, context))  # once, for all the folds
+    scorers.setdefault("before", partial(_score_untuned, context, open_untuned))
+    jobs = {}
+    for name, score in scorers.items():
         allowed = _MOST_SECONDS
         if name == "before":  # which takes about as long as the model's own evaluation
             allowed = max(SECONDS, 2 * evaluation_seconds + SECONDS / 2)
-        scores = []
-        try:
-            for part in parts:
-                if control.stop_requested:
-                    return found
-                scores.append(_run_in_time(partial(job, part), allowed, deadline))
-        except Exception as error:  # whatever it is, the run has succeeded
-            log.warning(f"Skipping the baseline '{name}': {str(error) or repr(error)}")
-            found.missing.append(name)
-            continue
-        if complete := [keep_error_of(spec.metric, each) for each in scores if each]:
-            found.scores[name] = average_folds(complete)
-    return found
+        jobs[name] = [
+            partial(_run_in_time, partial(score, part), allowed, deadline) for part in parts
+        ]
+    return run_baseline_jobs(jobs, spec.metric, lambda: control.stop_requested)
 
 
 def _run_in_time(
     job: Callable[[float], ScoresJSON | None], allowed: float, deadline: Deadline | None
 ) -> ScoresJSON | None:
     """Give a job the moment by which it must end, and raise TimeoutError if it does not."""
-    left = deadline.seconds_left() - _SPARE_SECONDS if deadline else math.inf
-    if left <= 0:
-        raise TimeoutError("--deadline leaves no time.")
-    limit = "--deadline leaves" if left < allowed else "it may take"
-    allowed = min(allowed, left)
+    limit = "it may take"
+    if deadline:
+        left = deadline.seconds_left() - _SPARE_SECONDS
+        if left <= 0:
+            raise TimeoutError("--deadline leaves no time.")
+        if left < allowed:
+            limit = "--deadline leaves"
+            allowed = left
     try:
-        with _at_most(allowed):
+        with _time_limit(allowed):
             return job(time.monotonic() + allowed)
     except TimeoutError:
         raise TimeoutError(f"{limit} only {allowed:.0f} s.") from None
 
 
-def _at_most(seconds: float) -> AbstractContextManager[None]:
-    """A process has one alarm, so one that the calling program has set is left alone."""
-    is_taken = hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[0] > 0
-    return nullcontext() if is_taken else failing_after(seconds, TimeoutError())
+def _time_limit(seconds: float) -> AbstractContextManager[None]:
+    """Return a context that raises TimeoutError after so long, if the process's alarm is free."""
+    if hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[0] > 0:
+        return nullcontext()  # the calling program has set it
+    return failing_after(seconds, TimeoutError())
 
 
 def _score_simple(
-    baseline: Callable[[TaskData], ScoresJSON], module: FinetuneTask, part: Scored, _until: float
+    baseline: Callable[[TaskData], ScoresJSON],
+    module: FinetuneTask,
+    known: KnownBaselines,
+    part: Scored,
+    _until: float,
 ) -> ScoresJSON:
+    """Score a baseline that needs no model, unless its scores on these rows are known."""
     data = part.data_module.as_scored(module, part.examples)
     key = (data.identity, baseline)
-    if key not in _known:
-        _known[key] = baseline(data)
-    return _known[key]
+    if key not in known:
+        known[key] = baseline(data)
+    return known[key]
 
 
-def _score_untuned(context: RunContext, part: Scored, until: float) -> ScoresJSON | None:
+def _score_untuned(
+    context: RunContext, open_untuned: Callable[[], Model | None], part: Scored, until: float
+) -> ScoresJSON | None:
     """Score the model that the run started from, or return None if it lacks the task's head."""
-    folder, settings, _, hardware = context
-    require_same_inputs(folder, settings, ["from_model"])
-    with hardware.fork_rng():
-        model = _open_untuned(context)
+    model = open_untuned()
     if model is None:
         return None
-    module = part.data_module.scorer(model, settings)
-    alone = replace(hardware, group=SINGLE_PROCESS)
+    module = part.data_module.scorer(model, context.settings)
+    alone = replace(context.hardware, group=SINGLE_PROCESS)
 
     def in_time() -> Iterator[tuple[Any, int]]:
         for batch in part.data_module.batches_as_scored(module, part.examples):
@@ -139,15 +131,20 @@ def _score_untuned(context: RunContext, part: Scored, until: float) -> ScoresJSO
 
 
 def _open_untuned(context: RunContext) -> Model | None:
-    """Read the starting model again, since a resumed run never held it."""
-    folder, settings = context.folder, context.settings
+    """Load the model that the run started from, or return None if it lacks the task's head."""
+    folder, settings, _, hardware = context
+    require_same_inputs(folder, settings, ["from_model"])
     config = folder.read_architecture().replace_origin(lora=None)
-    if config.origin.stock:
-        stock = starting_model(config, settings, folder)
-        return None if config.head.labels and stock.fresh else stock
-    start = open_model(pin_base(folder, str(settings.from_model)), quiet=True)[0]
-    if config.head.labels and not start.config.head.labels:
-        return None
-    model = init_model(config)
-    lacks_a_head = model.load_state_dict(inherited(config, start), strict=False).missing_keys
-    return None if lacks_a_head else model
+    with hardware.fork_rng():
+        if config.origin.stock:
+            stock = starting_model(config, settings, folder)
+            if config.head.labels and stock.fresh:
+                return None
+            return stock
+        start, _ = open_model(pin_base(folder, str(settings.from_model)), quiet=True)
+        if config.head.labels and not start.config.head.labels:
+            return None
+        model = init_model(config)
+        if model.load_state_dict(inherited(config, start), strict=False).missing_keys:
+            return None
+        return model

@@ -9,7 +9,7 @@ from functools import partial
 
 from shoestring.events import Evaluated, Finished, ScoresJSON, Started, Updated, Usage
 from shoestring.observers.console import report_trouble
-from shoestring.planning.folds import fold_budget
+from shoestring.planning.folds import fold_budget, fold_share
 from shoestring.protocols import Observer
 from shoestring.runs.setup import RunContext, resume_or_load, set_up_run
 from shoestring.scoring.metrics import average_folds
@@ -55,7 +55,8 @@ def cross_validate(
     context: RunContext, control: Control, observers: Sequence[Observer]
 ) -> CrossValidation:
     """Train and score the folds that are left, until a stop is requested."""
-    done, group = CrossValidation(), context.hardware.group
+    done = CrossValidation()
+    group = context.hardware.group
     start = time.perf_counter()
     for fold in _fold_contexts(context):
         if not group.on_main(fold.folder.summary.exists):
@@ -75,8 +76,12 @@ def cross_validate(
 def _train_fold(
     fold: RunContext, control: Control, observers: Sequence[Observer], before: CrossValidation
 ) -> None:
-    """Write its summary, unless it is interrupted. Observers see it as a share of the whole run."""
-    folds, number = fold.settings.task.folds, len(before.scores)
+    """Train a fold, and write its summary unless it is interrupted.
+
+    The observers see it as a share of the whole run, after the folds `before` it.
+    """
+    folds = fold.settings.task.folds
+    number = len(before.scores)
     log.info(f"Cross-validating: fold {number + 1} of {folds}.")
     loop = set_up_run(fold, control)
     valid = None
@@ -88,7 +93,7 @@ def _train_fold(
             elif not isinstance(event, Started):
                 report_trouble(event)
             if isinstance(event, Started | Updated | Finished):
-                progress = (number + event.progress) * (folds - 1) / folds**2
+                progress = fold_share(number + event.progress, folds)
                 for observer in observers:
                     observer(replace(event, progress=progress, usage=before.usage + event.usage))
             if isinstance(event, Evaluated):
@@ -102,6 +107,7 @@ def _train_fold(
 
 
 def _record_fold(folder: RunFolder, valid: ScoresJSON | None, usage: Usage) -> None:
+    """Write a fold's summary, and delete its checkpoints."""
     folder.summary.parent.mkdir(parents=True, exist_ok=True)
     write_json(folder.summary, {"version": VERSION, "valid": valid, "usage": asdict(usage)})
     remove(folder.checkpoints)

@@ -19,15 +19,36 @@ log = logging.getLogger(__name__)
 
 
 def extend(folder: RunFolder, more: Amount) -> None:
-    """Write down the decision. `complete_extension` carries it out, however often it is cut off."""
-    settings, record = folder.read_settings(), folder.read_record()
-    budget = settings.required_budget()
+    """Record the decision to extend a run. `complete_extension` carries it out."""
+    record = folder.read_record()
     if not folder.has_ended():
         if "extended_by" in record and parse_budget(record["extended_by"]) == more:
             return  # the same command again, after an interruption
         raise InputError(f"The run in {folder.path} is unfinished. Finish it, without --extend.")
-    summary = folder.read_summary()
-    if summary["status"] != "finished" or settings.max_steps or folder.replayed.exists():
+    settings = folder.read_settings()
+    _require_extendable(folder, settings, more)
+    old_total = folder.read_summary()["budget"]["total"]
+    total = old_total + more.size
+    unit = "s" if more.unit == "seconds" else more.unit
+    budget = f"{total:.10g}{unit}"
+    log.info(f"Extending the run by {more}. The decay of the rate is trained again.")
+    change = {
+        "from_step": _find_step_before_decay(folder),
+        "budget": budget,
+        "schedule.warmup": min(1.0, settings.schedule.warmup * old_total / total),
+    }
+    try:
+        parse_budget(budget)
+    except InputError as error:
+        raise InputError(f"--extend {more} is too much: the total {error}") from None
+    earlier = [*record.get("earlier_budgets", []), str(settings.required_budget())]
+    folder.update_record(extending=change, extended_by=str(more), earlier_budgets=earlier)
+
+
+def _require_extendable(folder: RunFolder, settings: Settings, more: Amount) -> None:
+    """Refuse to extend a run that did not simply spend its budget, or in another unit."""
+    is_finished = folder.read_summary()["status"] == "finished"
+    if not is_finished or settings.max_steps or folder.replayed.exists():
         raise InputError(
             f"The run in {folder.path} was stopped, capped or replayed, so it cannot be extended. "
             "Start a new run with the whole budget."
@@ -37,26 +58,19 @@ def extend(folder: RunFolder, more: Amount) -> None:
             f"The run in {folder.path} was cross-validated, and its score would not hold for a "
             "longer one. Start a new run with the whole budget."
         )
+    budget = settings.required_budget()
     if more.unit != budget.unit:
         raise InputError(f"The run's budget is {budget}. Give --extend in {budget.unit} too.")
-    total = summary["budget"]["total"] + more.size
-    log.info(f"Extending the run by {more}. The decay of the rate is trained again.")
-    change = {
-        "from_step": _step_before_decay(folder),
-        "budget": f"{total:.10g}{'s' if more.unit == 'seconds' else more.unit}",
-        "schedule.warmup": min(1.0, settings.schedule.warmup * summary["budget"]["total"] / total),
-    }
-    try:
-        parse_budget(change["budget"])
-    except InputError as error:
-        raise InputError(f"--extend {more} is too much: the total {error}") from None
-    earlier = [*record.get("earlier_budgets", []), str(budget)]
-    folder.update_record(extending=change, extended_by=str(more), earlier_budgets=earlier)
 
 
 def complete_extension(folder: RunFolder) -> None:
+    """Carry out a recorded extension: archive the results, and go back to before the decay.
+
+    If it is cut off, it can be called again.
+    """
     record = folder.read_record()
-    if (change := record.get("extending")) is None:
+    change = record.get("extending")
+    if change is None:
         return
     archive = folder.path / "earlier" / str(len(record["earlier_budgets"]))
     if not archive.exists():
@@ -65,7 +79,8 @@ def complete_extension(folder: RunFolder) -> None:
                 shutil.copytree(folder.model, fresh / folder.model.name)
             for file in (folder.config, folder.metrics, folder.summary):
                 shutil.copy(file, fresh)
-    checkpoints, from_step = Checkpoints(folder.checkpoints), change.pop("from_step")
+    checkpoints = Checkpoints(folder.checkpoints)
+    from_step = change.pop("from_step")
     for step in checkpoints.steps():
         if step > from_step:
             remove(checkpoints.path(step))
@@ -75,14 +90,15 @@ def complete_extension(folder: RunFolder) -> None:
     folder.update_record(extending=None)
 
 
-def _step_before_decay(folder: RunFolder) -> int:
+def _find_step_before_decay(folder: RunFolder) -> int:
+    """Return the step of the checkpoint from which a longer run would have gone on alike."""
     checkpoints = Checkpoints(folder.checkpoints)
-    latest = checkpoints.load_first(checkpoints.steps()[::-1], set_aside=False)
     step = None
-    if latest and BEFORE_DECAY in latest[1]["saver"]["kept"]:
-        step = latest[1]["saver"]["kept"][BEFORE_DECAY]
-    elif latest and _is_before_decay(latest[1], folder.read_settings()):
-        step = latest[0]
+    if latest := checkpoints.read_latest():
+        latest_step, checkpoint = latest
+        step = checkpoint["saver"]["kept"].get(BEFORE_DECAY)
+        if step is None and _is_before_decay(checkpoint, folder.read_settings()):
+            step = latest_step
     if step not in checkpoints.steps() or not checkpoints.load_first([step], set_aside=False):
         raise InputError(
             f"{folder.checkpoints} has no intact checkpoint from before the rate began to decay, "

@@ -12,16 +12,16 @@ from shoestring.engine.loop import Loop
 from shoestring.engine.out_of_memory import within_memory
 from shoestring.events import Evaluated, Event, Finished, Saved, ScoresJSON, Status
 from shoestring.hub.card import training_section
-from shoestring.hub.folder import WEIGHTS, save_model
+from shoestring.hub.contents import WEIGHTS
+from shoestring.hub.folder import save_model
 from shoestring.inference.generate import sample_text
 from shoestring.models.embedding import parameter_count
 from shoestring.models.train_module import TrainModule, eval_mode
 from shoestring.records import Summary
-from shoestring.runs.baselines import Scored, score_baselines
+from shoestring.runs.baselines import KnownBaselines, Scored, score_baselines
 from shoestring.runs.cross_validation import CrossValidation
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.setup import RunContext
-from shoestring.settings.schema import Settings
 from shoestring.store.gather import unshard
 from shoestring.store.load_model import hub_name, require_same_base, trained_model
 from shoestring.store.run_folder import VERSION, RunFolder
@@ -32,6 +32,8 @@ from shoestring.utils.global_state import release_freed_memory
 from shoestring.utils.signals import Control
 
 log = logging.getLogger(__name__)
+
+_WORSE_THAN_A_GUESS = 1.05  # times the loss of giving every token the same chance
 
 
 @dataclass
@@ -62,17 +64,19 @@ def finish_run(context: RunContext, loop: Loop, outcome: Outcome) -> Summary:
     """Export the model, if there is one to trust, and return the summary."""
     summary = _summarise(context, loop, outcome)
     if outcome.status != "interrupted" and loop.core.optimizers.is_finite():
-        summary["weights_step"] = loop.best_step or loop.clock.usage.steps
+        summary["weights_step"] = loop.best.step or loop.clock.usage.steps
         summary["weights_sha256"] = _export(context, loop, summary)
         if outcome.status == "finished":
             _warn_if_worse_than_a_guess(loop.core.module, summary["valid"])
-            use = partial(_use_model, context, loop)
+            use = partial(_predict_and_sample, context, loop)
             summary["sample"] = within_memory("predictions or a sample", use, context.hardware)
     return loop.group.all_gather(summary)[0]
 
 
 def _summarise(context: RunContext, loop: Loop, outcome: Outcome) -> Summary:
-    clock, folds = loop.clock, outcome.folds
+    """Return the summary of the training, with any folds, and as yet without an export."""
+    clock = loop.clock
+    folds = outcome.folds
     usage = replace(folds.usage, epochs=0) + clock.usage
     summary: Summary = {
         "version": VERSION,
@@ -115,6 +119,7 @@ def add_baselines(
     outcome: Outcome,
     deadline: Deadline | None,
     control: Control,
+    known: KnownBaselines,
     summary: Summary,
 ) -> Summary:
     """Score the baselines. Until they are, the run counts as interrupted, and so can go on."""
@@ -126,11 +131,12 @@ def add_baselines(
     unfinished = summary | {"status": "interrupted", "valid": None}
     write_json(context.folder.summary, unfinished)
     log.info("Scoring the baselines, off the clock.")
-    start, module = time.perf_counter(), loop.core.module
+    start = time.perf_counter()
+    module = loop.core.module
     assert isinstance(module, FinetuneTask)
     parts = _scored_parts(context, outcome)
     seconds = outcome.final_evaluation_seconds
-    found = score_baselines(context, module, parts, seconds, deadline, control)
+    found = score_baselines(context, module, parts, seconds, deadline, control, known)
     if control.stop_requested:
         control.stop_requested = False
         return unfinished
@@ -142,6 +148,7 @@ def add_baselines(
 
 
 def _scored_parts(context: RunContext, outcome: Outcome) -> list[Scored]:
+    """Return the rows that the model was scored on: the run's held-out ones, or each fold's."""
     data_module = context.data_module
     assert isinstance(data_module, FinetuneDataModule)
     if outcome.valid:
@@ -154,28 +161,27 @@ def close_run(folder: RunFolder, loop: Loop, summary: Summary) -> None:
     """Write the summary, and only then delete the checkpoints that a finished run can spare."""
     write_json(folder.summary, summary)
     if summary["status"] == "finished":
-        loop.recovery.keep_one_checkpoint(loop.best_step)
-
-
-def ends_with_a_sample(settings: Settings) -> bool:
-    return settings.model.family_spec.causal and not settings.task.name
+        loop.recovery.keep_one_checkpoint(loop.best.step)
 
 
 def _export(context: RunContext, loop: Loop, summary: Summary) -> str:
-    """From a copy on the host, so that it takes no device memory. Returns the weights' hash."""
-    (folder, settings, data_module, hardware), module = context, loop.core.module
+    """Write the model from a copy on the host, which takes no device memory. Return its hash."""
+    folder, settings, data_module, hardware = context
+    module = loop.core.module
     loop.core.optimizers.release()
     release_freed_memory()
     state = unshard(module.state_dict(), loop.group)
 
     @reporting_shortage("run the same command to export from the last checkpoint")
     def write() -> str:
-        own = {
-            k.removeprefix("model."): w.cpu() for k, w in state.items() if k.startswith("model.")
+        weights = {
+            name.removeprefix("model."): weight.cpu()
+            for name, weight in state.items()
+            if name.startswith("model.")
         }
         if module.model.config.origin.needs_base:
             require_same_base(folder, str(settings.from_model))
-        model = trained_model(module.model.config, own, settings, folder)
+        model = trained_model(module.model.config, weights, settings, folder)
         card = training_section(settings, summary, str(hardware))
         save_model(folder.model, model, data_module.tokenizer, card, hub_name(settings.from_model))
         return file_sha256(folder.model / WEIGHTS)
@@ -185,19 +191,21 @@ def _export(context: RunContext, loop: Loop, summary: Summary) -> str:
 
 def _warn_if_worse_than_a_guess(module: TrainModule, valid: ScoresJSON | None) -> None:
     config = module.model.config
-    if valid and config.head.predicts_tokens and valid["loss"] > 1.05 * math.log(config.vocab_size):
+    if not valid or not config.head.predicts_tokens:
+        return
+    if valid["loss"] > _WORSE_THAN_A_GUESS * math.log(config.vocab_size):
         log.warning("The model is worse than a blind guess. Try a lower optimizer.lr.")
 
 
-def _use_model(context: RunContext, loop: Loop) -> str | None:
-    """Write the predictions for any test split, and return the sample."""
+def _predict_and_sample(context: RunContext, loop: Loop) -> str | None:
+    """Write the predictions for any test split, and return a pretrained decoder's sample."""
     folder, settings, data_module, hardware = context
     alone = replace(hardware, group=SINGLE_PROCESS)
 
     def use(module: TrainModule) -> str | None:
         predict = partial(data_module.write_predictions, folder.predictions, module, hardware)
         within_memory("the test predictions", predict, alone, module)
-        if not ends_with_a_sample(settings):
+        if settings.task.name or not settings.model.family_spec.causal:
             return None
         sample = partial(sample_text, module.model, data_module.tokenizer, settings.log.prompt)
         return within_memory("the sample", sample, alone)

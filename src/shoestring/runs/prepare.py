@@ -23,41 +23,49 @@ from shoestring.settings.request import Request
 from shoestring.utils.files import NEW_FOLDER, atomic_directory, require_vacant, writing
 
 if TYPE_CHECKING:  # torch takes seconds to import, and only sizing a run needs it
-    from shoestring.planning.sizing import Resources
+    from shoestring.planning.cost import Resources
 
 log = logging.getLogger(__name__)
 
 
 def prepare_corpus(request: Request, out: Path, examples: int) -> dict[str, Any]:
+    """Tokenize a corpus into `out`, and return a report with that many of its first rows."""
     settings = request.settings
     if not is_token_store(out):
         require_vacant(out, NEW_FOLDER)
     if settings.valid and len(settings.corpus) == 1 and is_token_store(Path(settings.corpus[0])):
         raise InputError("The corpus is prepared already. Give --valid to `train` instead.")
-    fitted = fit_corpus(request, _measured) if examples else None
-    store = fitted.store if fitted else tokenize_corpus(request, _measured)
-    if not is_token_store(out):
+    if not examples:
+        return _describe(_store_in(out, tokenize_corpus(request, _measure_if_timed)))
+    fitted = fit_corpus(request, _measure_if_timed)
+    report = _describe(_store_in(out, fitted.store))
+    report["examples"] = _decode_first_rows(fitted, examples)
+    return report
+
+
+def _store_in(out: Path, store: TokenStore) -> TokenStore:
+    """Copy a token store to `out`, or repair the copy that is there, and open that copy."""
+    if is_token_store(out):
+        _require_same_corpus(out, store)
+    else:
         with atomic_directory(out) as fresh:
             _copy(store, fresh)
-    else:
-        _require_same_corpus(out, store)
     try:
-        report = _report(TokenStore(out))
+        return TokenStore(out)
     except DamagedCorpusError:
         log.warning(f"Replacing the damaged files of {out}.")
         with writing(out):
             _copy(store, out)
-        report = _report(TokenStore(out))
-    if fitted:
-        report["examples"] = _first_rows(fitted, examples)
-    return report
+        return TokenStore(out)
 
 
-def _first_rows(fitted: Fitted, count: int) -> list[str]:
+def _decode_first_rows(fitted: Fitted, count: int) -> list[str]:
+    """Return the text of the first rows that a run on this corpus would train on."""
     from shoestring.objectives.base import text_tokens
     from shoestring.planning.sizing import size_run
 
-    settings, store = size_run(fitted.request, fitted.resources), fitted.store
+    settings = size_run(fitted.request, fitted.resources)
+    store = fitted.store
     rows = training_rows(store, settings, text_tokens(settings)).read(0, count).tolist()
     return store.tokenizer.backend.decode_batch(rows, skip_special_tokens=False)
 
@@ -68,7 +76,7 @@ def _copy(store: TokenStore, folder: Path) -> None:
 
 
 def _require_same_corpus(out: Path, store: TokenStore) -> None:
-    """Repairing must not overwrite another corpus. Without a manifest, the other files tell."""
+    """Refuse a folder that holds another corpus. Without a manifest, its other files tell."""
     try:
         manifest = read_manifest(out)
     except DamagedCorpusError:
@@ -80,18 +88,19 @@ def _require_same_corpus(out: Path, store: TokenStore) -> None:
                 "those of this text and these settings. Delete it, or name another folder."
             ) from None
         return
-    if _essence(manifest) != _essence(store.manifest):
+    if _select_defining(manifest) != _select_defining(store.manifest):
         raise InputError(f"{out} holds a corpus prepared from other text or settings. {NEW_FOLDER}")
 
 
-def _essence(manifest: Manifest) -> dict[str, object]:
-    """Less what older folders did not record."""
+def _select_defining(manifest: Manifest) -> dict[str, object]:
+    """Return what a manifest says of its corpus, less how that was fetched and is checked."""
     dropped = {why: n for why, n in manifest.get("dropped", {}).items() if why not in SHARD_COUNTS}
     unscored = manifest.get("unscored_bytes", 0)
     return {**manifest, "checksums": None, "dropped": dropped, "unscored_bytes": unscored}
 
 
-def _measured(request: Request, resources: "Resources") -> "Resources":
+def _measure_if_timed(request: Request, resources: "Resources") -> "Resources":
+    """Return the resources, with this machine's measured speed if the budget is in seconds."""
     if request.settings.required_budget().unit != "seconds":
         return resources
     from shoestring.distributed.device import Hardware
@@ -100,8 +109,11 @@ def _measured(request: Request, resources: "Resources") -> "Resources":
     return measured(Hardware.choose(request.settings), request, resources)
 
 
-def _report(store: TokenStore) -> dict[str, Any]:
-    train, valid, manifest = store.train, store.valid, store.manifest
+def _describe(store: TokenStore) -> dict[str, Any]:
+    """Return the report that `prepare` prints."""
+    train = store.train
+    valid = store.valid
+    manifest = store.manifest
     report: dict[str, Any] = {
         "documents": manifest["documents"],
         "bytes": train.bytes + valid.bytes + manifest.get("unscored_bytes", 0),

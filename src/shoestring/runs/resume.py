@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from shoestring.budget.prices import Prices
 from shoestring.data.corpus import open_corpus
@@ -14,7 +15,7 @@ from shoestring.distributed.group import ProcessGroup
 from shoestring.errors import InputError
 from shoestring.objectives.data_module import PretrainDataModule
 from shoestring.planning.finetune import plan_finetuning
-from shoestring.planning.plan import DataModule
+from shoestring.planning.plan import DataModule, Planned
 from shoestring.planning.pretrain import plan_pretraining
 from shoestring.readers.hub_datasets import revisions
 from shoestring.runs.deadline import Deadline
@@ -22,7 +23,7 @@ from shoestring.runs.extend import complete_extension, extend
 from shoestring.runs.identity import (
     INPUTS,
     defining_settings,
-    inputs_of,
+    fingerprint_inputs,
     require_same_corpus,
     require_same_inputs,
     resumed_settings,
@@ -51,12 +52,20 @@ class RunStarter:
     group: ProcessGroup
 
     def open(self, original: RunFolder | None, more: Amount | None) -> RunContext | None:
-        """The main process alone plans and writes. None if the run has ended and is to stay so."""
+        """Return what to build the run from, or None if it has ended and is to stay so.
+
+        `original` is a run to replay, and `more` extends the budget. The main process alone plans
+        and writes.
+        """
+        context = None
         with self.group.barrier():
-            context = self._begin_or_resume(original, more) if self.group.is_main else None
+            if self.group.is_main:
+                context = self._begin_or_resume(original, more)
         settings = self.group.all_gather(context.settings if context else None)[0]
         with self.group.barrier():
-            return context if self.group.is_main else self._open_as_worker(settings)
+            if not self.group.is_main:
+                context = self._open_as_worker(settings)
+        return context
 
     def _begin_or_resume(
         self, original: RunFolder | None, more: Amount | None
@@ -66,12 +75,14 @@ class RunStarter:
             raise InputError(f"There is no run to extend in {folder.path}. Name one with --out.")
         if original and folder.has_begun() and not folder.replayed.exists():
             raise InputError(f"{folder.path} holds a run that is not a replay. {NEW_FOLDER}")
-        resumes = folder.has_begun() and (more or not self._replaces_a_failed_start())
-        return self._resume(more) if resumes else self._begin(original)
+        if folder.has_begun() and (more or not self._replaces_a_failed_start()):
+            return self._resume(more)
+        return self._begin(original)
 
     def _replaces_a_failed_start(self) -> bool:
-        """A run that failed before its first update does not stand in the way of another."""
-        folder, request = self.folder, self.request
+        """Tell whether the request is for another run, and the one here failed before training."""
+        folder = self.folder
+        request = self.request
         if folder.has_trained() or not (request.settings.corpus and request.settings.budget):
             return False
         try:
@@ -83,6 +94,7 @@ class RunStarter:
         return False
 
     def _open_as_worker(self, settings: Settings | None) -> RunContext | None:
+        """Open the run that the main process has made ready, with the settings that it chose."""
         if not self.folder.has_begun():
             raise InputError(
                 f"Process {self.group.rank} does not see the run in {self.folder.path}. Put --out "
@@ -94,50 +106,61 @@ class RunStarter:
         return RunContext(self.folder, settings, data_module, Hardware.choose(settings, self.group))
 
     def _begin(self, original: RunFolder | None) -> RunContext:
-        """The folder is made only once all input has passed. `original` is a run to replay."""
-        folder, request = self.folder, self.request
+        """Plan a new run, and make its folder only once all input has passed."""
+        folder = self.folder
+        request = self.request
         request.require_corpus_and_budget()
         if not folder.is_run():
             require_vacant(folder.path, NEW_FOLDER)
-        hardware, replaces = Hardware.choose(request.settings, self.group), folder.has_begun()
-        sizing = self.deadline.for_sizing(request) if self.deadline else request
-        planner = plan_finetuning if sizing.settings.task.name else plan_pretraining
-        plan = planner(sizing, hardware)
-        _, config, data_module, identity, forecast = plan
+        hardware = Hardware.choose(request.settings, self.group)
+        replaces = folder.has_begun()
+        plan = self._plan(hardware)
         if original:
-            require_same_corpus(original, identity)
+            require_same_corpus(original, plan.identity)
             require_same_inputs(original, plan.settings, INPUTS)
-        processes = request.given.get("parallel.processes") or self.group.world_size
-        texts, cache = plan.settings.corpus + plan.settings.valid, plan.settings.data.cache
-        inputs = inputs_of(plan.settings) | revisions(texts, cache)
-        settings = updated(
-            plan.settings, {"budget": str(request.settings.budget), "parallel.processes": processes}
-        )
+        settings = self._complete_settings(plan.settings)
+        texts = settings.corpus + settings.valid
+        inputs = fingerprint_inputs(settings) | revisions(texts, settings.data.cache)
         self.stack.enter_context(folder.locked())
         if folder.has_begun() and (folder.has_trained() or not replaces):
             raise InputError(f"Another process has just begun a run in {folder.path}. {NEW_FOLDER}")
         folder.clear()
-        log.info(str(forecast))
-        automatic = [key for key in ("device", "precision") if key not in request.given]
+        log.info(str(plan.forecast))
         folder.update_record(
-            corpus=identity,
+            corpus=plan.identity,
             inputs=inputs,
             settings=defining_settings(settings),
-            automatic=automatic,
+            automatic=[key for key in ("device", "precision") if not request.is_given(key)],
             starts=[],
-            architecture=config.to_flat(),
+            architecture=plan.config.to_flat(),
         )
-        folder.write_tokenizer(data_module.tokenizer)
+        folder.write_tokenizer(plan.data_module.tokenizer)
         if settings.prices:  # a copy, so that the run does not depend on the file
             write_json(folder.prices, Prices.read(settings.prices).model_dump())
         if original:
             sync(Path(shutil.copyfile(original.metrics, folder.replayed)))
         folder.write_settings(settings)
         self._note_start(hardware, {})
-        return RunContext(folder, settings, data_module, hardware)
+        return RunContext(folder, settings, plan.data_module, hardware)
+
+    def _plan(self, hardware: Hardware) -> Planned[Any]:
+        request = self.request
+        if self.deadline:
+            request = self.deadline.limit_request(request)
+        if request.settings.task.name:
+            return plan_finetuning(request, hardware)
+        return plan_pretraining(request, hardware)
+
+    def _complete_settings(self, planned: Settings) -> Settings:
+        """Return the settings to store: with the processes, and the budget as it was asked for."""
+        asked = self.request.settings
+        processes = asked.parallel.processes or self.group.world_size
+        return updated(planned, {"budget": str(asked.budget), "parallel.processes": processes})
 
     def _resume(self, more: Amount | None) -> RunContext | None:
-        folder, request = self.folder, self.request
+        """Check the request against the stored run, and make that ready to go on."""
+        folder = self.folder
+        request = self.request
         settings = resumed_settings(folder, request)
         if folder.has_ended() and more is None:
             require_same_inputs(folder, settings, request.given)
@@ -154,19 +177,27 @@ class RunStarter:
         elif folder.has_ended():
             return None  # another process got there while we read the corpus
         complete_extension(folder)
-        stored = as_flat(folder.read_settings())
-        in_use = {"device": hardware.setting, "precision": hardware.precision}
-        folder.write_settings(updated(resumed_settings(folder, request), in_use))
-        settings = folder.read_settings()
-        now = as_flat(settings)
-        self._note_start(hardware, {k: [stored[k], now[k]] for k in now if now[k] != stored[k]})
+        settings = self._store_changes(hardware)
         folder.summary.unlink(missing_ok=True)
         is_rushed = self.deadline and not self.deadline.allows_compiling()
-        if is_rushed and "compile" not in request.given:
+        if is_rushed and not request.is_given("compile"):
             settings = updated(settings, {"compile": False})
         return RunContext(folder, settings, data_module, hardware)
 
+    def _store_changes(self, hardware: Hardware) -> Settings:
+        """Write the settings that this command changes, and return all as they now stand."""
+        folder = self.folder
+        before = as_flat(folder.read_settings())
+        in_use = {"device": hardware.setting, "precision": hardware.precision}
+        folder.write_settings(updated(resumed_settings(folder, self.request), in_use))
+        settings = folder.read_settings()
+        now = as_flat(settings)
+        changes = {key: [before[key], now[key]] for key in now if now[key] != before[key]}
+        self._note_start(hardware, changes)
+        return settings
+
     def _note_start(self, hardware: Hardware, changes: dict[str, list[object]]) -> None:
+        """Add this command to the run's record, and say what is new since the last one."""
         starts = self.folder.read_record()["starts"]
         if starts and starts[-1]["hardware"] != str(hardware):
             log.info(f"The hardware was {starts[-1]['hardware']} and is now {hardware}.")
@@ -176,30 +207,31 @@ class RunStarter:
 
 
 def _reopen_data(folder: RunFolder, settings: Settings) -> Callable[[], DataModule]:
-    """Checks at once that the data is unchanged. The result does the tokenizing."""
+    """Refuse data that has changed, and return a function that does the slow tokenizing."""
     tokenizer = folder.read_tokenizer()
     if settings.task.name:
         data = task_spec(settings.task.name).load(settings, tokenizer)
         require_same_corpus(folder, data.identity)
         return lambda: FinetuneDataModule(data, tokenizer, folder.read_architecture(), settings)
-    # Release 0.1.0, which recorded no inputs, read at most 64 shards of a Hub dataset.
-    corpus = open_corpus(settings, tokenizer, sample_only="inputs" not in folder.read_record())
+    corpus = open_corpus(settings, tokenizer, sample_only=folder.read_record()["samples_shards"])
     require_same_corpus(folder, corpus.read(settings.data.max_bytes)[0])
     return lambda: PretrainDataModule(corpus.tokenize(settings.data.vocab_size))
 
 
 def require_unchanged(run: RunFolder) -> None:
-    """Of all that the run read, apart from another run of the same comparison."""
+    """Refuse a comparison's run if anything that it read from outside has changed."""
     settings = run.read_settings()
-    require_same_inputs(run, settings, () if settings.task.name else INPUTS)
+    if not settings.task.name:  # fine-tuning starts from another run of the comparison
+        require_same_inputs(run, settings, INPUTS)
     _reopen_data(run, settings)
 
 
 def replay_source(path: Path, request: Request) -> tuple[RunFolder, Request]:
-    """The run to replay, and a request for exactly its settings."""
+    """Return the run to replay, and a request for exactly its settings."""
     original = RunFolder(path)
     if not original.has_begun() or not original.has_ended():
         raise InputError(f"--replay takes a run that has ended, and {path} is not one.")
     settings = as_flat(resumed_settings(original, request))
-    settings["precision"] = request.given.get("precision", original.read_settings().precision)
+    if not request.is_given("precision"):
+        settings["precision"] = original.read_settings().precision
     return original, Request.gather({}, overrides=settings)

@@ -1,21 +1,17 @@
 """Assembling a run's model and loop from its settings."""
 
 import logging
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 
 from shoestring.budget.clock import Clock, ReplayClock
-from shoestring.budget.plans import sample_plans
 from shoestring.budget.prices import Prices, ReferenceClock
 from shoestring.distributed.device import Hardware
-from shoestring.distributed.dtensor import local
-from shoestring.engine.compile import compile_step
 from shoestring.engine.loop import Loop
 from shoestring.engine.methods import Proxy, with_methods
 from shoestring.engine.recovery import Recovery, TrainState
-from shoestring.engine.step import TrainStep, build_train_step
+from shoestring.engine.step import build_train_step
 from shoestring.errors import ShoestringError
 from shoestring.events import Finished
 from shoestring.models.base import Model
@@ -27,6 +23,7 @@ from shoestring.observers.files import read_metrics
 from shoestring.planning.plan import DataModule
 from shoestring.protocols import Examples, Validation
 from shoestring.runs.identity import require_same_inputs
+from shoestring.runs.warm_up import warm_up_shapes
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
 from shoestring.store.checkpoints import Checkpoints
@@ -43,6 +40,8 @@ from shoestring.utils.signals import Control
 
 log = logging.getLogger(__name__)
 
+_SEEDS = 2**63  # how many there are
+# How the training of RHO-loss's proxy differs from the run's.
 _PROXY = {
     "prices": None,
     "max_steps": None,
@@ -75,76 +74,90 @@ def build_loop(
     proxy: Proxy | None = None,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> Loop:
-    """For pretraining, fine-tuning, a proxy model and `Trainer` alike."""
-    sample_plans(settings)  # as each update will, so that these settings count as used
+    """Put a loop together, for pretraining, fine-tuning, a proxy model and `Trainer` alike."""
     can_roll_back = checkpoints is not None and settings.checkpoint.enabled
     core = build_train_step(settings, module, hardware, can_roll_back, optimizer)
     clock = clock or Clock(settings.required_budget())
     state = TrainState(with_methods(core, settings, proxy), clock)
-    manager = CheckpointManager(checkpoints, settings, clock, core.group) if checkpoints else None
+    manager = None
+    if checkpoints:
+        manager = CheckpointManager(checkpoints, settings, clock, core.group)
     return Loop(settings, state, Recovery(state, manager), examples, validation, control)
 
 
 def set_up_run(context: RunContext, control: Control) -> Loop:
+    """Return a run's loop, warmed up. `resume_or_load` then gives it its weights."""
     folder, settings, data_module, hardware = context
-    proxy = _train_proxy(context) if settings.selection.policy == "rho" else None
+    proxy = None
+    if settings.selection.policy == "rho":
+        proxy = _train_proxy(context)
     torch.manual_seed(settings.seed)
-    module = data_module.module(_first_model(context), settings)
+    module = data_module.module(_build_model(context), settings)
     if not hardware.group.is_main:  # so that dropout differs
         torch.manual_seed(hash((settings.seed, hardware.group.rank)))
-    examples, validation = data_module.examples(settings), data_module.validation(module)
-    checkpoints = Checkpoints(folder.checkpoints)
     loop = build_loop(
         settings,
         module,
-        examples,
-        validation,
+        data_module.examples(settings),
+        data_module.validation(module),
         hardware,
         control,
-        checkpoints,
-        clock=_clock(context),
+        Checkpoints(folder.checkpoints),
+        clock=_build_clock(context),
         proxy=proxy,
     )
-    _warm_up_shapes(context, loop.core)
+    warm_up_shapes(loop.core, data_module, settings)
     return loop
 
 
-def _first_model(context: RunContext) -> Model:
-    """Random weights stand in for those that `resume_or_load` will bring."""
-    folder, settings = context.folder, context.settings
-    config, init = folder.read_architecture(), settings.model.init
-    has_checkpoint = Checkpoints(folder.checkpoints).steps()
-    if not (
-        config.origin.needs_base
-        or (config.origin.stock and settings.from_model and not has_checkpoint)
-    ):
-        return new_model(config, "normal" if settings.from_model else init)
-    with context.hardware.group.barrier():
-        require_same_base(folder, str(settings.from_model))
-        return starting_model(config, settings, folder)
+def _build_model(context: RunContext) -> Model:
+    """Build the run's model. Random weights stand in for those that `resume_or_load` brings."""
+    folder, settings, _, hardware = context
+    config = folder.read_architecture()
+    has_checkpoint = bool(Checkpoints(folder.checkpoints).steps())
+    starts_as_stock = config.origin.stock and settings.from_model and not has_checkpoint
+    if config.origin.needs_base or starts_as_stock:
+        with hardware.group.barrier():
+            require_same_base(folder, str(settings.from_model))
+            return starting_model(config, settings, folder)
+    if settings.from_model:
+        return new_model(config)
+    return new_model(config, settings.model.init)
 
 
 def resume_or_load(context: RunContext, loop: Loop) -> int | None:
     """Load the latest checkpoint and return its step, or else load the model to start from."""
-    step, settings, model = loop.recovery.resume(), context.settings, loop.core.module.model
-    if step is None and context.folder.metrics.exists() and context.folder.metrics.stat().st_size:
+    step = loop.recovery.resume()
+    if step is not None:
+        return step
+    metrics = context.folder.metrics
+    if metrics.exists() and metrics.stat().st_size:
         log.warning("There is no intact checkpoint, so the run starts from the beginning.")
+    model = loop.core.module.model
     is_loaded = isinstance(model, StockModel) and model.fresh is not None
-    if step is None and settings.from_model and not is_loaded:
+    if context.settings.from_model and not is_loaded:
         with loop.group.barrier():
-            require_same_inputs(context.folder, settings, ["from_model"])
-            if model.config.origin.stock:
-                weights = starting_model(model.config, settings, context.folder).state_dict()
-            else:
-                base = open_model(pin_base(context.folder, settings.from_model), quiet=True)[0]
-                weights = inherited(model.config, base)
-            named = {f"model.{key}": weight for key, weight in weights.items()}
-            loop.core.optimizers.load_weights(named, strict=False)
-    return step
+            _load_starting_weights(context, loop)
+    return None
 
 
-def _clock(context: RunContext) -> Clock:
-    folder, settings = context.folder, context.settings
+def _load_starting_weights(context: RunContext, loop: Loop) -> None:
+    """Copy the weights of `from_model` into the loop's model. New heads keep their own."""
+    folder, settings, _, _ = context
+    config = loop.core.module.model.config
+    require_same_inputs(folder, settings, ["from_model"])
+    if config.origin.stock:
+        weights = starting_model(config, settings, folder).state_dict()
+    else:
+        base, _ = open_model(pin_base(folder, str(settings.from_model)), quiet=True)
+        weights = inherited(config, base)
+    named = {f"model.{name}": weight for name, weight in weights.items()}
+    loop.core.optimizers.load_weights(named, strict=False)
+
+
+def _build_clock(context: RunContext) -> Clock:
+    """Return a clock that replays another run, charges listed prices, or counts what is spent."""
+    folder, settings, _, _ = context
     if folder.replayed.exists():
         saves = {line["to_step"] for line in read_metrics(folder.replayed, "rollback")}
         updates = read_metrics(folder.replayed, "update")
@@ -154,53 +167,22 @@ def _clock(context: RunContext) -> Clock:
     return Clock(settings.required_budget())
 
 
-def _warm_up_shapes(context: RunContext, step: TrainStep) -> None:
-    """Run the planned shapes off the clock, compiling them if so set. No weight changes."""
-    settings, group, is_sharded = context.settings, step.group, step.parallel.is_sharded
-    updates = [*context.data_module.rehearsals(settings, group.world_size)]
-
-    def warm_up() -> None:
-        reserved = _reserve_memory(step) if step.hardware.is_accelerator else []
-        for rows, plan in updates:
-            step.forward_backward_in_memory(rows, plan, sync=is_sharded)
-        reserved.clear()
-
-    # FSDP exchanges weights in every pass. Under DDP each process may take its own time.
-    with step.hardware.fork_rng(), nullcontext() if is_sharded else group.barrier():
-        if settings.compile == "true":
-            log.info("Compiling, off the clock.")
-        if settings.compile != "true" or not compile_step(step, warm_up):
-            warm_up()
-    step.agree_on_micro_limit()
-    if group.world_size > 1:  # until its first all-reduce, DDP counts every block run as in use
-        with step.hardware.fork_rng():
-            step.forward_backward_in_memory(*updates[0])
-    step.optimizers.zero_grad()
-
-
-def _reserve_memory(step: TrainStep) -> list[torch.Tensor]:
-    """As much as accumulated gradients and optimizer state will take, so a shortage shows now."""
-    weights = [weight for weight in step.module.parameters() if weight.requires_grad]
-    for optimizer in step.optimizers.all:
-        copies = len(getattr(optimizer, "moments", ("mean", "square")))
-        weights += copies * [w for group in optimizer.param_groups for w in group["params"]]
-    return [torch.empty_like(local(weight)) for weight in weights]
-
-
 def _train_proxy(context: RunContext) -> Proxy:
-    """For RHO-loss: the same model, trained plainly on a fifth of the text, off the clock.
+    """Train RHO-loss's proxy off the clock: the same model, plainly, on a fifth of the text.
 
     It has checkpoints of its own, so a resume does not train it again.
     """
     folder, settings, data_module, hardware = context
     assert isinstance(data_module, PretrainDataModule)
-    budget, seed = f"{settings.selection.proxy_tokens}tokens", (settings.seed + 1) % 2**63
+    budget = f"{settings.selection.proxy_tokens}tokens"
+    seed = (settings.seed + 1) % _SEEDS
     settings = updated(settings, _PROXY | {"budget": budget, "seed": seed})
     examples = data_module.examples(settings, "proxy")
     settings = updated(settings, {"selection.policy": "all"})
     torch.manual_seed(seed)
     model = new_model(folder.read_architecture(), settings.model.init)
-    module, checkpoints = data_module.module(model, settings), Checkpoints(folder.proxy)
+    module = data_module.module(model, settings)
+    checkpoints = Checkpoints(folder.proxy)
     loop = build_loop(settings, module, examples, None, hardware, Control(), checkpoints)
     loop.recovery.resume()
     if not loop.clock.exhausted:

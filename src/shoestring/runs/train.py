@@ -3,9 +3,9 @@
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,16 +21,18 @@ from shoestring.observers.files import MetricsFile, past_updates
 from shoestring.observers.trackers import build_trackers, require_packages
 from shoestring.optim.build import optimizer_spec
 from shoestring.planning.folds import final_budget
+from shoestring.planning.uses import describe_run
 from shoestring.protocols import Observer, Validation
+from shoestring.records import Summary
+from shoestring.runs.baselines import KnownBaselines
 from shoestring.runs.cross_validation import CrossValidation, cross_validate
 from shoestring.runs.deadline import Deadline, Pause
-from shoestring.runs.finish import Outcome, add_baselines, close_run, ends_with_a_sample, finish_run
+from shoestring.runs.finish import Outcome, add_baselines, close_run, finish_run
 from shoestring.runs.identity import default_folder, resumed_settings
 from shoestring.runs.resume import RunStarter, replay_source
 from shoestring.runs.setup import RunContext, resume_or_load, set_up_run
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.request import Request
-from shoestring.settings.usage import Reads, recording
 from shoestring.store.run_folder import Run, RunFolder
 from shoestring.utils.files import NEW_FOLDER, require_vacant
 from shoestring.utils.signals import Control, failing_after, stopping_on_signals
@@ -62,63 +64,91 @@ class Command:
     extend: Amount | None = None
     replay: Path | None = None
     dry_run: bool = False
+    # The runs of a comparison, or of several seeds, share their rows and so their baselines.
+    known_baselines: KnownBaselines = field(default_factory=dict)
 
 
 def train_run(request: Request, command: Command) -> Run:
+    """Begin, resume, extend or replay a run, and return it once it ends or is interrupted."""
     require_packages(request.settings)
     optimizer_spec(request.settings.optimizer)  # so that one which cannot run is refused at once
     with reporting_lost_contact():
-        return (_dry_run if command.dry_run else _run)(request, command)
+        if command.dry_run:
+            return _dry_run(request, command)
+        return _run(request, command)
 
 
 def _run(request: Request, command: Command) -> Run:
+    """Open the run's folder, cross-validate if so planned, and then train and finish."""
     original = None
     if command.replay:
         original, request = replay_source(command.replay, request)
     folder = RunFolder(command.out or default_folder(request))
-    deadline = Deadline(command.deadline, command.began) if command.deadline else None
+    deadline = None
+    if command.deadline:
+        deadline = Deadline(command.deadline, command.began)
     pause = None
     if command.pause_after:
         pause = Pause(command.pause_after, command.began, command.control)
-    reads = Reads()
     with ExitStack() as stack:
-        with _in_time(deadline), recording(reads):
+        with _failing_if_late(deadline):
             group = init_process_group(request.settings.parallel)
             starter = RunStarter(folder, request, stack, deadline, group)
             context = starter.open(original, command.extend)
-            if context is None:
-                log.info(f"The run in {folder.path} has already ended. Its summary:")
-                return Run(folder.path, folder.read_summary(), folder.read_settings())
-            if command.dry_run:  # only now, so that the plan on show is the real one
-                context = context._replace(settings=updated(context.settings, _DRY_RUN))
+        if context is None:
+            log.info(f"The run in {folder.path} has already ended. Its summary:")
+            return Run(folder.path, folder.read_summary(), folder.read_settings())
+        if command.dry_run:  # only now, so that the plan on show is the real one
+            context = context._replace(settings=updated(context.settings, _DRY_RUN))
         folds = _cross_validate(context, command, pause)
-        with _in_time(deadline), recording(reads):
+        with _failing_if_late(deadline):
             loop = set_up_run(_after_folds(context, folds), command.control)
             stack.callback(loop.recovery.close)
             if loop.validation:
-                loop.replace_validation(_following_eval_batch(context, loop.core.module))
+                loop.replace_validation(_follow_eval_batch(context, loop.core.module))
             resumed_from = resume_or_load(context, loop)
             if deadline:
                 deadline.attach(loop)
-            observers = _observers(folder, loop, command, stack) if group.is_main else []
-            observers += [each for each in (pause, deadline) if each and group.is_main]
-            events = _with_diagnostics(context, loop)
-        if group.is_main and len(folder.read_record()["starts"]) == 1 and not original:
-            request.warn_of_unread(reads, "this run")
+            observers: list[Observer] = []
+            if group.is_main:
+                observers += _open_observers(folder, loop, command, stack)
+                observers += [limit for limit in (pause, deadline) if limit]
+            events = _add_diagnostics(context, loop)
+        if group.is_main and not original:
+            _warn_of_unused_settings(request, context, loop)
         with stopping_on_signals(command.control):
             outcome = Outcome(resumed_from, time.time() - command.began - folds.elapsed, folds)
             for event in events:
                 for observer in (*observers, outcome):
                     observer(event)
-            summary = finish_run(context, loop, outcome)
-            if context.settings.task.name and not command.dry_run:
-                add = partial(add_baselines, context, loop, outcome, deadline, command.control)
-                summary = group.on_main(partial(add, summary))
-            group.on_main(partial(close_run, folder, loop, summary))
+            summary = _finish(context, loop, outcome, command, deadline)
     return Run(folder.path, summary, context.settings)
 
 
+def _warn_of_unused_settings(request: Request, context: RunContext, loop: Loop) -> None:
+    """Name the given settings that have no effect, unless an earlier start has done so."""
+    folder = context.folder
+    if len(folder.read_record()["starts"]) == 1:
+        has_validation = loop.validation is not None
+        use = describe_run(folder.read_settings(), context.hardware, has_validation=has_validation)
+        request.warn_of_unused(use)
+
+
+def _finish(
+    context: RunContext, loop: Loop, outcome: Outcome, command: Command, deadline: Deadline | None
+) -> Summary:
+    """Export the model, score any baselines, and write and return the summary."""
+    summary = finish_run(context, loop, outcome)
+    if context.settings.task.name and not command.dry_run:
+        known = command.known_baselines
+        add = partial(add_baselines, context, loop, outcome, deadline, command.control, known)
+        summary = loop.group.on_main(partial(add, summary))
+    loop.group.on_main(partial(close_run, context.folder, loop, summary))
+    return summary
+
+
 def _cross_validate(context: RunContext, command: Command, pause: Pause | None) -> CrossValidation:
+    """Train and score the run's folds, if it has any, with their progress on show."""
     if context.settings.task.folds == 1:
         return CrossValidation()
     observers: list[Observer] = []
@@ -142,7 +172,7 @@ def _after_folds(context: RunContext, folds: CrossValidation) -> RunContext:
 
 
 def _dry_run(request: Request, command: Command) -> Run:
-    """A few updates, an evaluation and an export, in a folder that is then thrown away."""
+    """Make a few updates, an evaluation and an export, in a folder that is then thrown away."""
     group = init_process_group(request.settings.parallel)
     real = RunFolder(command.out or default_folder(request))
     if real.has_begun() and real.has_trained():
@@ -159,20 +189,28 @@ def _dry_run(request: Request, command: Command) -> Run:
     return Run(real.path, {**run.summary, "dry_run": True}, run.settings)
 
 
-def _in_time(deadline: Deadline | None) -> AbstractContextManager[None]:
+def _failing_if_late(deadline: Deadline | None) -> AbstractContextManager[None]:
+    """Return a context that refuses the command if its deadline passes inside."""
     if deadline is None:
         return nullcontext()
     late = InputError(f"--deadline {deadline.allowed} ran out during set-up. Allow more time.")
     return failing_after(deadline.seconds_left(), late)
 
 
-def _following_eval_batch(context: RunContext, module: Any) -> Validation:
-    """Made anew if a shortage of memory has lowered the module's eval.batch."""
-    made: Callable[[int], Any] = cache(lambda _: context.data_module.validation(module))
-    return lambda limit, part="all": made(module.settings.eval.batch)(limit, part)
+def _follow_eval_batch(context: RunContext, module: Any) -> Validation:
+    """Return held-out batches that are made anew when a shortage of memory lowers eval.batch."""
+
+    @cache
+    def build_validation(_batch: int) -> Any:
+        return context.data_module.validation(module)
+
+    return lambda limit, part="all": build_validation(module.settings.eval.batch)(limit, part)
 
 
-def _observers(folder: RunFolder, loop: Loop, command: Command, stack: ExitStack) -> list[Observer]:
+def _open_observers(
+    folder: RunFolder, loop: Loop, command: Command, stack: ExitStack
+) -> list[Observer]:
+    """Return the log, the trackers, the user's observers and the display. `stack` closes them."""
     metrics = stack.enter_context(closing(MetricsFile(folder.metrics)))
     observers: list[Observer] = [metrics, report_trouble]
     for observer in (*build_trackers(loop.settings, folder.path), *command.observers):
@@ -183,11 +221,12 @@ def _observers(folder: RunFolder, loop: Loop, command: Command, stack: ExitStack
     return observers
 
 
-def _with_diagnostics(context: RunContext, loop: Loop) -> Diagnostics:
-    settings, tokenizer = context.settings, context.data_module.tokenizer
-    has_samples = loop.core.module.model.config.head.predicts_tokens and settings.log.samples
-    # Read now, so that it counts as used.
-    prompt = settings.log.prompt if has_samples or ends_with_a_sample(settings) else None
-    sample = partial(sample_text, tokenizer=tokenizer, prompt=prompt) if has_samples else None
-    metrics, step = context.folder.metrics, loop.clock.usage.steps
-    return Diagnostics(loop, sample, past_updates(metrics, step) if loop.group.is_main else ())
+def _add_diagnostics(context: RunContext, loop: Loop) -> Diagnostics:
+    """Return the loop's events, with epochs, inspections and samples among them."""
+    sample = None
+    if loop.core.module.model.config.head.predicts_tokens:
+        tokenizer = context.data_module.tokenizer
+        sample = partial(sample_text, tokenizer=tokenizer, prompt=context.settings.log.prompt)
+    if not loop.group.is_main:
+        return Diagnostics(loop, sample)
+    return Diagnostics(loop, sample, past_updates(context.folder.metrics, loop.clock.usage.steps))

@@ -1,7 +1,7 @@
 """The training loop for a user's own module and loss."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,21 +19,23 @@ from shoestring.observers.background import BackgroundObserver
 from shoestring.observers.console import report_trouble
 from shoestring.observers.trackers import build_trackers
 from shoestring.optim.build import optimizer_spec
-from shoestring.protocols import Observer
+from shoestring.planning.uses import describe_trainer
+from shoestring.protocols import Observer, Validation
 from shoestring.runs.identity import require_same
 from shoestring.runs.setup import build_loop
-from shoestring.settings.keys import DEFAULTS, build, flatten, require_known
-from shoestring.settings.request import Request, spelt_out
-from shoestring.settings.schema import Settings
-from shoestring.settings.usage import Reads, recording
+from shoestring.settings.keys import DEFAULTS, Flat, flatten, require_known
+from shoestring.settings.request import Request
+from shoestring.settings.schema import OptimizerSettings, Settings
 from shoestring.store.checkpoints import Checkpoints
-from shoestring.store.run_folder import AS_RELEASED, RunFolder
+from shoestring.store.run_folder import RunFolder
 from shoestring.tasks.custom import CustomModule, LossFunction, RepeatedBatches, sized_batches
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.signals import Control
 
 # An unknown model may not work in half precision, and its loss may jump for good reasons.
 _SAFE_DEFAULTS = {"precision": "fp32", "recovery.spike": None, "checkpoint.export_best": False}
+_ADAMW_SCALE = 0.05  # of a spectral optimizer's rate, which is far too high for the AdamW beside it
+# How the keys of the settings begin that are only for the built-in models.
 _BUILT_IN = (
     "model.",
     "objective.",
@@ -74,95 +76,131 @@ class Trainer:
         settings: Mapping[str, Any] | None = None,
         out: PathLike | None = None,
     ) -> None:
-        given = flatten(settings or {})
-        require_known(given, "settings")
-        if foreign := [key for key in given if key.startswith(_BUILT_IN)]:
-            raise InputError(f"Setting {foreign[0]} is for the built-in models. Leave it out.")
+        request = _read_settings(settings or {})
         if not isinstance(optimizer, Optimizer | None):
             raise InputError("`optimizer` must be built already: SGD(model.parameters(), lr=0.1).")
-        given = spelt_out(given)
-        spec = optimizer_spec(build(given).optimizer)
-        defaults = spec.defaults()
-        if spec.spectral:  # its rate would be far too high for the AdamW beside it
-            defaults |= {
-                f"optimizer.{role}_scale": 0.05 for role in ("embedding", "head", "vector")
-            }
-        self._group = group = init_process_group(build(given).parallel)
-        defaults["batch.size"] = group.world_size
-        if given.get("checkpoint.export_best"):  # its batches may not tell their epochs
-            defaults["checkpoint.keep_best"] = True
-        chosen = build({"budget": budget} | _SAFE_DEFAULTS | defaults | given)
+        defaults = _choose_defaults(request.settings.optimizer)
+        self._group = init_process_group(request.settings.parallel)
+        defaults |= {"budget": budget, "batch.size": self._group.world_size}
+        self._request = request.fill(defaults, "command")
+        chosen = self._request.settings
         if out is None and (chosen.log.csv or chosen.log.tensorboard or chosen.log.wandb):
             raise InputError("The log settings need a folder. Give the Trainer one as `out`.")
         examples = RepeatedBatches(batches, chosen.seed)
         if chosen.required_budget().unit == "epochs" and not examples.per_epoch():
             raise InputError("A budget in epochs needs batches that have a length, such as a list.")
-        if isinstance(valid, Iterator):
-            valid = list(valid)  # it is scored more than once
-        if isinstance(valid, list | tuple) and not valid:
-            raise InputError("`valid` holds no batches. Leave it out, or fill it.")
-        self._folder = folder = None if out is None else RunFolder(Path(out).expanduser())
-        if folder:
-            group.on_main(partial(_require_usable, folder, chosen))
-        self._request, self._control = Request(chosen, given, given), Control()
-        self._reads: Reads = {(Settings, "seed")}
-        with recording(self._reads):
-            self._loop = build_loop(
-                chosen,
-                CustomModule(model, loss),
-                examples,
-                None if valid is None else partial(sized_batches, valid),
-                Hardware.choose(chosen, group),
-                self._control,
-                Checkpoints(folder.checkpoints) if folder else None,
-                optimizer=optimizer,
-            )
+        validation = _build_validation(valid)
+        self._folder = None
+        checkpoints = None
+        if out is not None:
+            self._folder = RunFolder(Path(out).expanduser())
+            self._group.on_main(partial(_require_usable, self._folder, chosen))
+            checkpoints = Checkpoints(self._folder.checkpoints)
+        hardware = Hardware.choose(chosen, self._group)
+        self._use = describe_trainer(
+            chosen,
+            hardware,
+            has_validation=valid is not None,
+            has_folder=out is not None,
+            has_own_optimizer=optimizer is not None,
+        )
+        self._control = Control()
+        self._loop = build_loop(
+            chosen,
+            CustomModule(model, loss),
+            examples,
+            validation,
+            hardware,
+            self._control,
+            checkpoints,
+            optimizer=optimizer,
+        )
 
     def __iter__(self) -> Iterator[Event]:
-        loop, folder = self._loop, self._folder
-        writes_to = folder if self._group.is_main else None
+        loop = self._loop
         with ExitStack() as stack:
-            with self._group.barrier():
-                stack.enter_context(writes_to.locked() if writes_to else nullcontext())
-                stack.callback(loop.recovery.close)  # so a save ends while the lock is held
-                if writes_to and not loop.clock.usage.steps:
-                    writes_to.write_settings(loop.settings)
-            if folder and not loop.clock.usage.steps:
-                loop.recovery.resume()
-            with recording(self._reads):
-                trackers = [*build_trackers(loop.settings, writes_to.path)] if writes_to else []
-                events = Diagnostics(loop)
-            if self._group.is_main and not loop.clock.usage.steps:
-                self._request.warn_of_unread(self._reads, "this Trainer")
+            self._open_folder(stack)
             observers: list[Observer] = [report_trouble]
-            for tracker in trackers:
-                observers.append(stack.enter_context(closing(BackgroundObserver(tracker))))
-            for event in events:
+            if self._folder and self._group.is_main:
+                for tracker in build_trackers(loop.settings, self._folder.path):
+                    observers.append(stack.enter_context(closing(BackgroundObserver(tracker))))
+            if self._group.is_main and not loop.clock.usage.steps:
+                self._request.warn_of_unused(self._use)
+            for event in Diagnostics(loop):
                 if isinstance(event, Finished) and event.status != "interrupted":
                     loop.core.optimizers.keep_eval_weights()
                 for observer in observers:
                     observer(event)
                 yield event
 
+    def _open_folder(self, stack: ExitStack) -> None:
+        """Lock any folder until `stack` closes, and resume from its latest checkpoint."""
+        if self._folder is None:
+            return
+        loop = self._loop
+        is_fresh = loop.clock.usage.steps == 0
+        with self._group.barrier():
+            if self._group.is_main:
+                stack.enter_context(self._folder.locked())
+            stack.callback(loop.recovery.close)  # so a save ends while the lock is held
+            if self._group.is_main and is_fresh:
+                self._folder.write_settings(loop.settings)
+        if is_fresh:
+            loop.recovery.resume()
+
     def request_save(self) -> None:
-        """From any thread: save after the current update."""
+        """Save after the current update. Any thread may call this."""
         if self._folder is None:
             raise InputError("There is nowhere to save. Give the Trainer a folder as `out`.")
         self._control.request_save()
 
     def request_stop(self) -> None:
-        """From any thread: end after the current update. Iterating again goes on from there."""
+        """End after the current update. Any thread may call this; iterating again goes on."""
         self._control.request_stop()
 
     def evaluate(self, batches: Iterable[Any]) -> Scores:
-        """Means over all the batches, and each example's values where the loss gives them."""
+        """Return the means over the batches, and each example's values if the loss has them."""
         core = self._loop.core
         with core.eval_module() as module:
             return evaluate(module, sized_batches(batches, None), core.hardware, per_example=True)
 
 
+def _read_settings(settings: Mapping[str, Any]) -> Request:
+    """Return the user's settings as a request, and refuse any that a Trainer cannot follow."""
+    given = flatten(settings)
+    require_known(given, "settings")
+    for key in given:
+        if key.startswith(_BUILT_IN):
+            raise InputError(f"Setting {key} is for the built-in models. Leave it out.")
+    return Request.without_recipe(given)
+
+
+def _choose_defaults(optimizer: OptimizerSettings) -> Flat:
+    """Return the defaults for a model of which nothing is known, with this optimizer."""
+    spec = optimizer_spec(optimizer)
+    defaults = _SAFE_DEFAULTS | spec.defaults()
+    if spec.spectral:
+        for role in ("embedding", "head", "vector"):
+            defaults[f"optimizer.{role}_scale"] = _ADAMW_SCALE
+    return defaults
+
+
+def _build_validation(valid: Iterable[Any] | None) -> Validation | None:
+    """Return the user's held-out batches in a form that can be scored again and again."""
+    if valid is None:
+        return None
+    if isinstance(valid, Iterator):
+        valid = list(valid)
+    if isinstance(valid, list | tuple) and not valid:
+        raise InputError("`valid` holds no batches. Leave it out, or fill it.")
+    return partial(sized_batches, valid)
+
+
 def _require_usable(folder: RunFolder, settings: Settings) -> None:
+    """Refuse a folder unless it is empty, or that of a Trainer with the same settings."""
     if folder.config.exists() and not folder.is_run():
-        require_same(folder, folder.read_settings(), settings, DEFAULTS.keys() - AS_RELEASED.keys())
+        # A Trainer reads no corpus and has no task.
+        keys = [key for key in DEFAULTS if not key.startswith(("data.", "task."))]
+        require_same(folder, folder.read_settings(), settings, keys)
     else:
         require_vacant(folder.path, "Choose another folder for `out`.")

@@ -7,28 +7,33 @@ import shutil
 from collections.abc import Collection, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from shoestring.errors import ShoestringError
+from shoestring.store.migrations import upgrade_checkpoint
 from shoestring.store.state import Checkpoint
 from shoestring.utils.files import PARTIAL, atomic_directory, file_sha256, read_json, remove
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_STATE, _TENSORS, _CHECKSUMS = "state.json", "tensors.safetensors", "checksums.json"
-_TENSOR = "$tensor"
+_STATE = "state.json"
+_TENSORS = "tensors.safetensors"
+_CHECKSUMS = "checksums.json"
+_TENSOR = "$tensor"  # the key of a reference to a tensor
 
 
 class DamagedError(Exception):
-    pass
+    """A checkpoint's files are missing, or do not match their checksums."""
 
 
 class Checkpoints:
+    """A folder with a checkpoint for each of some steps."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -36,17 +41,18 @@ class Checkpoints:
         return self.folder / f"step-{step:08}"
 
     def steps(self) -> list[int]:
-        """Oldest first, by step: names and file times both mislead."""
+        """Return the steps that have a checkpoint, in rising order."""
         names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def save(self, step: int, state: Checkpoint) -> None:
+        """Write a checkpoint. Its folder appears only once it is whole."""
         tensors: dict[str, Tensor] = {}
-        outline = {"version": VERSION, **split(state, tensors)}
+        outline = {"version": VERSION, **extract_tensors(state, tensors)}
         try:
             with atomic_directory(self.path(step)) as fresh:
                 (fresh / _STATE).write_bytes(json.dumps(outline).encode())
-                save_file(_writable(tensors), fresh / _TENSORS)
+                save_file(_make_writable(tensors), fresh / _TENSORS)
                 shutil.copymode(fresh / _STATE, fresh / _TENSORS)  # safetensors ignores the umask
                 sums = {name: file_sha256(fresh / name) for name in (_STATE, _TENSORS)}
                 (fresh / _CHECKSUMS).write_bytes(json.dumps(sums).encode())
@@ -57,6 +63,7 @@ class Checkpoints:
             ) from error
 
     def load(self, step: int) -> Checkpoint:
+        """Return a step's checkpoint in today's format, or raise `DamagedError`."""
         folder = self.path(step)
         try:
             sums = dict(json.loads((folder / _CHECKSUMS).read_bytes()))
@@ -67,66 +74,84 @@ class Checkpoints:
             tensors = {name: held.clone() for name, held in load_file(folder / _TENSORS).items()}
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError) as error:
             raise DamagedError(f"The checkpoint {folder} is damaged: {error}.") from error
-        return join(read_json(folder / _STATE, VERSION), tensors)
+        stored = insert_tensors(read_json(folder / _STATE, VERSION), tensors)
+        return cast(Checkpoint, upgrade_checkpoint(stored))
 
     def load_first(self, steps: list[int], set_aside: bool = True) -> tuple[int, Checkpoint] | None:
-        """The first of these that is intact. Only a run's owner may set the others aside."""
+        """Return the first of these steps whose checkpoint is intact, with that checkpoint.
+
+        Only the process that holds the run's lock may set the damaged ones aside.
+        """
         for step in steps:
             try:
                 return step, self.load(step)
             except DamagedError as error:
-                moved = f" It is set aside as {self._set_aside(step).name}." if set_aside else ""
-                log.warning(f"{error}{moved}")
+                if set_aside:
+                    log.warning(f"{error} It is set aside as {self._set_aside(step).name}.")
+                else:
+                    log.warning(str(error))
         return None
 
+    def read_latest(self) -> tuple[int, Checkpoint] | None:
+        """Return the latest intact checkpoint with its step, and change nothing on disk."""
+        return self.load_first(self.steps()[::-1], set_aside=False)
+
     def prune(self, keep: int | None, spared: Collection[int]) -> None:
-        for step in self.steps()[:-keep] if keep else []:
-            if step not in spared:
-                remove(self.path(step))
+        """Delete half-written checkpoints, and all but the latest `keep` and the `spared` steps."""
+        if keep:
+            for step in self.steps()[:-keep]:
+                if step not in spared:
+                    remove(self.path(step))
         for leftover in self.folder.glob(f".*{PARTIAL}"):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def _set_aside(self, step: int) -> Path:
+        """Rename a damaged checkpoint, and return its new path."""
         path = self.path(step)
         places = (path.with_name(f"damaged-{number}-{path.name}") for number in count(1))
         return path.rename(next(place for place in places if not place.exists()))
 
 
-def split(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
-    """Move the tensors of `state` into `tensors`, and return the rest with references to them."""
+def extract_tensors(state: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
+    """Put the tensors of `state` into `tensors`, and return an outline with references to them."""
     if isinstance(state, Tensor):
         tensors[path] = state.detach()
         return {_TENSOR: path}
     if isinstance(state, Mapping):
-        return {key: split(value, tensors, f"{path}/{key}") for key, value in state.items()}
+        return {key: extract_tensors(part, tensors, f"{path}/{key}") for key, part in state.items()}
     if isinstance(state, list | tuple):
-        return [split(value, tensors, f"{path}/{index}") for index, value in enumerate(state)]
+        return [extract_tensors(part, tensors, f"{path}/{n}") for n, part in enumerate(state)]
     return state
 
 
-def join(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+def insert_tensors(outline: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """Return the state that `extract_tensors` took apart."""
     if isinstance(outline, dict):
         if _TENSOR in outline:
             return tensors[outline[_TENSOR]]
-        return {key: join(value, tensors) for key, value in outline.items()}
+        return {key: insert_tensors(part, tensors) for key, part in outline.items()}
     if isinstance(outline, list):
-        return [join(value, tensors) for value in outline]
+        return [insert_tensors(part, tensors) for part in outline]
     return outline
 
 
-def snapshot(state: Checkpoint) -> Checkpoint:
-    """A copy on the host, which training cannot change."""
+def copy_to_host(state: Checkpoint) -> Checkpoint:
+    """Return a copy in the host's memory, which training cannot change."""
     tensors: dict[str, Tensor] = {}
-    outline = split(state, tensors)
-    return join(outline, {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()})
+    outline = extract_tensors(state, tensors)
+    copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    return insert_tensors(outline, copies)
 
 
-def _writable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors refuses tensors that share memory, as tied weights do."""
-    seen, separate = set(), {}
+def _make_writable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors as safetensors needs them: on the host, and sharing no memory."""
+    seen = set()
+    separate = {}
     for name, given in tensors.items():
         tensor = given.cpu().contiguous()
         memory = tensor.untyped_storage().data_ptr()
-        separate[name] = tensor.clone() if memory in seen else tensor
+        if memory in seen:  # as with tied weights
+            tensor = tensor.clone()
         seen.add(memory)
+        separate[name] = tensor
     return separate

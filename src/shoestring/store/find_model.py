@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 
+from shoestring.data.cache import verify
 from shoestring.errors import InputError
 from shoestring.hub import adapter, contents
-from shoestring.hub.copy import SENTENCE_FILES
+from shoestring.hub.contents import SENTENCE_FILES
 from shoestring.hub.folder import read_config, writing
 from shoestring.hub.formats.base import Weights
 from shoestring.store.checkpoints import Checkpoints
@@ -29,7 +30,10 @@ _KINDS = "Name a run folder, a transformers folder or a model on the Hugging Fac
 def find_model(
     name: str, quiet: bool = False, extras: Sequence[str] = (), code: Sequence[str] = ()
 ) -> Path | RunFolder:
-    """Return a whole and intact model, which is downloaded or merged if need be."""
+    """Return a whole and intact model, which is downloaded or merged if need be.
+
+    `extras` and `code` are patterns of further files to download from the Hub.
+    """
     found = find_local(name, quiet) or _fetch(name, extras, code)
     if isinstance(found, RunFolder):
         return found
@@ -37,7 +41,8 @@ def find_model(
         if not quiet:
             base = find_adapted(found, name)
             log.info(f"{name} is a LoRA adapter. Using it merged into {base}.")
-        return Path(_merge_adapter(found.resolve(), name, model_identity(name)).name, "merged")
+        scratch = _merge_adapter(found.resolve(), name, model_identity(name))
+        return Path(scratch.name, "merged")
     _require_intact(found)
     return found
 
@@ -48,25 +53,37 @@ def find_configuration(name: str, extras: Sequence[str] = ()) -> Path | RunFolde
 
 
 def find_local(name: str, quiet: bool = False) -> Path | RunFolder | None:
-    """A transformers folder, an adapter, or a run whose newest model is in a checkpoint."""
+    """Return the folder of a model or adapter, a run whose model is in a checkpoint, or None."""
     path = Path(name).expanduser()
-    if (run := RunFolder(path)).is_run():
-        return run.model if run.has_ended() and run.model.exists() else run
-    if run.summary.is_file() and (tasks := run.read_summary().get("tasks")):
-        typical = [str(path / task["median_run"]) for task in tasks.values()]
-        if typical[1:]:
-            raise InputError(f"{name} holds a model for each task. Name one, such as {typical[0]}.")
-        if not quiet:
-            log.info(f"Using the median run, {typical[0]}.")
-        if found := find_local(typical[0], quiet):
-            return found
-        raise InputError(f"There is no model at {typical[0]}. {_KINDS}")
+    run = RunFolder(path)
+    if run.is_run():
+        if run.has_ended() and run.model.exists():
+            return run.model
+        return run
+    if run.summary.is_file() and run.read_summary().get("tasks"):
+        return _find_median_run(run, name, quiet)
     if adapter.is_adapter(path):
         export = adapter.find_merged_export(path)
         if export and not quiet:
             log.info(f"{name} is a LoRA adapter. Using {export}, into which it is merged.")
         return export or path
-    return path if (path / "config.json").is_file() else None
+    if (path / "config.json").is_file():
+        return path
+    return None
+
+
+def _find_median_run(suite: RunFolder, name: str, quiet: bool) -> Path | RunFolder:
+    """Return the model of the seed with the median score, in a suite of one task."""
+    tasks = suite.read_summary()["tasks"].values()
+    first, *others = (str(suite.path / task["median_run"]) for task in tasks)
+    if others:
+        raise InputError(f"{name} holds a model for each task. Name one, such as {first}.")
+    if not quiet:
+        log.info(f"Using the median run, {first}.")
+    found = find_local(first, quiet)
+    if found is None:
+        raise InputError(f"There is no model at {first}. {_KINDS}")
+    return found
 
 
 def find_adapted(folder: Path, name: str) -> str:
@@ -97,36 +114,52 @@ def name_tokenizer(name: str) -> str:
 
 
 def model_identity(name: str) -> str:
-    """Equal for the same weights, configuration and tokenizer, wherever they lie."""
+    """Return a fingerprint of a model's weights, configuration and tokenizer, wherever they lie."""
     found = find_local(name, quiet=True)
     if found is None:
         return at_revision(name, _download(name, _CONFIGS).name)
     if isinstance(found, RunFolder):
-        weights = {
-            key: hashlib.sha256(w.flatten().view(torch.uint8).numpy().data).hexdigest()
-            for key, w in read_latest_weights(found)[1].items()
-        }
-        record = found.read_record()
-        tokenizer = file_sha256(found.tokenizer), record.get("end_token")
-        return fingerprint(weights, record["architecture"], tokenizer)
+        return _fingerprint_run(found)
     if adapter.is_adapter(found):
-        hashes = {file.name: file_sha256(file) for file in adapter.list_files(found, name)}
+        hashes = {file.name: _hash_file(file) for file in adapter.list_files(found, name)}
         return fingerprint(hashes, model_identity(find_adapted(found, name)))
-    files = [*contents.weight_files(found), *contents.matching(found, contents.SETTINGS)]
-    return fingerprint(
-        {
-            file.relative_to(found).as_posix(): contents.without_paths(read_json(file))
-            if file.name.endswith("config.json")
-            else file_sha256(file)
-            for file in files
-        }
-    )
+    parts: dict[str, object] = {}
+    for file in [*contents.weight_files(found), *contents.matching(found, contents.SETTINGS)]:
+        key = file.relative_to(found).as_posix()
+        if file.name.endswith("config.json"):
+            parts[key] = contents.without_paths(read_json(file))
+        else:
+            parts[key] = _hash_file(file)
+    return fingerprint(parts)
+
+
+def _fingerprint_run(run: RunFolder) -> str:
+    """Return a fingerprint of the model in a run's latest checkpoint."""
+    _, weights = read_latest_weights(run)
+    hashes = {
+        name: hashlib.sha256(weight.flatten().view(torch.uint8).numpy().data).hexdigest()
+        for name, weight in weights.items()
+    }
+    record = run.read_record()
+    tokenizer = (file_sha256(run.tokenizer), record["end_token"])
+    return fingerprint(hashes, record["architecture"], tokenizer)
+
+
+def _hash_file(path: Path) -> str:
+    """Return a file's SHA-256. A process reads the file again only if it has been touched."""
+    stat = path.stat()
+    stamp = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return _hash_once(path.resolve(), stamp)
+
+
+@cache
+def _hash_once(path: Path, _stamp: tuple[int, ...]) -> str:
+    return file_sha256(path)
 
 
 def read_latest_weights(run: RunFolder) -> tuple[int, Weights]:
-    """The run may be training meanwhile."""
-    checkpoints = Checkpoints(run.checkpoints)
-    found = checkpoints.load_first(checkpoints.steps()[::-1], set_aside=False)
+    """Return the step and the model's weights of a run's latest checkpoint, even as it trains."""
+    found = Checkpoints(run.checkpoints).read_latest()
     if found is None:
         raise InputError(f"The run in {run.path} has no model or checkpoint yet. Let it train.")
     step, state = found
@@ -145,12 +178,16 @@ def _require_intact(folder: Path) -> None:
         return
     recorded = run.read_summary()["weights_sha256"]
     weights = contents.weight_files(folder)[0]
-    if recorded and file_sha256(weights) != recorded:
-        raise InputError(
-            f"{weights} is damaged or changed: it does not match the hash in the run's summary. "
-            f"Restore it, or delete {folder} and repeat the command that trained it. To use "
-            "weights that you changed on purpose, move that folder out of the run."
-        )
+
+    def check() -> None:
+        if recorded and _hash_file(weights) != recorded:
+            raise InputError(
+                f"{weights} is damaged or changed: it does not match the hash in the run's "
+                f"summary. Restore it, or delete {folder} and repeat the command that trained it. "
+                "To use weights that you changed on purpose, move that folder out of the run."
+            )
+
+    verify([weights, run.summary], check)
 
 
 @cache
@@ -175,6 +212,7 @@ def _fetch(name: str, extras: Sequence[str], code: Sequence[str]) -> Path:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
+    """Download the files of a Hub model that match the patterns, and return their folder."""
     folder = download(name, patterns, f"There is no model at {name}", _KINDS)
     if not contents.matching(folder, _CONFIGS):
         raise InputError(f"{name} on the Hub has no config.json. {_KINDS}")

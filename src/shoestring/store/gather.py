@@ -8,15 +8,16 @@ from torch import Tensor
 
 from shoestring.distributed.dtensor import is_sharded, local, row_shards
 from shoestring.distributed.group import ProcessGroup
-from shoestring.store.checkpoints import join, split
+from shoestring.store.checkpoints import extract_tensors, insert_tensors
 
 
 def gather(state: Any, group: ProcessGroup, everywhere: bool = False) -> list[Any]:
-    """Each process's state. Unless `everywhere`, all but the main one get only their own."""
+    """Return each process's state. Unless `everywhere`, all but the main one get only their own."""
     own: dict[str, Tensor] = {}
-    outline, states = split(state, own), []
-    layouts = group.all_gather((outline, {name: (t.shape, t.dtype) for name, t in own.items()}))
-    for rank, (outline, layout) in enumerate(layouts):
+    own_outline = extract_tensors(state, own)
+    own_layout = {name: (tensor.shape, tensor.dtype) for name, tensor in own.items()}
+    states = []
+    for rank, (outline, layout) in enumerate(group.all_gather((own_outline, own_layout))):
         if rank == group.rank:
             tensors = {name: tensor.cpu().contiguous() for name, tensor in own.items()}
         elif everywhere or group.is_main:
@@ -25,26 +26,32 @@ def gather(state: Any, group: ProcessGroup, everywhere: bool = False) -> list[An
             continue
         for tensor in tensors.values():
             _send(tensor, rank, group, everywhere)
-        states.append(join(outline, tensors))
+        states.append(insert_tensors(outline, tensors))
     return states
 
 
 def unshard(state: Any, group: ProcessGroup, everywhere: bool = False) -> Any:
-    """With FSDP's tensors whole. Unless `everywhere`, all but the main process keep shards."""
+    """Return the state with FSDP's tensors whole: in the main process only, unless `everywhere`."""
     tensors: dict[str, Tensor] = {}
-    outline = split(state, tensors)
+    outline = extract_tensors(state, tensors)
     sharded = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
+    if not sharded:
+        return state
     for name, tensor in sharded.items():
         whole = torch.empty(tensor.shape, dtype=tensor.dtype)
         shards = row_shards(whole, group.world_size)
         shards[group.rank].copy_(local(tensor))
         for rank, shard in enumerate(shards):
             _send(shard, rank, group, everywhere)
-        tensors[name] = whole if everywhere or group.is_main else shards[group.rank].clone()
-    return join(outline, tensors) if sharded else state
+        if everywhere or group.is_main:
+            tensors[name] = whole
+        else:
+            tensors[name] = shards[group.rank].clone()
+    return insert_tensors(outline, tensors)
 
 
 def _send(tensor: Tensor, source: int, group: ProcessGroup, everywhere: bool) -> None:
+    """Copy a tensor in place from the process `source` to the main one, or to all."""
     if not tensor.numel():
         return
     if everywhere:

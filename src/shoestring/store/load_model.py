@@ -10,7 +10,7 @@ import torch
 from shoestring.devices import host_memory
 from shoestring.errors import InputError
 from shoestring.hub import adapter
-from shoestring.hub.copy import SENTENCE_FILES
+from shoestring.hub.contents import SENTENCE_FILES
 from shoestring.hub.folder import load_model, read_architecture
 from shoestring.hub.formats.base import Weights
 from shoestring.hub.sentence import Pipeline, framing_of, read_pipeline
@@ -38,11 +38,16 @@ from shoestring.utils.files import NEW_FOLDER
 
 log = logging.getLogger(__name__)
 
+_FLOAT32_BYTES = 4
+
 
 def open_model(
     name: str, quiet: bool = False, asked: Settings | None = None
 ) -> tuple[Model, Tokenizer]:
-    """`quiet` is for a second opening, when the user has been told what is left out."""
+    """Load a model and its tokenizer, from a run, a folder or the Hub.
+
+    `quiet` is for a second opening, when the user has already been told what is left out.
+    """
     found = _find_loadable(name, quiet, asked)
     if isinstance(found, RunFolder):
         return latest_model(found, quiet, asked)
@@ -50,20 +55,21 @@ def open_model(
 
 
 def open_language_model(name: str, asked: Settings) -> tuple[Model, Tokenizer]:
+    """Load a model and its tokenizer, and refuse a model that cannot predict tokens."""
     model, tokenizer = open_model(name, asked=asked)
     require_token_head(model.config, name)
     return model, tokenizer
 
 
 def outline(name: str, asked: Settings | None) -> Architecture:
-    """A model's sizes, without downloading or reading its weights."""
-    found = find_configuration(name, _code(asked))
+    """Return a model's architecture, without downloading or reading its weights."""
+    found = find_configuration(name, _list_trusted_code(asked))
     if isinstance(found, Path) and adapter.is_adapter(found):
         return outline(find_adapted(found, name), asked)
     if isinstance(found, Path):
         return read_architecture(found, name, asked)
-    config, is_training = found.read_architecture(), asked and asked.from_model
-    if asked and is_training and (config.origin.stock or asked.lora.rank):
+    config = found.read_architecture()
+    if asked and asked.from_model and (config.origin.stock or asked.lora.rank):
         raise InputError(
             f"The run in {name} has not ended. To start from it as it is, first write it out: "
             f"shoestring export {name} FOLDER."
@@ -72,6 +78,7 @@ def outline(name: str, asked: Settings | None) -> Architecture:
 
 
 def parameters_of(config: Architecture) -> int:
+    """Return the number of parameters of a model with this architecture, without building it."""
     if config.origin.stock:
         return config.origin.stock["parameters"]
     return config.origin.module_parameters or parameter_count(meta_model(config))
@@ -80,36 +87,43 @@ def parameters_of(config: Architecture) -> int:
 def _find_loadable(
     name: str, quiet: bool, asked: Settings | None, extras: Sequence[str] = ()
 ) -> Path | RunFolder:
-    """A model that we cannot use is refused before its large files are downloaded or read."""
-    if (size := 4 * parameters_of(outline(name, asked))) > host_memory():
+    """Find a model, but refuse one that we cannot use before its large files are fetched."""
+    size = _FLOAT32_BYTES * parameters_of(outline(name, asked))
+    if size > host_memory():
         raise InputError(
             f"{name} takes {size / 1e9:,.1f} GB in float32, and this machine allows "
             f"{host_memory() / 1e9:,.1f} GB. Choose a smaller model."
         )
-    return find_model(name, quiet, extras, _code(asked))
+    return find_model(name, quiet, extras, _list_trusted_code(asked))
 
 
-def _code(asked: Settings | None) -> list[str]:
-    return ["*.py"] if asked and asked.model.trust_remote_code else []
+def _list_trusted_code(asked: Settings | None) -> list[str]:
+    """Return the patterns of a model's own code, if the user trusts it."""
+    if asked and asked.model.trust_remote_code:
+        return ["*.py"]
+    return []
 
 
 def new_model(config: Architecture, init: Init = "normal") -> Model:
+    """Build a model with random weights."""
     if config.origin.module:
         return UserModel(config)
-    return random_stock(config) if config.origin.stock else init_model(config, init)
+    if config.origin.stock:
+        return random_stock(config)
+    return init_model(config, init)
 
 
 def starting_model(
     config: Architecture, settings: Settings, run: RunFolder | None = None
 ) -> StockModel:
-    """What a run in the classes of transformers starts from, with its new heads and adapters."""
+    """Load the transformers model that a run starts from, with its new heads and adapters."""
     name = str(settings.from_model)
     if run:
         name = pin_base(run, name)
     assert config.origin.stock
     if config.origin.stock["has_own_code"] and not settings.model.trust_remote_code:
         raise untrusted(name)
-    found = find_model(name, quiet=True, code=_code(settings))
+    found = find_model(name, quiet=True, code=_list_trusted_code(settings))
     if isinstance(found, RunFolder):
         raise InputError(f"The model in {name}, which this run started from, is gone. Restore it.")
     return load_stock(found, name, config)[0]
@@ -118,23 +132,31 @@ def starting_model(
 def trained_model(
     config: Architecture, weights: Weights, settings: Settings, run: RunFolder | None = None
 ) -> Model:
-    """From the weights of a run with these settings."""
-    if not (config.origin.needs_base or config.origin.module):
-        return (stock_from_weights if config.origin.stock else model_from_weights)(config, weights)
-    with torch.random.fork_rng(devices=[]):
-        model = UserModel(config) if config.origin.module else starting_model(config, settings, run)
+    """Build a model from the weights that a run with these settings has trained."""
+    model: Model
+    if config.origin.module:
+        with torch.random.fork_rng(devices=[]):
+            model = UserModel(config)
+    elif config.origin.needs_base:
+        with torch.random.fork_rng(devices=[]):
+            model = starting_model(config, settings, run)
+    elif config.origin.stock:
+        return stock_from_weights(config, weights)
+    else:
+        return model_from_weights(config, weights)
     model.load_state_dict(weights)
     return model.eval()
 
 
 def hub_name(name: str | None) -> str | None:
-    """None for a local model, whose path is nobody else's business."""
+    """Return a model's name on the Hub, or None for a local one, whose path is private."""
     if name is None or Path(name).is_absolute() or Path(name).exists():
         return None
     return without_revision(name)
 
 
 def require_token_head(config: Architecture, name: str) -> None:
+    """Refuse a model that has no head to predict tokens with."""
     if config.head.predicts_tokens:
         return
     remedy = "Name a pretrained model."
@@ -144,10 +166,11 @@ def require_token_head(config: Architecture, name: str) -> None:
 
 
 def open_sentence_encoder(name: str, asked: Settings) -> tuple[Model, Tokenizer, Pipeline]:
-    """Any model, with the steps that make a text's vector of its states."""
+    """Load any model and its tokenizer, with the steps that turn its states into one vector."""
     found = _find_loadable(name, False, asked, SENTENCE_FILES)
     if isinstance(found, RunFolder):
-        return *latest_model(found, asked=asked), Pipeline()
+        model, tokenizer = latest_model(found, asked=asked)
+        return model, tokenizer, Pipeline()
     pipeline = read_pipeline(found, name)
     model, tokenizer = load_model(found, name, to_embed=True, asked=asked)
     if model.config.causal and (found / "tokenizer.json").is_file():
@@ -158,12 +181,14 @@ def open_sentence_encoder(name: str, asked: Settings) -> tuple[Model, Tokenizer,
 def latest_model(
     run: RunFolder, quiet: bool = False, asked: Settings | None = None
 ) -> tuple[Model, Tokenizer]:
+    """Load the model in a run's latest checkpoint, and the run's tokenizer."""
     step, weights = read_latest_weights(run)
     if not quiet:
         log.info(f"Using the checkpoint of step {step:,}.")
     # Whoever wrote the folder does not get to decide that its code may run.
-    trust = {"model.trust_remote_code": bool(_code(asked))}
-    config, settings = run.read_architecture(), updated(run.read_settings(), trust)
+    trust = {"model.trust_remote_code": bool(asked and asked.model.trust_remote_code)}
+    settings = updated(run.read_settings(), trust)
+    config = run.read_architecture()
     if config.origin.module:
         require_trusted(config, str(run.path), asked)
     if config.origin.needs_base:
@@ -173,13 +198,14 @@ def latest_model(
 
 def pin_base(run: RunFolder, name: str) -> str:
     """Return the name of the run's starting model: on the Hub, at the revision that it recorded."""
-    recorded = run.read_record().get("inputs", {}).get("from_model", "")
+    recorded = run.read_record()["inputs"].get("from_model", "")
     if recorded.startswith(f"{name}@"):
         return recorded
     return name
 
 
 def require_same_base(run: RunFolder, name: str) -> None:
+    """Refuse a starting model that has changed since the run began."""
     if model_identity(pin_base(run, name)) != run.read_record()["inputs"]["from_model"]:
         raise InputError(
             f"The checkpoints in {run.path} belong to {name}, which has changed since the run "

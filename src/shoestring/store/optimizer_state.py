@@ -28,12 +28,16 @@ _FIXED = (Enum, torch.dtype, torch.device)  # a fresh optimizer has these alread
 
 
 class OptimizerState:
+    """Reads and restores one optimizer's state. Weights go by their `names`."""
+
     def __init__(self, optimizer: Optimizer, names: Mapping[Tensor, str]) -> None:
-        self._optimizer, self._names = optimizer, names
+        self._optimizer = optimizer
+        self._names = names
         self._weights = {name: weight for weight, name in names.items()}
         self._package = type(optimizer).__module__.partition(".")[0]
 
     def per_weight(self) -> dict[str, Any]:
+        """Return the state that the optimizer keeps for each weight, by the weight's name."""
         return {
             self._names[weight]: self._encode(state)
             for weight, state in self._optimizer.state.items()
@@ -41,22 +45,24 @@ class OptimizerState:
         }
 
     def shared(self) -> dict[str, Any]:
+        """Return the state that belongs to no one weight."""
         optimizer = self._optimizer
-        groups = [self._variables(group) for group in optimizer.param_groups]
         loose = {key: value for key, value in optimizer.state.items() if key not in self._names}
         return {
-            "groups": groups,
+            "groups": [self._encode_variables(group) for group in optimizer.param_groups],
             "state": self._encode(loose),
-            "attributes": self._variables(vars(optimizer)),
+            "attributes": self._encode_variables(vars(optimizer)),
         }
 
     def load_per_weight(
         self, states: Mapping[str, Any], place: Callable[[Tensor, Tensor], Tensor]
     ) -> None:
-        """`place(weight, tensor)` puts a tensor where its weight is."""
+        """Restore what `per_weight` returned. `place(weight, tensor)` moves a tensor to it."""
         self._optimizer.state.clear()
         for group in self._optimizer.param_groups:
-            for weight in (w for w in group["params"] if self._names[w] in states):
+            for weight in group["params"]:
+                if self._names[weight] not in states:
+                    continue
                 state = self._decode(states[self._names[weight]], partial(place, weight))
                 is_on_device = group.get("fused") or group.get("capturable")
                 if torch.is_tensor(state.get("step")) and not is_on_device:
@@ -64,12 +70,15 @@ class OptimizerState:
                 self._optimizer.state[weight] = state
 
     def load_shared(self, shared: Mapping[str, Any], device: torch.device) -> None:
-        optimizer, decoded = self._optimizer, self._decode(shared, lambda t: t.to(device))
+        """Restore what `shared` returned, with its tensors on the device."""
+        optimizer = self._optimizer
+        decoded = self._decode(shared, lambda tensor: tensor.to(device))
         for group, stored in zip(optimizer.param_groups, decoded["groups"], strict=True):
             group.update(stored)
         optimizer.state.update(decoded["state"])
         for name, value in decoded["attributes"].items():
-            if isinstance(inner := getattr(optimizer, name, None), Optimizer):
+            inner = getattr(optimizer, name, None)
+            if isinstance(inner, Optimizer):
                 wrapped = OptimizerState(inner, self._names)
                 wrapped.load_per_weight(value["per_weight"], lambda _, tensor: tensor.to(device))
                 wrapped.load_shared(value["shared"], device)
@@ -79,7 +88,8 @@ class OptimizerState:
             else:
                 vars(optimizer)[name] = value
 
-    def _variables(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _encode_variables(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Encode those attributes or group entries that training may have changed."""
         return {
             name: self._encode(value)
             for name, value in values.items()
@@ -89,25 +99,28 @@ class OptimizerState:
         }
 
     def _encode(self, value: Any) -> Any:
-        """As JSON and tensors. Whatever JSON would confuse is tagged with its kind."""
+        """Return a value as JSON and tensors. What JSON would confuse is tagged with its kind."""
         kind = type(value)
         if isinstance(value, Tensor):
-            name = self._names.get(value)
-            return value.detach() if name is None else {"$weight": name}
+            if value in self._names:
+                return {"$weight": self._names[value]}
+            return value.detach()
         if isinstance(value, np.ndarray | np.generic):
             return {"$numpy": torch.tensor(value)}
         if isinstance(value, bool | int | float | str | None):
             return value
         if isinstance(value, list):
-            return [*map(self._encode, value)]
+            return [self._encode(item) for item in value]
+        if kind is set:
+            return {"$set": self._encode(list(value))}
         if isinstance(value, tuple | set):
-            return {"$set" if kind is set else "$tuple": [*map(self._encode, value)]}
+            return {"$tuple": self._encode(list(value))}
         if isinstance(value, deque):
-            return {"$deque": [self._encode([*value]), value.maxlen]}
+            return {"$deque": [self._encode(list(value)), value.maxlen]}
         if isinstance(value, dict):
             if all(isinstance(key, str) for key in value):
                 return {key: self._encode(inner) for key, inner in value.items()}
-            return {"$items": [[*map(self._encode, item)] for item in value.items()]}
+            return {"$items": [self._encode(list(pair)) for pair in value.items()]}
         if isinstance(value, torch.Generator):
             return {"$generator": [str(value.device), value.get_state()]}
         if isinstance(value, Optimizer):
@@ -122,6 +135,8 @@ class OptimizerState:
         return {"$unknown": None}
 
     def _decode(self, value: Any, place: Callable[[Tensor], Tensor]) -> Any:
+        """Return the value that `_encode` was given, with its tensors moved by `place`."""
+
         def decode(inner: Any) -> Any:
             return self._decode(inner, place)
 
@@ -129,7 +144,7 @@ class OptimizerState:
             case Tensor():
                 return place(value)
             case list():
-                return [*map(decode, value)]
+                return [decode(item) for item in value]
             case {"$weight": name}:
                 return self._weights[name]
             case {"$numpy": tensor}:
@@ -147,13 +162,13 @@ class OptimizerState:
             case {"$optimizer": encoded}:
                 return encoded  # it is loaded in place
             case {"$object": [module, name, variables]}:
-                return self._object(module, name, decode(variables))
+                return self._rebuild_object(module, name, decode(variables))
             case dict():
                 return {k: decode(v) for k, v in value.items() if not _is_unknown(v)}
         return value
 
-    def _object(self, module: str, name: str, variables: Mapping[str, Any]) -> object:
-        """A helper of the optimizer's, such as a preconditioner. None of its code is run."""
+    def _rebuild_object(self, module: str, name: str, variables: Mapping[str, Any]) -> object:
+        """Return an optimizer's helper, such as a preconditioner, and run none of its code."""
         kind = getattr(sys.modules.get(module), name, None)
         if not isinstance(kind, type) or not self._is_own(kind.__module__):
             raise InputError(
@@ -165,8 +180,11 @@ class OptimizerState:
         return helper
 
     def _is_own(self, module: str) -> bool:
-        return module.partition(".")[0] == self._package != "torch"
+        """Tell whether a module is part of the optimizer's own package, unless that is torch."""
+        package = module.partition(".")[0]
+        return package == self._package and package != "torch"
 
 
 def _is_unknown(value: Any) -> bool:
+    """Tell whether an encoded value stands for one that could not be stored."""
     return isinstance(value, dict) and "$unknown" in value

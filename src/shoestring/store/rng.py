@@ -8,12 +8,14 @@ import torch
 
 
 def rng_states(device: torch.device) -> dict[str, Any]:
+    """Return the states of the generators of Python, NumPy and torch, for a checkpoint."""
     version, words, spare = random.getstate()
-    numpy = np.random.get_state(legacy=True)
-    assert isinstance(numpy, tuple)
+    numpy_state = np.random.get_state(legacy=True)
+    assert isinstance(numpy_state, tuple)
+    name, numpy_words, *position = numpy_state
     states = {
         "python": [version, torch.tensor(words), spare],
-        "numpy": [numpy[0], torch.tensor(numpy[1].astype(np.int64)), *numpy[2:]],
+        "numpy": [name, torch.tensor(numpy_words.astype(np.int64)), *position],
         "cpu": torch.get_rng_state(),
     }
     if device.type != "cpu":
@@ -22,6 +24,7 @@ def rng_states(device: torch.device) -> dict[str, Any]:
 
 
 def set_rng_states(states: dict[str, Any], device: torch.device) -> None:
+    """Restore the generators from what `rng_states` returned, perhaps on another device."""
     version, words, spare = states["python"]
     random.setstate((version, tuple(words.tolist()), spare))
     name, words, place, has_spare, spare = states["numpy"]

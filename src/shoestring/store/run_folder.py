@@ -15,15 +15,16 @@ from shoestring.settings.keys import build, updated
 from shoestring.settings.schema import Settings
 from shoestring.settings.yaml_io import read_settings, to_yaml
 from shoestring.store.checkpoints import Checkpoints
-from shoestring.tokenizer.tokenizer import END_OF_TEXT, Tokenizer
+from shoestring.store.migrations import upgrade_run_record, upgrade_run_settings
+from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import LOCK, read_json, remove, write_json, write_text
 
 VERSION = 1
-# For a run from before these settings, which must find the same text and split it the same way.
-AS_RELEASED = {"data.discovery": "basic", "data.rules": 1, "task.stratify": False}
 
 
 class RunFolder:
+    """The paths in a run's folder, and the reading and writing of its files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = path / "run.json"  # written first: it marks the folder as a run
@@ -41,50 +42,62 @@ class RunFolder:
 
     def for_fold(self, number: int) -> "RunFolder":
         """Return a view with the run's record, and a fold's own checkpoints and summary."""
-        view, own = RunFolder(self.path), RunFolder(self.folds / str(number))
-        view.checkpoints, view.summary = own.checkpoints, own.summary
-        view.metrics, view.replayed = own.metrics, own.replayed
+        fold = RunFolder(self.folds / str(number))
+        view = RunFolder(self.path)
+        view.checkpoints = fold.checkpoints
+        view.summary = fold.summary
+        view.metrics = fold.metrics
+        view.replayed = fold.replayed
         return view
 
     def is_run(self) -> bool:
+        """Tell whether the folder has a run's record, even if the run never began."""
         return self.record.is_file() and "starts" in read_json(self.record)
 
     def has_begun(self) -> bool:
+        """Tell whether the run's record and settings are both written."""
         return self.is_run() and self.config.is_file()
 
     def has_trained(self) -> bool:
+        """Tell whether the folder holds any work that a new run would destroy."""
         has_log = self.metrics.is_file() and self.metrics.stat().st_size > 0
         has_results = self.model.exists() or self.folds.exists()
         return has_log or has_results or any(Checkpoints(self.checkpoints).steps())
 
     def is_midway(self) -> bool:
+        """Tell whether the run has a checkpoint to go on from, and has not ended."""
         return bool(Checkpoints(self.checkpoints).steps()) and not self.has_ended()
 
     def clear(self) -> None:
-        """Of a run that has not trained, so that another can begin here."""
+        """Delete the files of a run that has not trained, so that another can begin here."""
         for file in (self.config, self.summary, self.prices, self.replayed):
             file.unlink(missing_ok=True)
         remove(self.checkpoints)
         remove(self.proxy)
 
     def has_ended(self) -> bool:
+        """Tell whether the run has nothing left to do: it finished, stopped early or diverged."""
         if not self.summary.is_file() or "extending" in self.read_record():
             return False
         status = self.read_summary()["status"]
-        # A model that has gone missing is exported again, from the last checkpoint.
-        return self.model.is_dir() if status == "finished" else status != "interrupted"
+        if status == "finished":
+            return self.model.is_dir()  # a missing one is exported again, from a checkpoint
+        return status != "interrupted"
 
     def read_record(self) -> RunRecord:
-        return cast(RunRecord, read_json(self.record, VERSION))
+        """Return run.json in today's format."""
+        return cast(RunRecord, upgrade_run_record(read_json(self.record, VERSION)))
 
     def update_record(self, **changes: Unpack[RunRecord]) -> None:
-        """A value of None removes its key."""
-        stored = self.read_record() if self.record.exists() else {"version": VERSION}
-        record = {**stored, **changes}
+        """Change these keys of run.json, and leave the rest as stored. None removes a key."""
+        record: dict[str, object] = {"version": VERSION}
+        if self.record.exists():
+            record = read_json(self.record, VERSION)
+        record.update(changes)
         write_json(self.record, {key: value for key, value in record.items() if value is not None})
 
     def read_tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.tokenizer, self.read_record().get("end_token", END_OF_TEXT))
+        return Tokenizer.load(self.tokenizer, self.read_record()["end_token"])
 
     def write_tokenizer(self, tokenizer: Tokenizer) -> None:
         self.update_record(end_token=tokenizer.end_token)
@@ -97,15 +110,20 @@ class RunFolder:
         return cast(Summary, read_json(self.summary, VERSION))
 
     def read_settings(self) -> Settings:
-        return build(AS_RELEASED | read_settings(self.config))
+        """Return the settings in config.yaml, with the meaning that they had when written."""
+        return build(upgrade_run_settings(read_settings(self.config)))
 
     def write_settings(self, settings: Settings) -> None:
-        texts = {key: [*map(absolute, getattr(settings, key))] for key in ("corpus", "valid")}
-        write_text(self.config, to_yaml(updated(settings, texts)))
+        """Write config.yaml with absolute paths, so that the run resumes from any directory."""
+        paths = {
+            "corpus": [absolute(name) for name in settings.corpus],
+            "valid": [absolute(name) for name in settings.valid],
+        }
+        write_text(self.config, to_yaml(updated(settings, paths)))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system holds the lock for us, and drops it the moment that we die."""
+        """Keep other processes from training here. The system drops the lock if this one dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / LOCK)
         try:
@@ -124,7 +142,9 @@ class Run:
     """The result of `train`. It can stand wherever a path or a MODEL can."""
 
     def __init__(self, folder: Path, summary: Summary, settings: Settings) -> None:
-        self.folder, self.summary, self.settings = folder, summary, settings
+        self.folder = folder
+        self.summary = summary
+        self.settings = settings
         self.model = RunFolder(folder).model  # the transformers folder
 
     def __fspath__(self) -> str:
