@@ -36,7 +36,8 @@ def tokenizer():
 
 
 def random_encoder():
-    return randomise(init_model(tiny_settings(recipe="encoder").architecture(512)))
+    settings = tiny_settings(**{"model.design": "modernbert"})
+    return randomise(init_model(settings.architecture(512)))
 
 
 def read_files(folder):

@@ -143,14 +143,13 @@ def test_a_failed_write_names_its_cause_and_can_be_repeated(trained, cli, format
 
     words = ["export", trained.folder, "out", "--format", format]
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    program = (
-        "import resource, sys; from shoestring.cli.program import run;"
-        f"resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, {before[1]}));"
-        "sys.exit(run(sys.argv[1:]))"
-    )
-    result = python("-B", "-c", program, *words)
-    assert result.returncode == 1
-    assert re.search(r"Cannot write the model to out: .*File too large", result.stderr)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+    try:
+        result = cli(*words)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert result.status == 1
+    assert re.search(r"Cannot write the model to out: .*File too large", result.err)
     assert cli(*words).status == 0
 
 
@@ -180,13 +179,20 @@ def test_each_failure_to_download_has_its_own_cause(hub):
     assert statuses == ["1"] and "refused" in said
 
 
-def test_a_push_that_cannot_connect_says_so_and_keeps_the_export(trained):
-    words = ["-m", "shoestring", "export", trained.folder, "out", "--push", "me/model"]
+def log_in(monkeypatch, address, token="right"):
+    """Send this process's pushes to a local address."""
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+def test_a_push_that_cannot_connect_says_so_and_keeps_the_export(trained, cli, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        result = python(*words, HF_ENDPOINT=address, HF_TOKEN="right", NO_PROXY="*")
-    assert result.returncode == 1 and "refused" in result.stderr and "token" not in result.stderr
+        log_in(monkeypatch, f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        result = cli("export", trained.folder, "out", "--push", "me/model")
+    assert result.status == 1 and "refused" in result.err and "token" not in result.err
     assert Path("out/model.safetensors").is_file()
 
 
@@ -251,26 +257,23 @@ def hub():
         server.shutdown()
 
 
-def test_a_push_is_private_and_can_be_repeated(trained, hub):
+def test_a_push_is_private_and_can_be_repeated(trained, hub, cli, monkeypatch):
     address, repositories, files = hub
 
     def push(name, token):
-        words = ["-m", "shoestring", "export", trained.folder, "out", "--push", name]
-        return python(*words, HF_ENDPOINT=address, HF_TOKEN=token, NO_PROXY="127.0.0.1")
+        log_in(monkeypatch, address, token)
+        return cli("export", trained.folder, "out", "--push", name)
 
-    assert "401" in push("me/model", "wrong").stderr
-    assert "me/open is public" in push("me/open", "right").stderr and not files
-    assert push("me/model", "right").returncode == 0
+    assert "401" in push("me/model", "wrong").err
+    assert "me/open is public" in push("me/open", "right").err and not files
+    assert push("me/model", "right").status == 0
     assert repositories["me/model"] is True
     assert files == {path.name: path.read_bytes() for path in trained.model.iterdir()}
 
 
 def test_a_second_push_replaces_the_model_and_can_make_it_public(trained, hub, cli, monkeypatch):
     address, repositories, files = hub
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_TOKEN", "right")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    log_in(monkeypatch, address)
     talker = shutil.copytree(trained.model, Path("talker"))
     (talker / "chat_template.jinja").write_text("{{ a }}", "utf-8")
     assert cli("export", talker, "first", "--push", "me/model").status == 0

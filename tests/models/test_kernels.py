@@ -198,7 +198,7 @@ def check_the_products(dtype):
 @pytest.mark.parametrize("threads", [3], indirect=True)
 def test_a_plain_processor_and_a_compiler_without_openmp(monkeypatch, compiler, threads):
     compiler('case "$*" in *"-fopenmp "*) exit 1;; esac')
-    monkeypatch.setattr(library, "_processor_flags", lambda _: "")
+    monkeypatch.setattr(library, "_choose_processor_flags", lambda _: "")
     check_the_products(torch.bfloat16)
 
 
