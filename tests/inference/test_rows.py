@@ -22,8 +22,7 @@ from shoestring.inference import embed as embedding
 from shoestring.inference import predict as predicting
 from shoestring.models.init import init_model
 from shoestring.settings.keys import build
-from shoestring.tables.columns import CLASS
-from shoestring.tasks.tabular import load_table
+from shoestring.tasks.classification import CLASSIFY
 from shoestring.tokenizer.train import train_tokenizer
 
 LONG = " ".join(ALICE.split()[100:4000])
@@ -134,7 +133,7 @@ def test_the_test_split_of_fine_tuning_keeps_its_numbering(data):
     def load_tests(table):
         write("splits/test.csv", table)
         shutil.make_archive("splits", "zip", "splits")
-        return load_table(build({"corpus": [data]}), CLASS).tests["test"]
+        return CLASSIFY.load(build({"corpus": [data]}), None).tests["test"]
 
     Path("splits").mkdir()
     rows = "".join(f"Text {n} is here.,{'ab'[n % 2]}\n" for n in range(20))

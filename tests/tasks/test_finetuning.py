@@ -19,11 +19,12 @@ from shoestring import InputError
 from shoestring.hub.folder import save_model
 from shoestring.models.init import init_model
 from shoestring.scoring.metrics import class_figures, confusion_table
-from shoestring.tables.columns import ANSWER, CLASS, NUMBER
-from shoestring.tables.examples import Encoded, LengthGroupedSampler
+from shoestring.tables.examples import Encoded, Example, Fields, TaskData
+from shoestring.tasks.base import task_spec
+from shoestring.tasks.data_module import FinetuneDataModule
 from shoestring.tasks.glue import GLUE
+from shoestring.tasks.sampler import LengthGroupedSampler
 from shoestring.tasks.sni import prompt
-from shoestring.tasks.tabular import load_table
 from shoestring.tasks.text_to_text import rouge_l
 from shoestring.tokenizer.train import train_tokenizer
 
@@ -147,10 +148,7 @@ def test_batches_hold_like_lengths_and_an_epoch_holds_each_example_once():
 
 
 def own(path, kind="classify", **settings):
-    return load_table(
-        tiny_settings(corpus=[path], **settings),
-        {"classify": CLASS, "regress": NUMBER, "seq2seq": ANSWER}[kind],
-    )
+    return task_spec(kind).load(tiny_settings(corpus=[path], **settings), None)
 
 
 def test_a_group_stays_on_one_side():
@@ -361,3 +359,19 @@ def test_predict_says_when_it_cuts_a_text(caplog):
     run = tune(base(), "classify", write_rows("own.jsonl", rows()))
     shoestring.predict(run, write_rows("long.jsonl", [ALICE[:2000], "short"]))
     assert "Cut short to data.length=32: 1 unlabelled" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("design", "task", "shown"),
+    [
+        ("bert", "classify", "[CLS]she was[SEP] → «7»"),
+        ("bert", "regress", "[CLS]she was[SEP] → «7.0»"),
+        ("qwen3", "seq2seq", "she was⏎ → «7<|endoftext|>»"),
+    ],
+)
+def test_the_first_example_is_shown_as_the_model_reads_it(design, task, shown):
+    settings = tiny_settings(**{"model.design": design, "task.name": task})
+    config = settings.architecture(512).replace_head(labels=("5", "7"))
+    target = {"classify": "7", "regress": 7.0, "seq2seq": ["7"]}[task]
+    data = TaskData(Fields("text", None, "label"), [Example("she was", None, target)], {})
+    assert FinetuneDataModule(data, TOKENIZER, config, settings).preview() == shown

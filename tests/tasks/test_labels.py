@@ -11,7 +11,7 @@ import shoestring
 from shoestring import InputError
 from shoestring.api.arguments import to_request
 from shoestring.events import Scores
-from shoestring.tables.columns import label_numbers
+from shoestring.tables.labels import label_numbers
 from shoestring.tasks.base import task_spec
 from shoestring.tasks.classification import Classification
 

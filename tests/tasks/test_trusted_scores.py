@@ -159,7 +159,7 @@ def test_copies_of_training_rows_in_a_dev_file_are_not_scored(caplog):
     write_rows("data/train.jsonl", rows := random_rows(50))
     write_rows("data/dev.jsonl", rows[:7] + random_rows(5, seed=1))
     assert len(load("classify", "data").valid["dev"]) == 5
-    assert "7 held-out rows" in caplog.text
+    assert "has the same text: 7 rows, the first at data/dev.jsonl, line 1" in caplog.text
     write_rows("data/dev.jsonl", rows[:7])
     data = load("classify", "data")
     assert len(data.labelled) == 50

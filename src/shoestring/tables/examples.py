@@ -99,12 +99,6 @@ def group_of(row: Row) -> str | None:
     return row.cells.get(GROUP)
 
 
-def keep_found(rows: Sequence[Row], examples: Sequence[Example | None]) -> list[Example]:
-    """Return the examples that are not None, each with the group of its row."""
-    pairs = zip(rows, examples, strict=True)
-    return [found._replace(group=group_of(row)) for row, found in pairs if found]
-
-
 def frame(
     examples: Sequence[Example],
     tokenizer: Tokenizer,

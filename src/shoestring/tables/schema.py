@@ -180,8 +180,17 @@ class ColumnMatch:
             table = make_table(rows, self.settings)
         other = ColumnMatch(table, schema, self.settings)
         for role in schema.roles:
-            other.chosen[role.name] = [other.require(name, role) for name in self.chosen[role.name]]
+            other.chosen[role.name] = [
+                self._carry_column(column, role, other) for column in self.chosen[role.name]
+            ]
         return other
+
+    def _carry_column(self, column: str, role: Role, other: "ColumnMatch") -> str:
+        """Return a column's name in other rows. All may lack an optional one that some here do."""
+        is_absent = other.table.find_named(column) is None
+        if is_absent and role.is_optional and self.table.is_sparse(column):
+            return column
+        return other.require(column, role)
 
     def require(self, name: str, role: Role) -> str:
         """Return the column with a name that was given for a role, or refuse."""

@@ -46,6 +46,9 @@ def held_apart(
     if settings.data.rules == 1:
         return first_rules.hold_out_rows(train, valid, fields, settings, by_class, noun)
 
+    if settings.task.group_field:
+        for rows in filter(None, (train, valid)):
+            Table(rows).require(settings.task.group_field, "task.group_field")
     if valid and (unseen := _drop_copies(train, valid, fields, settings)):
         return train, unseen
     table = Table(train)
@@ -151,7 +154,7 @@ def _join_linked(kinds: Sequence[list[str]]) -> list[str]:
 
 def _read_keys(table: Table, names: Sequence[str]) -> list[str]:
     """Return a key for each row, which is equal for rows that are alike in those columns."""
-    columns = [table.require(name, "task.group_field") for name in names]
+    columns = [table.find_named(name) or name for name in names]
     return ["\n".join(_as_key(table.cell(row, column)) for column in columns) for row in table.rows]
 
 

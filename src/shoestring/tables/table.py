@@ -10,6 +10,7 @@ from shoestring.readers.places import Row
 
 _INDEX_NAME = re.compile(r"|Unnamed: 0(\.\d+)*|__index_level_\d+__")  # as pandas writes them
 _JUDGED_CELLS = 1000
+_FEWEST_COUNTED_ROWS = 10  # fewer may count 0, 1, 2 by chance
 
 
 class Table:
@@ -27,15 +28,19 @@ class Table:
 
     def cell(self, row: Row, column: str) -> Any:
         """Return a row's cell in a column, or None if it has none."""
-        for spelling in self._spellings[column]:
+        for spelling in self._spellings.get(column, ()):
             if spelling in row.cells:
                 return row.cells[spelling]
         return None
 
     def cells(self, column: str) -> list[Any]:
         """Return the cells of a column, from the rows that have it."""
-        spellings = self._spellings[column]
+        spellings = self._spellings.get(column, ())
         return [row.cells[name] for row in self.rows for name in spellings if name in row.cells]
+
+    def is_sparse(self, column: str) -> bool:
+        """Tell whether some rows lack a column, as those of JSON may."""
+        return len(self.cells(column)) < len(self.rows)
 
     def holds_prose(self, column: str) -> bool:
         """Tell whether most cells of a column are running text, going by some from all over it."""
@@ -75,9 +80,11 @@ class Table:
 
     def _is_index(self, column: str) -> bool:
         """Tell whether a column is pandas' index, and not a text whose header was left empty."""
-        if len(self._spellings) == 1 or not _INDEX_NAME.fullmatch(column):
+        if len(self._spellings) == 1:
             return False
-        return not self.holds_prose(column)
+        if column == "1" and len(self.rows) >= _FEWEST_COUNTED_ROWS:  # the file has no header
+            return all(cell == str(number) for number, cell in enumerate(self.cells(column)))
+        return bool(_INDEX_NAME.fullmatch(column)) and not self.holds_prose(column)
 
 
 def _collect_spellings(rows: Iterable[Row]) -> dict[str, list[str]]:
