@@ -70,11 +70,12 @@ def test_a_code_fence_around_a_table_is_no_row():
     assert documents_of("a.tsv", "```tsv\ntext\tid\nOne.\t1\nTwo.\t2\n```\n")[0] == ["One.", "Two."]
 
 
-def test_rows_know_their_file_and_line():
-    rows = rows_of("a.csv", ',text\n0,"Two\nlines."\n1,One line.\n')
+@pytest.mark.parametrize("name", ["text", "wording"])
+def test_rows_know_their_file_and_line_under_the_header_of_pandas(name):
+    rows = rows_of("a.csv", f',{name}\n0,"Two\nlines."\n1,One line.\n')
     assert rows == [
-        (Place("a.csv", 2), {"Unnamed: 0": "0", "text": "Two\nlines."}),
-        (Place("a.csv", 4), {"Unnamed: 0": "1", "text": "One line."}),
+        (Place("a.csv", 2), {"Unnamed: 0": "0", name: "Two\nlines."}),
+        (Place("a.csv", 4), {"Unnamed: 0": "1", name: "One line."}),
     ]
     assert str(rows[1].place) == "a.csv, line 4"
 
@@ -101,9 +102,10 @@ def test_a_list_of_lines_is_joined_as_it_is_and_one_of_paragraphs_is_spaced():
 @pytest.mark.parametrize("field", ["text", "Body"])
 @pytest.mark.parametrize("is_named", [False, True])
 def test_a_field_that_begins_late_is_the_text(field, is_named):
-    rows = TITLES + [TITLES[0] | {field: text} for text in TEXTS]
+    texts = ["Fine.", *TEXTS]
+    rows = TITLES + [TITLES[0] | {field: text} for text in texts]
     settings = {"text_field": field.lower()} if is_named else {}
-    assert documents_of("a.jsonl", to_lines(rows), **settings) == (TEXTS, {"no_text": 110})
+    assert documents_of("a.jsonl", to_lines(rows), **settings) == (texts, {"no_text": 110})
 
 
 def test_a_column_that_is_empty_at_first_is_the_text():

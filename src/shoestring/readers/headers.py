@@ -196,6 +196,8 @@ def _find_header(rows: list[list[str]], name: str, reading: Reading) -> tuple[in
         if named is not None:
             return named, True
     top = _find_first_full_row(rows)
+    if reading.rules.names_index_column and _heads_an_index(rows):
+        top = 0
     # Without a header, what looks like a title may as well be a row that lacks a cell.
     first_of_data = 0 if reading.must_match else top
     if asked:
@@ -239,6 +241,14 @@ def _find_first_full_row(rows: list[list[str]]) -> int:
         if len(row) >= width and len(cells) >= min(2, width):
             return position
     return 0
+
+
+def _heads_an_index(rows: list[list[str]]) -> bool:
+    """Tell whether the first row is pandas' header, whose first cell is empty above the index."""
+    first, *below = rows
+    if first[0] or len(first) != _find_usual_width(rows):
+        return False
+    return bool(below) and all(row[0].isdigit() for row in below)
 
 
 def _counts_from_zero(row: list[str]) -> bool:

@@ -1,5 +1,6 @@
 """Which field of a file's records holds the documents."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -26,7 +27,8 @@ _CHATS = ("messages", "conversations", "paragraphs.context")  # and SQuAD's pass
 _HELD_CHARACTERS = 4_000_000  # of the records that wait for the choice
 _LOOK_AHEAD_ROWS = 10_000  # in which a field may begin, and still be taken without being named
 _PATIENCE_ROWS = 1_000_000  # in which a named field must begin, so that a slip is refused soon
-_MOST_FIELDS = 300  # that are watched: with more, the keys are data and not names
+_JUDGED_VALUES = 10  # of a field that begins late
+_MOST_NEW_FIELDS = 100  # with more, the keys are data and not names
 
 
 def find_text_field(
@@ -150,17 +152,21 @@ def has_usual_name(field: str) -> bool:
 
 
 class _NewFields:
-    """Finds the rows in which a field has a value for the first time."""
+    """Finds the rows with the first values of the fields that some earlier rows lack."""
 
     def __init__(self, rows: Rows) -> None:
-        self._seen = {key for row in rows for key, value in row.items() if value}
+        self._known = {key for row in rows for key, value in row.items() if value}
+        self._counts: Counter[str] = Counter()  # of the values of each new field
 
     def begin_in(self, row: Mapping[str, Any]) -> bool:
-        """Tell whether a field begins in this row, and count it as seen from now on."""
-        if row.keys() <= self._seen or len(self._seen) > _MOST_FIELDS:
+        """Tell whether a row has one of the first few values of a new field, and count it."""
+        if row.keys() <= self._known or len(self._counts) > _MOST_NEW_FIELDS:
             return False
-        new = [key for key, value in row.items() if value and key not in self._seen]
-        self._seen.update(new)
+        new = [key for key, value in row.items() if value and key not in self._known]
+        for key in new:
+            self._counts[key] += 1
+            if self._counts[key] == _JUDGED_VALUES:
+                self._known.add(key)
         return bool(new)
 
 
