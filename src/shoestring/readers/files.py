@@ -44,13 +44,6 @@ def read_rows(path: Path, reading: Reading) -> Iterator[Row]:
     return _read_path(path, reading)
 
 
-def read_file(path: Path, reading: Reading) -> Iterator[Any]:
-    """Yield a file's documents or, if the reading `wants_rows`, its rows with places as text."""
-    if reading.wants_rows:
-        return ((str(place), cells) for place, cells in read_rows(path, reading))
-    return read_documents(path, reading)
-
-
 def _read_path(path: Path, reading: Reading) -> Iterator[Any]:
     """Yield a file's documents or rows, report progress, and word any failure for the user."""
     try:
