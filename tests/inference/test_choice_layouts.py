@@ -145,6 +145,15 @@ def test_an_empty_wrong_choice_is_left_out_and_counted(caplog):
     assert "empty wrong choice of 2 questions" in caplog.text
 
 
+def test_an_empty_last_column_is_no_answer():
+    assert read(write_table([[ASK, *PETS, letter, ""] for letter in "BCB"]))[0] == asked(ASK)
+
+
+def test_an_index_is_no_choice_among_numbered_ones():
+    rows = [["", "question", 0, 1, 2, "answer"], [0, ASK, *PETS, 0], [1, ASK, *PETS, 1]]
+    assert read(write_table(rows)) == [asked(ASK, "a cat"), asked(ASK)]
+
+
 def test_labels_may_stand_in_a_file_of_their_own():
     row = {"question": ASK} | spread(["answerA", "answerB", "answerC"])
     Path("dev-labels.lst").write_text("2\n3\n", "utf-8")
@@ -172,7 +181,6 @@ def test_mmlu_needs_no_header(settings):
         [[TALE, ASK, *PETS, letter] for letter in "ABCABC"],
         [[f"q{number}", ASK, *PETS, letter] for number, letter in enumerate("ABCABC")],
         [[ASK, *PETS, number] for number in (1, 2, 1, 2)],
-        [["", "question", 0, 1, 2, "answer"], [0, ASK, *PETS, 0], [1, ASK, *PETS, 1]],
         [["question", "sentence", "label"], [ASK, TALE, 0], [ASK, TALE, 1]],
     ],
 )

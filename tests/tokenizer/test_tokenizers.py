@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import shoestring
 from shoestring import InputError
-from shoestring.data.tokenize import WordCache
+from shoestring.data.word_cache import WordCache
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.tokenizer.train import train_tokenizer
@@ -150,7 +150,7 @@ def test_published_tokenizers(name):
 
 @pytest.mark.parametrize("kind", [*KINDS, "gpt2"])
 def test_remembered_words_give_the_tokenizers_own_ids(kind, monkeypatch):
-    monkeypatch.setattr("shoestring.data.tokenize._MOST_WORDS", 500)
+    monkeypatch.setattr("shoestring.data.word_cache._MOST_WORDS", 500)
     rng = random.Random(0)
     parts = [*"ab.'1é猫\n\t\r\xa0\x1c\x85\u2028", "'s", "<pad>", *[" "] * 6, *["the"] * 9]
     texts = ["".join(rng.choices(parts, k=rng.randint(0, 12))) for _ in range(3000)]

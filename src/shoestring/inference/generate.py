@@ -129,7 +129,7 @@ def write(
     return answers(model, [prompt], bounds, max_tokens, choose)[0]
 
 
-def open_for_writing(name: str, request: Request, command: str = "") -> tuple[Model, Tokenizer]:
+def open_for_writing(name: str, request: Request) -> tuple[Model, Tokenizer]:
     """Open a model that predicts tokens, on the device that the request asks for."""
     model, tokenizer = open_language_model(name, request.settings)
     return model.to(Hardware.choose(request.settings).device), tokenizer

@@ -46,10 +46,7 @@ def resolve_answers(
     if plain(column) in (*INDEX_COLUMNS, "cop"):  # the last is MedMCQA's
         conventions = conventions._replace(first_index=0)
     likely = _keep_likely_forms(readings[column], conventions, rows[0].place.file)
-    return [
-        _choose_meaning(row, answer, {form: found[number] for form, found in likely.items()})
-        for number, (row, answer) in enumerate(zip(rows, answers[column], strict=True))
-    ]
+    return _choose_meanings(rows, answers[column], likely)
 
 
 def _find(wanted: str, names: Iterable[str]) -> int | None:
@@ -128,22 +125,27 @@ def _keep_likely_forms(readings: Readings, conventions: Conventions, file: str) 
     return whole
 
 
-def _choose_meaning(row: Choices, answer: str, by_form: Mapping[str, int | None]) -> int:
-    """Return the one choice that an answer means in any of the forms, or refuse."""
-    meanings = {index: form for form, index in by_form.items() if index is not None}
-    start = f"{row.place}: the answer '{answer[:40]}'"
-    if not meanings:
-        raise InputError(
-            f"{start} is none of the {len(row.texts)} choices. Give an index from 0, a letter "
-            "or the text of one."
-        )
-    if len(meanings) > 1:
-        raise InputError(
-            f"{start} could be {' or '.join(meanings.values())}. Write the answers in another "
-            "form, or call their column answer_index if they count from 0, or answer_text if they "
-            "are texts."
-        )
-    return next(iter(meanings))
+def _choose_meanings(
+    rows: Sequence[Choices], answers: Sequence[str], readings: Readings
+) -> list[int]:
+    """Return the one choice that each answer means in any of the forms, or refuse."""
+    meanings = []  # of each row, a form by the index that it gives
+    for number, row in enumerate(rows):
+        by_form = {form: found[number] for form, found in readings.items()}
+        meanings.append({index: form for form, index in by_form.items() if index is not None})
+        if not meanings[-1]:  # said first, since it may be why no form fits the whole file
+            raise InputError(
+                f"{row.place}: the answer '{answers[number][:40]}' is none of the "
+                f"{len(row.texts)} choices. Give an index from 0, a letter or the text of one."
+            )
+    for row, answer, forms in zip(rows, answers, meanings, strict=True):
+        if len(forms) > 1:
+            raise InputError(
+                f"{row.place}: the answer '{answer[:40]}' could be {' or '.join(forms.values())}. "
+                "Write the answers in another form, or call their column answer_index if they "
+                "count from 0, or answer_text if they are texts."
+            )
+    return [next(iter(forms)) for forms in meanings]
 
 
 def _find_agreed(rows: Sequence[Choices], readings: Mapping[str, Readings]) -> list[list[int]]:

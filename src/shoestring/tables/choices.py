@@ -12,6 +12,7 @@ from shoestring.errors import InputError
 from shoestring.readers.fields import plain
 from shoestring.readers.places import Place, Row
 from shoestring.tables.cells import as_label, as_text, read_list
+from shoestring.tables.flags import as_bit
 from shoestring.tables.lists import as_list
 from shoestring.tables.objects import find_parts
 from shoestring.tables.table import Table
@@ -34,7 +35,7 @@ _KEY_ORDERS = (ascii_lowercase, [str(n) for n in range(100)], [str(n) for n in r
 _WRONG_CHOICE = re.compile(r"(distractor|(incorrect|wrong)[ _]answer)s?[ _.-]?\d*")
 _RIGHT_CHOICE = ("correct_answer", "correct answer", "answer")
 _YES_OR_NO = {"false": 0, "no": 0, "true": 1, "yes": 1}
-_MMLU_CHOICES = 4
+_MMLU_COLUMNS = ["2", "3", "4", "5", "6"]  # of its four choices and its answer
 _FEW_ROWS = 20  # among which the last choice may never be right
 
 
@@ -199,16 +200,17 @@ def _read_scores(table: Table, columns: list[str], row: Row) -> Choices:
 
 def _take_marked(place: Place, texts: list[Any], marks: list[Any]) -> Choices:
     """Return the choices, of which the one marked 1 is right and those marked 0 are wrong."""
-    flags = [as_label(mark).lower() for mark in marks]
-    right = [number for number, flag in enumerate(flags) if flag not in ("0", "false")]
-    if len(flags) != len(texts) or len(right) != 1 or flags[right[0]] not in ("1", "true"):
+    flags = [as_bit(mark) for mark in marks]
+    if len(flags) != len(texts) or None in flags or flags.count(True) != 1:
+        shown = ", ".join(map(as_label, marks))[:60]
         raise InputError(
-            f"{place} has the marks {', '.join(flags)[:60]} for {len(texts)} choices. Mark one "
-            "choice with 1, and each of the others with 0."
+            f"{place} has the marks {shown} for {len(texts)} choices. Mark one choice with 1, and "
+            "each of the others with 0."
         )
-    kept = [number for number, text in enumerate(texts) if as_text(text) or number in right]
+    right = flags.index(True)
+    kept = [number for number, text in enumerate(texts) if as_text(text) or number == right]
     choices = _check_choices(place, [texts[number] for number in kept])
-    return choices._replace(answer=kept.index(right[0]), had_empty=len(kept) < len(texts))
+    return choices._replace(answer=kept.index(right), had_empty=len(kept) < len(texts))
 
 
 def find_yes_or_no(table: Table, answers: Sequence[str]) -> Layout | None:
@@ -242,7 +244,7 @@ def find_unnamed_layout(table: Table, columns: list[str], answer: str) -> Layout
     if len(columns) < 2 or not letters <= set(keys):
         return None
     are_alike = len({table.holds_prose(column) for column in columns}) == 1
-    is_like_mmlu = len(columns) == _MMLU_CHOICES and columns == table.names[1:-1] and are_alike
+    is_like_mmlu = [*columns, answer] == _MMLU_COLUMNS and are_alike
     if keys[-1] in letters or (is_like_mmlu and len(table.rows) <= _FEW_ROWS):
         return Layout(columns, _read_columns)
     return None

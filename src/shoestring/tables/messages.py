@@ -18,6 +18,7 @@ from shoestring.tables.conversation_columns import (
     find_filled,
 )
 from shoestring.tables.examples import Cells
+from shoestring.tables.flags import as_bit
 from shoestring.tables.lists import as_list
 from shoestring.tables.schema import ColumnMatch
 from shoestring.tables.skipping import SkipRowError
@@ -26,7 +27,6 @@ from shoestring.tables.turns import (
     find_turns,
     is_known_turn,
     read_content,
-    read_flag,
     read_turn,
 )
 from shoestring.tables.verbatim import as_written
@@ -72,7 +72,7 @@ def read_conversation(match: ColumnMatch, row: Row) -> Conversation:
 def is_rejected(cells: Cells) -> bool:
     """Tell whether a `label` or a `weight` marks a row as a bad example, as for preferences."""
     marks = {plain(name): cell for name, cell in cells.items()}
-    return plain(marks.get("label")) == "false" or read_flag(marks.get("weight")) is False
+    return plain(marks.get("label")) == "false" or as_bit(marks.get("weight")) is False
 
 
 def _read_question(match: ColumnMatch, row: Row) -> list[Turn]:
@@ -127,16 +127,18 @@ def _add_answer(messages: list[Turn], answer: list[Turn]) -> list[Turn]:
     added = _list_words(answer)
     if known[-len(added) :] == added:
         return messages
-    if added[:-1][-len(known) :] == known:  # the cell holds the whole conversation
+    if known and added[: len(known)] == known:  # the cell holds the whole conversation
+        if messages[0].role == "system" and answer[0].role != "system":
+            return [messages[0], *answer]
         return answer
-    if messages[-1].role == "assistant" == answer[0].role:
+    if messages[-1].role == "assistant" and answer[0].role == "assistant":
         raise SkipRowError("whose turns end with another answer than its column of answers has")
     return messages + answer
 
 
 def _list_words(messages: list[Turn]) -> list[tuple[str, str]]:
-    """Return who says what, to compare turns by."""
-    return [(message.role, message.content.strip()) for message in messages]
+    """Return what the user and the assistant say, to compare conversations by."""
+    return [(each.role, each.content.strip()) for each in messages if each.role != "system"]
 
 
 def _read_system_prompt(column: str, cell: Any) -> str:

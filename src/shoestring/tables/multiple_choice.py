@@ -189,6 +189,7 @@ def _find_layout_by_position(
 
     The question comes first, after any numbers of the rows, and the answer comes last.
     """
+    free = [column for column in free if any(map(as_text, table.cells(column)))]
     if free[:1] == ["1"] and all(as_text(cell).isdigit() for cell in table.cells("1")):
         free = free[1:]
     question = named[QUESTION.name] or free[:1]

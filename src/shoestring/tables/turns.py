@@ -9,6 +9,7 @@ from typing import Any
 from shoestring.readers.fields import plain
 from shoestring.readers.places import Row
 from shoestring.tables.examples import Cells
+from shoestring.tables.flags import as_bit
 from shoestring.tables.lists import as_list
 from shoestring.tables.objects import find_parts, spread_objects
 from shoestring.tables.skipping import SkipRowError
@@ -33,7 +34,6 @@ _QUESTION_KEYS = ("input", "user", "human", "question", "prompt", "query")
 _ANSWER_KEYS = ("output", "assistant", "bot", "gpt", "answer", "response")
 # Each key by which a turn says whether to learn it, with the value that means yes.
 _MARKS = dict.fromkeys(["weight", "label", "train", "training", "loss"], True) | {"masked": False}
-_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PART_TYPE = re.compile(r"(input_|output_)?(text|image|audio|video|file)(_url)?")
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ")
@@ -155,11 +155,6 @@ def find_content(turn: Cells) -> Any:
     return turn.get(_find_key(turn, _CONTENT_KEYS) or "")
 
 
-def read_flag(cell: Any) -> bool | None:
-    """Return a cell as true or false, or None if it is neither."""
-    return _FLAGS.get(plain(cell))
-
-
 def read_turn(turn: Any) -> Turn:
     """Return one message with its further fields, and whether it is taught."""
     role = _require_role(turn)
@@ -174,7 +169,7 @@ def read_turn(turn: Any) -> Turn:
     others = {key: turn[key] for key in turn if key not in used and turn[key] not in (None, "", [])}
     if reasoning:
         others["reasoning_content"] = reasoning
-    marks = {key: read_flag(others[key]) for key in _MARKS if key in others}
+    marks = {key: as_bit(others[key]) for key in _MARKS if key in others}
     if role == "assistant" and marks.get("weight", True) is None:
         raise SkipRowError("with a turn whose weight is neither 0 nor 1")
     is_wanted = all(flag in (_MARKS[key], None) for key, flag in marks.items())
@@ -227,6 +222,7 @@ def read_content(content: Any, is_parts: bool = False) -> tuple[str, str]:
 def _read_text_part(part: Cells) -> str:
     """Return the text of a part, or skip the conversation if it is an image or the like."""
     keys = {key for key, value in part.items() if value not in (None, False)}
+    keys -= {"thoughtSignature", "thought_signature"}  # which Gemini adds to a text
     is_text = part.get("type") in _TEXT_PARTS or keys == {"text"}
     if not (is_text and isinstance(part.get("text"), str)):
         raise SkipRowError(NOT_TEXT)
