@@ -105,7 +105,7 @@ def load_pairs(column, values, texts=("premise", "hypothesis"), **settings):
         for number, value in enumerate(values)
     ]
     files = {"corpus": write_rows("pairs.jsonl", rows), "valid": write_rows("same.jsonl", rows)}
-    return EMBED.load(build(files | settings), None)
+    return EMBED.load(build(files | {"batch.size": 2} | settings), None)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,11 @@ def test_numbered_classes_are_not_taken_for_scores(column, values, texts, is_nam
     with pytest.raises(shoestring.InputError, match=r"\(NLI\).*Write entailment"):
         load_pairs(column, values, texts, **named)
     assert load_pairs("label", [0, 1, 2], **{"data.rules": 1}).train[2].target == 2
+
+
+def test_classes_in_an_unknown_spelling_are_not_taken_to_match():
+    with pytest.raises(shoestring.InputError, match=r"line 1: 'implies' is no score.*NLI"):
+        load_pairs("relation", ["implies", "opposes"])
 
 
 def test_a_column_that_may_say_which_pairs_match_is_not_passed_over():

@@ -53,6 +53,7 @@ def test_each_layout_gives_the_same_labels(header, cells):
         ("tags,x,y", ["a|b,0,1", "a,1,1", ",0,0"], "tags or x,y.*task.label_field"),
         ("x,y", ["0,1", "1,", "0,0"], "a.csv, line 3: 'y' is ''"),
         ("x,y", ["0,1", "1,-1", "0,0"], "a.csv, line 3: 'y' is '-1'"),
+        ("tag1,tag2", ["a;b,c", "a,", "b,"], "line 2: 'a;b' may be one label or several"),
         ("a,b", ["✓,x", "x,✓", "x,x"], "may mean yes or no"),
         ("label1,label2", ["tak,nie", "nie,nie", "tak,tak"], "line 2: 'label1' is 'tak'"),
         ("labels", ['"{a,b}"', "{a}", "{}"], "line 2: cannot read {a,b} as a list"),
@@ -127,7 +128,7 @@ def test_each_row_has_the_labels_that_its_text_names(file):
     data = MULTILABEL.load(build({"corpus": str(CASES / file)}), None)
     assert len(data.labels) == 3 and len(data.labelled) == 40
     for example in data.labelled:
-        assert set(example.target) == set(example.text.split()[3:-2]) - {"and"}
+        assert set(example.target) == set(example.text.split()[4:-2]) - {"and"}
 
 
 def test_a_stray_cell_does_not_drop_its_column():

@@ -45,22 +45,22 @@ def write_spans(spans, text="Finn Thorn painted Ostby today.", sound=0):
 
 
 @pytest.mark.parametrize(
-    ("file", "count"),
+    "file",
     [
-        ("numbered-conll/three-columns.conll", 60),
-        ("numbered-conll/nested.tsv", 60),
-        ("numpy-lists/tags.csv", 40),
-        ("tag-layouts/span-lists.jsonl", 40),
-        ("tag-layouts/span-objects.jsonl", 40),
-        ("tag-layouts/text-and-entities.json", 40),
-        ("tag-layouts/word-per-row.csv", 40),
-        ("tag-layouts/word-per-row-ids.csv", 40),
+        "numbered-conll/three-columns.conll",
+        "numbered-conll/nested.tsv",
+        "numpy-lists/tags.csv",
+        "tag-layouts/span-lists.jsonl",
+        "tag-layouts/span-objects.jsonl",
+        "tag-layouts/text-and-entities.json",
+        "tag-layouts/word-per-row.csv",
+        "tag-layouts/word-per-row-ids.csv",
     ],
 )
-def test_what_common_tools_write_is_read(file, count):
+def test_what_common_tools_write_is_read(file):
     data = load(CASES / file)
     assert data.labels == ("B-LOC", "B-PER", "I-PER", "O")
-    assert len(sentences(data)) == count and (WORDS, TAGS) in sentences(data)
+    assert len(sentences(data)) == 40 and (WORDS, TAGS) in sentences(data)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,13 @@ def test_a_few_misfit_spans_are_skipped_and_counted(caplog):
     write_rows("valid.jsonl", [{"text": "Bo left", "entities": []}])
     assert len(load(write_spans([[0, 9, "PER"]], sound=60), valid="valid.jsonl").train) == 60
     assert "Skipped 2 rows with a span" in caplog.text and "spans.jsonl, line 1" in caplog.text
+
+
+def test_spans_that_were_rejected_are_not_taught():
+    answers = dict(zip(NAMES, ["accept", "reject", "accept", "ignore"], strict=True))
+    rows = [{"text": f"{x} left", "spans": [[0, 4, "PER"]], "answer": answers[x]} for x in NAMES]
+    kept = sentences(load(write_rows("judged.jsonl", rows)))
+    assert sorted(words[0] for words, _ in kept) == ["Finn", "Ines"]
 
 
 def test_tags_come_before_spans_that_count_words():

@@ -143,6 +143,11 @@ def _read_series(match: ColumnMatch, row: Row) -> list[str]:
     for cell in match.read_each("labels", row).values():
         if isinstance(cell, list):
             items += cell
+        elif any(mark in as_text(cell) for mark in _DELIMITERS):
+            raise InputError(
+                f"{row.place}: '{as_text(cell)[:60]}' may be one label or several. Give each "
+                'label a column, or write the cell as a list: ["a", "b"].'
+            )
         elif as_text(cell).lower() not in NO_LABEL:
             items.append(cell)
     return _drop_repeats(items)

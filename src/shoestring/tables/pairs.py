@@ -11,7 +11,7 @@ from shoestring.readers.fields import plain
 from shoestring.readers.places import Place, Row
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.schema import Settings
-from shoestring.tables.cells import as_label, as_text, read_number
+from shoestring.tables.cells import NO_LABEL, as_label, as_text, read_number
 from shoestring.tables.examples import Example, TaskData, group_of
 from shoestring.tables.roles import COMMON_HEADERS, PAIR, TEXT, find_pair, find_text
 from shoestring.tables.rows import read_held_out, read_splits, reader
@@ -26,6 +26,8 @@ _FIRSTS = ("anchor", "query", "question")
 _SECONDS = ("positive", "document", "passage", "answer")
 _SCORES = ("score", "similarity", "relatedness", "label")
 _SCORE_NAME = re.compile(r"score|similar|related|relevan|rating|grade|^sim$")
+_CLASS_NAME = re.compile(r"label|gold|relation|judg|entail|nli|^class$")
+_MOST_CLASSES = 4  # of NLI, with one for no class
 _ID_NAME = re.compile(r".*id\d*|idx|index")
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _HIGHEST_SCORE = 10  # of the usual scales
@@ -50,9 +52,15 @@ def _score_nli_class(cell: Any) -> float | None:
 def read_score(cell: Any, place: Place) -> float | None:
     """Return how alike a cell says that two texts are, by a number or by an NLI class."""
     score = _score_nli_class(cell)
-    if score is None:
-        return read_number(cell, place)
-    return score
+    if score is not None:
+        return score
+    text = as_text(cell)
+    if re.fullmatch(r"[^\W\d]\D*", text) and text.lower() not in (*NO_LABEL, "na"):
+        raise InputError(
+            f"{place}: '{text[:40]}' is no score. Write a number that is higher for texts that are "
+            "more alike, or an NLI class: entailment, neutral or contradiction."
+        )
+    return read_number(cell, place)
 
 
 def _find_first(match: ColumnMatch, role: Role) -> list[str]:
@@ -82,10 +90,12 @@ def _find_score(match: ColumnMatch, role: Role) -> list[str]:
     usual = find_usual(match, role)
     if usual:
         return usual
-    classes = [column for column in match.free if _holds_nli_names(match, column)]
+    texts = match.find_free([*_FIRSTS, *_SECONDS])
+    others = [column for column in match.free if column not in texts]
+    classes = [column for column in others if _may_hold_classes(match, column)]
     if classes:
         return classes
-    numbers = [column for column in match.free if _holds_small_numbers(match, column)]
+    numbers = [column for column in others if _holds_small_numbers(match, column)]
     for column in numbers:
         _refuse_numbered_classes(match, column)
     if numbers:
@@ -105,6 +115,13 @@ def _list_values(match: ColumnMatch, column: str) -> set[str]:
 def _holds_nli_names(match: ColumnMatch, column: str) -> bool:
     """Tell whether a column names at least two classes of NLI."""
     return len({_score_nli_class(value) for value in _list_values(match, column)} - {None}) > 1
+
+
+def _may_hold_classes(match: ColumnMatch, column: str) -> bool:
+    """Tell whether a column has NLI classes, or has a few values and is named as theirs are."""
+    has_few_values = 1 < len(_list_values(match, column)) <= _MOST_CLASSES
+    is_so_named = bool(_CLASS_NAME.search(plain(column)))
+    return _holds_nli_names(match, column) or (is_so_named and has_few_values)
 
 
 def _holds_small_numbers(match: ColumnMatch, column: str) -> bool:

@@ -40,7 +40,6 @@ log = logging.getLogger(__name__)
 
 _MOST_TAGS = 10_000
 _NO_COLUMNS = Fields("", None, None)
-_READERS_COLUMNS = (WORD_LINES, WORD_NUMBERS)
 
 
 def load_sentences(settings: Settings, _: Tokenizer) -> TaskData:
@@ -139,8 +138,16 @@ def _match_tagged(rows: Sequence[Row], settings: Settings, trained: Fields) -> C
         match = match_columns(rows, SPAN_SCHEMA, settings, _usable_span_columns(table, trained))
     else:
         match = match_columns(rows, _word_schema(settings), settings, _usable(table, trained))
-    match.report(also_used=_READERS_COLUMNS)
+    match.report(also_used=_list_structure(table))
     return match
+
+
+def _list_structure(table: Table) -> list[str]:
+    """Return the columns that only number the words, or that joined them into sentences."""
+    if WORD_LINES not in table.names:
+        return []
+    ids = [column for column in table.names if not isinstance(table.cells(column)[0], list)]
+    return [WORD_LINES, WORD_NUMBERS, *ids]
 
 
 def _match_untagged(rows: Sequence[Row], settings: Settings, trained: Fields) -> ColumnMatch:

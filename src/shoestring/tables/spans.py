@@ -1,4 +1,4 @@
-"""Entities given as character spans of a text, as doccano, spaCy and Label Studio write them."""
+"""Entities given as character spans of a text, as doccano and spaCy write them."""
 
 import logging
 import unicodedata
@@ -24,6 +24,7 @@ _ENTITIES = ("entities", "ents", "spans", "label", "labels", "annotations", "2.e
 _START_KEYS = ("start", "start_offset", "start_char", "begin")
 _END_KEYS = ("end", "end_offset", "end_char")
 _LABEL_KEYS = ("label", "labels", "type", "entity", "entity_group", "tag")
+_UNACCEPTED = ("reject", "ignore")  # in the `answer` that Prodigy gives each row
 _TOLERATED_SHARE = 0.05  # of rows whose spans do not fit. More mean that offsets are being misread
 _SHOWN_AROUND = 12  # characters on either side of a span, in a message
 
@@ -121,6 +122,8 @@ def read_spanned(match: ColumnMatch, rows: Sequence[Row]) -> list[tuple[Row, Sen
         text = match.read("text", row)
         if not isinstance(text, str) or not text.strip():
             raise SkipRowError("without text")
+        if row.cells.get("answer") in _UNACCEPTED:
+            raise SkipRowError("marked as rejected or ignored")
         spans = match.read("spans", row)
         if spans is None:
             raise SkipRowError("without a list of spans")
