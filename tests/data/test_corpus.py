@@ -83,7 +83,7 @@ def test_a_run_inside_the_corpus_folder_is_not_text(corpus):
 
 def test_the_cache_is_reused(corpus, monkeypatch):
     first = tokenized(str(corpus))
-    monkeypatch.delattr("shoestring.data.raw_corpus.train_tokenizer")
+    monkeypatch.delattr("shoestring.data.own_tokenizer.train_tokenizer")
     monkeypatch.delattr(Tokenizer, "encode_all")
     assert tokenized(str(corpus)).folder == first.folder
 
@@ -284,7 +284,7 @@ def test_a_sound_corpus_without_checksums_is_left_as_it_is(corpus, kind):
     report = shoestring.prepare(names, "prepared", settings=settings)
     without_checksums("prepared")
     assert shoestring.prepare(names, "prepared", settings=settings) == report
-    assert "checksums" not in TokenStore(Path("prepared")).manifest
+    assert TokenStore(Path("prepared")).manifest["checksums"] == {}
 
 
 def test_a_large_store_is_read_again_only_once_it_is_touched(corpus, monkeypatch):

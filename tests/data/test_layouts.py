@@ -164,6 +164,11 @@ def test_a_column_that_counts_the_words_is_not_the_words(content):
     assert "tokens" not in rows[0].cells
 
 
+def test_a_comment_with_as_many_cells_as_a_word_is_no_word():
+    content = to_conll("{word} _ _ {tag}\n", comment="# id 5f0a\tdomain=en\n")
+    assert column_of(rows_of("a.conll", content, words="tagged"), "tokens") == WORDS
+
+
 def test_words_that_are_numbers_stay_words():
     rows = rows_of("a.conll", "7 ODD\n2 EVEN\n9 ODD\n\n4 EVEN\n4 EVEN\n", words="tagged")
     assert column_of(rows, "tokens") == [["7", "2", "9"], ["4", "4"]]

@@ -19,6 +19,7 @@ WORD_NUMBERS = "id"  # the name of a first column that counts the words
 _SUFFIXES = re.compile(r"conll\w*|iob\d?|bio|bioes")
 _CONLLU = (WORD_NUMBERS, "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _WORD_ID = re.compile(r"\d+([-.]\d+)?")  # 3; or 3-4 for a contraction, and 3.1 for an elided word
+_NAMED_COMMENT = re.compile(r"# +(id|sent_id|text|newdoc)\s+\S")  # as MultiCoNER has them
 _DOCUMENT_START = "-DOCSTART-"
 _TAB_OR_ENTITY_TAG = re.compile(r"\t| (O|[BI]-\S+)$")
 _CAPITAL_TAG = re.compile(r"[A-Z][A-Z\d$]*([-_:|+.]\S+)?")  # NOUN, PRP$, M-person
@@ -83,7 +84,8 @@ class _Layout:
 
     separator: re.Pattern[str]
     columns: tuple[str, ...]
-    marks_non_words: bool  # by ids such as 3-4 among the plain numbers
+    marks_non_words: bool = False  # by ids such as 3-4 among the plain numbers
+    has_named_comments: bool = False  # which may have as many cells as a word has
 
     def is_comment(self, line: str, opens_sentence: bool) -> bool:
         """Tell whether a line is a comment, as opposed to the word `#` with its tags."""
@@ -91,8 +93,11 @@ class _Layout:
             return False
         if self.columns[0] == WORD_NUMBERS:
             return True
-        has_all_columns = len(self.separator.split(line)) == len(self.columns)
-        return opens_sentence and (not has_all_columns or " = " in line)
+        if not opens_sentence:
+            return False
+        if self.has_named_comments and _NAMED_COMMENT.match(line):
+            return True
+        return len(self.separator.split(line)) != len(self.columns) or " = " in line
 
 
 def read_conll(lines: Iterable[str], name: str, reading: Reading) -> Iterator[Record]:
@@ -126,9 +131,10 @@ def _find_layout(lines: list[str], name: str, reading: Reading) -> _Layout:
         # WebAnno gives every word an id such as 3-4, for its sentence and its place there.
         has_plain_ids = any(cell.isdigit() for cell in first_cells)
         return _Layout(separator, (WORD_NUMBERS, *numbers), marks_non_words=has_plain_ids)
+    columns = ("tokens", *numbers)
     if width == 2:
-        return _Layout(separator, ("tokens", "tags"), marks_non_words=False)
-    return _Layout(separator, ("tokens", *numbers), marks_non_words=False)
+        columns = ("tokens", "tags")
+    return _Layout(separator, columns, has_named_comments=reading.rules.knows_all_conll_layouts)
 
 
 def _count_up(cells: list[str]) -> bool:
