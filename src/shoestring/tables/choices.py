@@ -17,8 +17,17 @@ from shoestring.tables.lists import as_list
 from shoestring.tables.objects import find_parts
 from shoestring.tables.table import Table
 
-LIST_COLUMNS = ("choices", "options", "endings", "candidates", "answers", "choice")
-LIST_COLUMNS += ("choices.text", "options.text", "question.choices")
+LIST_COLUMNS = (
+    "choices",
+    "options",
+    "endings",
+    "candidates",
+    "answers",
+    "choice",
+    "choices.text",
+    "options.text",
+    "question.choices",
+)
 # Objects from each choice to 1 or 0, as in BIG-bench and TruthfulQA.
 SCORE_COLUMNS = ("target_scores", "mc1_targets")
 # Each list of choices that goes with a list of 1 and 0.

@@ -20,11 +20,28 @@ from shoestring.tables.turns import (
 )
 from shoestring.tables.verbatim import as_written
 
-_QUESTIONS = ("instruction", "prompt", "question", "query", "input", "text")
-_QUESTIONS += ("text_input", "input_text")
+_QUESTIONS = (
+    "instruction",
+    "prompt",
+    "question",
+    "query",
+    "input",
+    "text",
+    "text_input",
+    "input_text",
+)
 _ANSWERS = ("output", "response", "completion", "answer", "output_text", "chosen")
-_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
-_SYSTEMS += tuple(f"{name}.{key}" for name in _SYSTEMS[-2:] for key in ("parts", "parts.text"))
+_SYSTEMS = (
+    "system",
+    "system_prompt",
+    "system_message",
+    "system_instruction",
+    "systeminstruction",
+    "system_instruction.parts",
+    "system_instruction.parts.text",
+    "systeminstruction.parts",
+    "systeminstruction.parts.text",
+)
 
 
 def _is_filled(cell: Any) -> bool:

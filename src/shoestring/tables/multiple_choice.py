@@ -30,14 +30,45 @@ from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-_QUESTIONS = ("question", "question.stem", "question_stem", "stem", "query", "prompt", "goal")
-_QUESTIONS += ("startphrase", "asks-for")
+_QUESTIONS = (
+    "question",
+    "question.stem",
+    "question_stem",
+    "stem",
+    "query",
+    "prompt",
+    "goal",
+    "startphrase",
+    "asks-for",
+)
 _QUESTIONS_OR_PASSAGES = ("input", "inputs", "text", "sentence")  # passages beside a question
-_PASSAGES = ("context", "passage", "premise", "ctx", "article", "paragraph", "story", "support")
-_PASSAGES += ("flores_passage",)
-_ANSWERS = ("answer", "label", "gold", "target", "answerkey", "answer_key", "cop", "correct")
-_ANSWERS += ("correct_answer", "correct_answer_id", "correct_answer_num", "correct_option")
-_ANSWERS += (*INDEX_COLUMNS, *TEXT_COLUMNS)
+_PASSAGES = (
+    "context",
+    "passage",
+    "premise",
+    "ctx",
+    "article",
+    "paragraph",
+    "story",
+    "support",
+    "flores_passage",
+)
+_ANSWERS = (
+    "answer",
+    "label",
+    "gold",
+    "target",
+    "answerkey",
+    "answer_key",
+    "cop",
+    "correct",
+    "correct_answer",
+    "correct_answer_id",
+    "correct_answer_num",
+    "correct_option",
+    *INDEX_COLUMNS,
+    *TEXT_COLUMNS,
+)
 # The names of columns that tell about a question, and are no part of it.
 _ABOUT_QUESTION = re.compile(
     r"expla|rationale|reason|solution|answer|target|note|comment|title|subject|topic|categor"
@@ -298,8 +329,8 @@ def _read_parts(match: ColumnMatch, row: Row, choices: Choices) -> Parts:
             cell = as_text(cell or None)
         if as_text(cell):
             passages.append(str(cell))
-    if column := match.column(QUESTION.name):
-        return Parts(passages, require_cell(table, row, column), choices.texts)
+    if question := match.column(QUESTION.name):
+        return Parts(passages, require_cell(table, row, question), choices.texts)
     if match.chosen[PASSAGE.name] and not passages:  # which is then all that there is to continue
         require_cell(table, row, match.chosen[PASSAGE.name][-1])
     return Parts(passages, "", choices.texts)
