@@ -121,6 +121,11 @@ def test_a_plan_says_who_decided_each_setting(corpus):
     assert plan.as_json()["origins"].keys() == as_flat(plan.settings).keys()
 
 
+def test_pretraining_refuses_to_cross_validate(corpus):
+    with pytest.raises(shoestring.InputError, match=r"task\.folds is for fine-tuning"):
+        train_tiny(corpus, "1steps", settings={"task.folds": 3})
+
+
 def test_a_trained_model_decides_its_own_sizes(corpus, trained):
     plan = shoestring.plan(corpus, "2steps", from_model=trained, settings={"model.layers": 2})
     origins = [plan.origins[key] for key in ("model.width", "optimizer.name", "model.layers")]

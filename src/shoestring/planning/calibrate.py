@@ -16,7 +16,7 @@ from shoestring.planning.cost import Resources
 from shoestring.planning.memory import require_memory
 from shoestring.planning.pretrain import measured
 from shoestring.planning.probe import random_rows, throwaway
-from shoestring.planning.reference_time import EVERY_PHASE
+from shoestring.planning.reference_time import PLANS_FOR_EVERY_PHASE
 from shoestring.planning.sizing import fit_micro_batch, size_request
 from shoestring.settings.keys import as_flat, updated
 from shoestring.settings.registry import OPTIMIZERS
@@ -76,7 +76,7 @@ def _measure_all_work(settings: Settings, hardware: Hardware) -> Iterator[Price]
         step_seconds[name] = {layers: _time_step(step, settings, layers) for layers in depths}
     phases = {
         (plan.length, plan.progress < settings.softmax.sampled_until): plan
-        for plan in sample_plans(settings, EVERY_PHASE)
+        for plan in sample_plans(settings, PLANS_FOR_EVERY_PHASE)
     }
     size = settings.batch.size
     row_counts = sorted({1, size, round(size * max(2, settings.selection.pool))})

@@ -22,6 +22,8 @@ class Choices:
 
 @dataclass(frozen=True)
 class ModelChoices(Choices):
+    """The sizes of a model, and the kind of its first weights."""
+
     section = "model"
 
     width: int
@@ -35,6 +37,8 @@ class ModelChoices(Choices):
 
 @dataclass(frozen=True)
 class DataChoices(Choices):
+    """The size of the vocabulary, and the tokens in a row."""
+
     section = "data"
 
     vocab_size: int
@@ -43,6 +47,8 @@ class DataChoices(Choices):
 
 @dataclass(frozen=True)
 class BatchChoices(Choices):
+    """The rows of an update and of a pass, and how both rows and batch start out."""
+
     section = "batch"
 
     size: int
@@ -53,6 +59,8 @@ class BatchChoices(Choices):
 
 @dataclass(frozen=True)
 class SoftmaxChoices(Choices):
+    """How long the softmax is sampled, and with how many targets and negatives."""
+
     section = "softmax"
 
     sampled_until: float
@@ -62,6 +70,8 @@ class SoftmaxChoices(Choices):
 
 @dataclass(frozen=True)
 class ScheduleChoices(Choices):
+    """The phases of a schedule. The counts are only for one that counts updates."""
+
     section = "schedule"
 
     warmup: float
@@ -104,6 +114,8 @@ class RateChoices(Choices):
 
 @dataclass(frozen=True)
 class DecayChoices(Choices):
+    """The weight decay of the block matrices, of the head and of the embedding."""
+
     section = "optimizer"
 
     weight_decay: float | None = None

@@ -20,6 +20,8 @@ from shoestring.utils.units import clamp, power_of_two
 
 
 class Shape(NamedTuple):
+    """A candidate size of model."""
+
     width: int
     layers: int
 

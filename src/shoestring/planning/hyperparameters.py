@@ -51,8 +51,7 @@ def choose_schedule(
     chosen = ScheduleChoices(warmup)
     if "root" in schedule.name:
         return replace(chosen, cooldown=0.1)
-    may_spend_little = request.has_deadline and settings.required_budget().unit != "seconds"
-    if schedule.name != "trapezoid" or may_spend_little:
+    if schedule.name != "trapezoid" or request.may_spend_little:
         return chosen
     if learning_share < 1:  # a slower cool-down would only fit the text more closely
         return replace(chosen, cooldown=rounded(learning_share * schedule.cooldown))

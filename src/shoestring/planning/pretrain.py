@@ -52,6 +52,8 @@ def plan_pretraining(
     As much text is tokenized as `text_for` such runs would read. Without `must_fit`, a run that is
     too large for this machine gets only a warning.
     """
+    if request.settings.task.folds > 1:
+        raise InputError("Setting task.folds is for fine-tuning. Leave it out.")
     if not hardware.is_accelerator:
         start_building(hardware.dtype)
     if request.settings.prices:

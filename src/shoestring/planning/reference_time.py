@@ -19,7 +19,7 @@ from shoestring.planning.sizing import apply_rules
 from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 
-EVERY_PHASE = 1000  # so many sampled plans meet each shape that a run goes through
+PLANS_FOR_EVERY_PHASE = 1000  # so many samples meet each shape that a run goes through
 _ANY_TOKENS = 1e6  # the prices decide the model and the batch, so the run's length hardly matters
 
 
@@ -49,7 +49,7 @@ def read_complete_prices(settings: Settings) -> Prices:
     prices = Prices.read(str(settings.prices))
     prices.require_same_model(settings)
     has_extra_pass = passes_per_update(settings) > 1
-    for plan in sample_plans(settings, EVERY_PHASE):
+    for plan in sample_plans(settings, PLANS_FOR_EVERY_PHASE):
         scored = _list_scoring_passes(settings, plan)
         depths = _list_possible_depths(settings, plan)
         for depth in depths:

@@ -108,7 +108,9 @@ def apply_rules(
     needs = _find_needs(request, corpus_tokens, tokens, most_vocabulary)
 
     model = dimensions.choose_model(request, resources, needs, useful_tokens, shapes)
-    teachers = short_text.count_teachers(epochs, corpus_tokens, settings)
+    teachers = 0
+    if not request.may_spend_little:
+        teachers = short_text.count_teachers(epochs, corpus_tokens, settings)
     request = request.fill(model.as_flat() | {"schedule.teachers": teachers}, "sizing")
     request = _choose_short_cuts(request, resources, tokens)
     data = dimensions.choose_data(request, resources, needs, useful_tokens, most_vocabulary)

@@ -112,6 +112,11 @@ class Request:
         """Return who decided each setting, with "default" for those that are open."""
         return {key: self.decided_by.get(key, "default") for key in DEFAULTS}
 
+    @property
+    def may_spend_little(self) -> bool:
+        """Tell whether a deadline may cut the run to a small part of a budget that is no time."""
+        return self.has_deadline and self.settings.required_budget().unit != "seconds"
+
     def is_given(self, key: str) -> bool:
         """Tell whether the user chose this setting, in a file, with a flag or with --set."""
         assert key in DEFAULTS, key
