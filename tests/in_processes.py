@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import torch._dynamo  # noqa: F401  DDP imports it, which can outlast a short parallel.timeout
 from safetensors.torch import save_file
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import shoestring
@@ -25,6 +26,7 @@ from shoestring.budget.plans import plan_update
 from shoestring.data import raw_corpus
 from shoestring.distributed.device import Hardware
 from shoestring.distributed.dtensor import full_tensor, local
+from shoestring.distributed.env import is_worker
 from shoestring.distributed.group import init_process_group
 from shoestring.engine.step import TrainStep, build_train_step
 from shoestring.engine.stopwatch import Stopwatch
@@ -38,7 +40,6 @@ from shoestring.runs.setup import resume_or_load
 from shoestring.settings.keys import build
 from shoestring.tokenizer.special_tokens import Vocabulary
 
-RANK = int(os.environ.get("RANK", "0"))
 generate.SAMPLE_TOKENS = 8  # as in conftest.py
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
@@ -87,7 +88,7 @@ def on_second_process(fault, step, **arguments):
     update, forward, read, seen = TrainStep.update, CausalLM.forward, Stopwatch.read, {}
 
     def updating(self, examples, plan):
-        seen.update(module=self.module, due=RANK == 1 and step in (plan.step, "always"))
+        seen.update(module=self.module, due=is_worker() and step in (plan.step, "always"))
         seen["late"] = seen.get("late") or seen["due"]
         if seen["due"] and fault == "signal":
             os.kill(os.getpid(), signal.SIGTERM)
@@ -141,7 +142,7 @@ def slow_preparation(**arguments):
     write, calls = raw_corpus.write_token_store, []
 
     def slowly(*parts, **facts):
-        calls.append(time.sleep(8))
+        calls.append(time.sleep(arguments["settings"]["parallel.timeout"] + 2))
         write(*parts, **facts)
 
     with patch.object(raw_corpus, "write_token_store", slowly):
@@ -163,7 +164,7 @@ def short_of_memory(stage, **arguments):
 
     def limited(self, *given):
         fits = next(calls) < 3 if stage == "step" else self.training or len(given[0].inputs) < 5
-        if RANK == 1 and not fits:
+        if is_worker() and not fits:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return work(self, *given)
 
@@ -185,17 +186,32 @@ def play(scenarios):
 
 
 def together(count, scenarios):
-    """Each process's results."""
+    """Play the scenarios in that many processes, and return the results of each."""
     from support import python  # it imports transformers, which the workers can do without
 
-    words = [
-        f"--nproc-per-node={count}",
-        __file__,
-        json.dumps(scenarios, default=str),
-    ]
-    result = python(*TORCHRUN, *words)
+    result = python(__file__, count, json.dumps(scenarios, default=str))
     assert result.returncode == 0, result.stderr[-5000:]
     return [json.loads(Path(f"results-{rank}.json").read_bytes()) for rank in range(count)]
+
+
+def play_and_write(scenarios):
+    Path(f"results-{os.environ['RANK']}.json").write_text(json.dumps(play(scenarios)), "utf-8")
+
+
+def launch(count, scenarios):
+    """Start the workers as torchrun does, but where it is safe as forks, which import nothing."""
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=count,
+        run_id="scenarios",
+        rdzv_backend="c10d",
+        rdzv_endpoint="localhost:0",
+        local_addr="127.0.0.1",
+        max_restarts=0,
+        start_method="fork" if sys.platform == "linux" else "spawn",
+    )
+    elastic_launch(config, play_and_write)(scenarios)
 
 
 def run_of(corpus, out, budget="12steps", settings=None, kind="train", **more):
@@ -206,4 +222,4 @@ def run_of(corpus, out, budget="12steps", settings=None, kind="train", **more):
 
 
 if __name__ == "__main__":
-    Path(f"results-{RANK}.json").write_text(json.dumps(play(json.loads(sys.argv[1]))), "utf-8")
+    launch(int(sys.argv[1]), json.loads(sys.argv[2]))

@@ -15,7 +15,7 @@ from shoestring.budget.clock import ReplayClock
 from shoestring.events import Usage
 from shoestring.observers.files import read_metrics
 from shoestring.settings.keys import build
-from shoestring.study import report as charts
+from shoestring.study.run_view import ThinnedRows
 
 COPIES = 600  # of each update's line
 LOGGED = {"log.csv": True, "log.every": None}
@@ -77,7 +77,7 @@ def test_a_replayed_clock_can_be_set_to_any_step(trained):
 
 @pytest.mark.parametrize(("count", "per_point"), [(0, 1), (160, 1), (161, 2), (1003, 8)])
 def test_a_curve_is_the_means_of_neighbours(count, per_point):
-    values, curve = np.random.default_rng(0).random(count), charts.Thinned(["loss", "absent"])
+    values, curve = np.random.default_rng(0).random(count), ThinnedRows(["loss", "absent"])
     for value in values:
         curve.add({"loss": value})
     expected = [values[i : i + per_point].mean() for i in range(0, count, per_point)]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from simulated_time import SimulatedTime
 from support import (
     ALICE,
     TINY,
@@ -11,7 +12,6 @@ from support import (
     at_update,
     flags,
     metrics,
-    python,
     snapshot,
     train_tiny,
     train_until_killed,
@@ -56,7 +56,9 @@ def test_the_trimmed_last_update_survives_a_resume(corpus, budget):
     assert train_tiny(corpus, budget).summary["weights_sha256"] == unbroken["weights_sha256"]
 
 
-def test_a_timed_run_spends_its_budget_once_and_replays(corpus):
+def test_a_timed_run_spends_its_budget_once_and_replays(corpus, monkeypatch):
+    SimulatedTime(monkeypatch, update_seconds=[0.03, 0.06, 0.04])
+
     def die_at_sixty_percent(event):
         if event.progress > 0.6:
             raise Killed
@@ -87,7 +89,7 @@ def test_a_resume_keeps_its_sizing_and_records_what_changed(corpus, monkeypatch)
     )
     monkeypatch.setattr("shoestring.devices.Backend.best_precision", lambda _: "fp32")
     monkeypatch.delattr("shoestring.planning.pretrain.flops_per_second")
-    monkeypatch.delattr("shoestring.data.raw_corpus.train_tokenizer")  # the run's own copy is used
+    monkeypatch.delattr("shoestring.data.own_tokenizer.train_tokenizer")  # the run has a copy
     changes = {"batch.micro": 99, "eval.every": None, "data.cache": "another-cache"}
     second = shoestring.train(corpus, "1s", out="run", settings=changes, quiet=True)
     assert (second.summary["status"], second.summary["resumed_from_step"]) == ("finished", 1)
@@ -111,12 +113,12 @@ def test_a_moved_corpus_is_accepted_and_a_changed_one_is_not(corpus):
     assert train_tiny(corpus).summary["resumed_from_step"] == 3
 
 
-def test_a_live_run_is_locked(corpus):
+def test_a_live_run_is_locked(cli, corpus):
     train_tiny(corpus, pause_after="3steps")
-    with RunFolder(Path("run")).locked():
-        done = python("-m", "shoestring", "train", "--out", "run")
-    assert done.returncode == 2
-    assert "Another process is training in run" in done.stderr
+    with RunFolder(Path("run")).locked():  # which holds against another handle in any process
+        refused = cli("train", "--out", "run")
+    assert refused.status == 2
+    assert "Another process is training in run" in refused.err
 
 
 def test_an_extended_run_equals_one_that_had_the_whole_budget(cli, corpus):

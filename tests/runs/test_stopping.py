@@ -6,8 +6,8 @@ import signal
 import threading
 import time
 
-import numpy as np
 import pytest
+from simulated_time import SimulatedTime
 from support import (
     TINY,
     at_update,
@@ -22,6 +22,7 @@ from support import (
 
 import shoestring
 from shoestring.data.sampler import Rows
+from shoestring.engine.step import TrainStep
 
 posix = pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
 
@@ -93,17 +94,19 @@ def test_a_pause_always_makes_headway(cli, corpus):
     assert [cli(*command).status for _ in range(4)] == [75, 75, 0, 0]
 
 
-@posix
-def test_time_suspended_is_not_charged(corpus):
-    process = start("train", corpus, "--budget", "200steps", "--out", "run", *flags(TINY))
-    wait_for_updates("run", 5, process)
-    for _ in range(2):  # at least one is all but sure to fall inside an update
-        process.send_signal(signal.SIGSTOP)
-        time.sleep(2)
-        process.send_signal(signal.SIGCONT)
-        time.sleep(0.05)
-    process.communicate()
-    assert np.diff([line["seconds"] for line in metrics("run")]).max() < 1.5
+def test_time_suspended_is_not_charged(corpus, monkeypatch):
+    clock = SimulatedTime(monkeypatch, update_seconds=[2])
+    update = TrainStep.update
+
+    def update_after_a_suspension(step, rows, plan):
+        if plan.step in (2, 5):
+            clock.suspended += 3600
+        return update(step, rows, plan)
+
+    monkeypatch.setattr(TrainStep, "update", update_after_a_suspension)
+    run = train_tiny(corpus, "8steps")
+    assert clock.suspended == 7200
+    assert run.summary["training_seconds"] == pytest.approx(16, abs=0.01)
 
 
 def test_waiting_for_data_is_charged(corpus, monkeypatch):
@@ -112,12 +115,21 @@ def test_waiting_for_data_is_charged(corpus, monkeypatch):
     assert train_tiny(corpus, "1steps").summary["training_seconds"] >= 1
 
 
-@pytest.mark.parametrize("budget", ["1h", "1000000steps"])
-def test_a_deadline_cuts_the_budget_and_still_decays(corpus, caplog, budget):
-    run = train_tiny(corpus, budget, deadline="8s")
+@pytest.mark.parametrize(
+    ("budget", "settings"),
+    [
+        # Sizing would choose these two by this machine's real speed.
+        ("1h", {"schedule.teachers": 0, "schedule.cooldown": 0.7}),
+        ("1000000steps", {}),
+    ],
+)
+def test_a_deadline_cuts_the_budget_and_still_decays(corpus, caplog, monkeypatch, budget, settings):
+    clock = SimulatedTime(monkeypatch, update_seconds=[1, 2, 3])
+    run = train_tiny(corpus, budget, settings=settings, deadline="150s")
+    assert 130 < clock.time() < 150
     kept, rates = run.summary["budget"], [line["lr"] for line in metrics(run)]
     assert (run.summary["status"], str(run.settings.budget)) == ("finished", budget)
-    assert kept["spent"] >= 0.9 * kept["total"] and run.summary["training_seconds"] < 5
+    assert kept["spent"] >= 0.9 * kept["total"] and run.summary["training_seconds"] < 150
     assert rates == sorted(rates, reverse=True) and rates[-1] < 0.1 * rates[0]
     assert caplog.text.count("The deadline cuts the budget") == 1
     replayed = shoestring.train(replay=run, out="replay", quiet=True)

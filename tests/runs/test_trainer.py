@@ -1,6 +1,7 @@
 """The loop with a user's own module."""
 
 import copy
+import itertools
 import runpy
 import threading
 
@@ -9,7 +10,7 @@ import torch
 from support import ROOT
 from torch import nn
 
-from shoestring import Finished, InputError, Trainer, Updated
+from shoestring import Evaluated, Finished, InputError, Trainer, Updated
 
 PLAIN = {"schedule.cooldown": 0, "optimizer.clip": None, "device": "cpu"}
 
@@ -80,3 +81,18 @@ def test_batches_that_run_out_are_an_error():
     model, batches = problem(4, 4)
     with pytest.raises(InputError, match="ran out"):
         list(Trainer(model, squared_error, iter(batches), "5steps"))
+
+
+def test_the_best_weights_are_kept_though_the_batches_tell_no_epochs():
+    """The held-out targets are the opposite of those learnt, so every update makes them worse."""
+    torch.manual_seed(0)
+    model = nn.Linear(3, 1)
+    x = torch.randn(64, 3)
+    batches = itertools.repeat({"x": x, "y": 5 * x[:, 0]})
+    valid = [{"x": x, "y": -5 * x[:, 0]}] * 4
+    settings = PLAIN | {"checkpoint.export_best": True, "eval.every": "5steps", "optimizer.lr": 0.2}
+    trainer = Trainer(
+        model, squared_error, batches, "20steps", valid=valid, settings=settings, out="out"
+    )
+    losses = [event.scores.metrics["loss"] for event in trainer if isinstance(event, Evaluated)]
+    assert losses[-1] == pytest.approx(losses[0]) and losses[0] < losses[-2]

@@ -20,8 +20,9 @@ def test_state_comes_back_as_it_was():
     tied = torch.randn(3, 4)
     state = {"a": tied, "b": {"tied": tied, "turned": tied.T, "more": [1, 0.1, None, "x"]}}
     checkpoints = Checkpoints(Path("checkpoints"))
-    checkpoints.save(7, state)
+    checkpoints.save(7, state | {"updater": {"optimizer": {}, "methods": {}}, "clock": {}})
     loaded = checkpoints.load(7)
+    del loaded["updater"], loaded["clock"]
     assert loaded["b"].pop("more") == state["b"].pop("more")
     torch.testing.assert_close(loaded, state | {"version": 1}, rtol=0, atol=0)
     assert {path.suffix for path in checkpoints.path(7).iterdir()} == {".json", ".safetensors"}

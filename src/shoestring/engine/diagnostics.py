@@ -114,7 +114,7 @@ class Diagnostics:
         if needs_tensors and of_gradients:
             present = {name: w.grad for name, w in named.items() if w.grad is not None}
             gradients = self._gather_on_host(present)
-        histograms = {}
+        histograms: dict[str, Histogram] = {}
         if self._settings.histograms:
             histograms |= {f"weights/{name}": _histogram(t) for name, t in weights.items()}
             histograms |= {f"gradients/{name}": _histogram(t) for name, t in gradients.items()}

@@ -186,7 +186,7 @@ class Optimizers:
                 own = parts[self._group.rank]
             held.load_shared(own, self._weights[0].device)
         if self._lookahead:
-            slow = {}
+            slow: dict[Tensor, dict[str, Any]] = {}
             for weight in self._weights:
                 if stored := state["lookahead"].get(self._names[weight]):
                     slow[weight] = stored | {"slow": _place_like(weight, stored["slow"])}
