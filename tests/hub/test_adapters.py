@@ -73,6 +73,39 @@ def test_other_kinds_of_lora_compute_what_peft_does(options):
     assert_computes("other", theirs)
 
 
+def adapt_bart(targets, brings_table=False):
+    """Save a small encoder-decoder, and an adapter for it that may bring a changed table."""
+    tokenizer = hf.AutoTokenizer.from_pretrained("base")
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    stacks = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
+    config = hf.BartConfig(vocab_size=len(tokenizer), d_model=16, **stacks)
+    hf.BartForConditionalGeneration(config).save_pretrained("bart")
+    tokenizer.save_pretrained("bart")
+    base = hf.BartForConditionalGeneration.from_pretrained("bart")
+    if brings_table:
+        base.get_input_embeddings().weight.detach().neg_()
+    theirs = peft.get_peft_model(base, peft.LoraConfig(target_modules=targets)).eval()
+    randomise(torch.nn.ParameterList(w for w in theirs.parameters() if w.requires_grad))
+    theirs.save_pretrained("other", save_embedding_layers=brings_table)
+    return theirs
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("targets", "brings_table"), [(["lm_head"], False), (["q_proj"], True)])
+def test_an_encoder_decoders_adapter_computes_what_peft_does(targets, brings_table):
+    theirs = adapt_bart(targets, brings_table)
+    expected = theirs(input_ids=IDS, decoder_input_ids=IDS).logits
+    torch.testing.assert_close(open_model("other")[0](IDS, None, None, IDS), expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("target", ["shared", "embed_tokens"])
+def test_an_adapter_on_the_table_of_an_encoder_decoder_is_refused(target):
+    adapt_bart([target])
+    with pytest.raises(InputError, match="encoder and decoder share"):
+        open_model("other")
+
+
 def test_an_adapter_brings_its_classifier():
     base = hf.AutoModelForSequenceClassification.from_pretrained("base", num_labels=3)
     theirs = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS"))

@@ -83,7 +83,7 @@ def write_merged(out: Path, folder: Path, base: Path, name: str) -> None:
     sources = {file.relative_to(base): file for file in inherited}
     sources |= {file.relative_to(folder): file for file in list_files(folder, name)}
     try:
-        network = _load_merged(folder, base)
+        network = _load_merged(folder, base, name)
     except Exception as error:  # peft and safetensors fail in many ways
         if isinstance(error, InputError) or is_out_of_memory(error):
             raise
@@ -99,7 +99,7 @@ def write_merged(out: Path, folder: Path, base: Path, name: str) -> None:
             shutil.copyfile(file, out / place)
 
 
-def _load_merged(folder: Path, base: Path) -> Any:
+def _load_merged(folder: Path, base: Path, name: str) -> Any:
     """Return the base model's network, with the adapter in `folder` added to its weights."""
     import peft
 
@@ -114,6 +114,12 @@ def _load_merged(folder: Path, base: Path) -> Any:
         model, _ = load_stock(base, str(base), config)
         network = model.network
         _make_room_for_tokens(network, folder)
+        stack_tables = _find_stack_tables(network)
+        if config.decoder_layers and _splits_stack_tables(stack_tables, tensors):
+            raise InputError(
+                f"{name} adapts the table that its model's encoder and decoder share, so it cannot "
+                "be merged. Run it with peft, or train an adapter on other layers."
+            )
         if _adapts_tied_table(network, tensors):  # it then changes only one of the two layers
             untie_weights(network)
         wrapper = peft.get_peft_model(network, options)
@@ -121,7 +127,10 @@ def _load_merged(folder: Path, base: Path) -> Any:
     lacking = [key for key in report.missing_keys if ".lora_" in key]
     if strays := [*report.unexpected_keys, *lacking]:
         raise ValueError(f"only one of them has {strays[0]}")
-    return wrapper.merge_and_unload()
+    network = wrapper.merge_and_unload()
+    for layer in stack_tables.values():  # an adapter that brings the table stores it only once
+        layer.weight.detach().copy_(network.get_input_embeddings().weight.detach())
+    return network
 
 
 def _add_trained_head(
@@ -164,3 +173,25 @@ def _adapts_tied_table(network: Any, tensors: Weights) -> bool:
     names = [name for name, layer in network.named_modules() if layer in (table, head)]
     own_keys = [key for key in tensors if "trainable_tokens" not in key]  # peft shares these
     return any(f".{name}." in key for name in names for key in own_keys)
+
+
+def _find_stack_tables(network: Any) -> dict[str, Any]:
+    """Return by name the layers through which an encoder and a decoder read their shared table."""
+    table = network.get_input_embeddings()
+    return {
+        name: layer
+        for name, layer in network.named_modules()
+        if isinstance(layer, torch.nn.Embedding)
+        and layer is not table
+        and layer.weight is table.weight
+    }
+
+
+def _splits_stack_tables(stack_tables: dict[str, Any], tensors: Weights) -> bool:
+    """Tell whether the adapter makes the shared table differ between the layers that read it."""
+    for key in tensors:
+        if "trainable_tokens" in key:  # peft shares these
+            continue
+        if ".shared.lora_" in key or any(f".{name}." in key for name in stack_tables):
+            return True
+    return False
