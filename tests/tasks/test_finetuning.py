@@ -364,8 +364,8 @@ def test_predict_says_when_it_cuts_a_text(caplog):
 @pytest.mark.parametrize(
     ("design", "task", "shown"),
     [
-        ("bert", "classify", "[CLS]she was[SEP] → «7»"),
-        ("bert", "regress", "[CLS]she was[SEP] → «7.0»"),
+        ("bert", "classify", "<|endoftext|>she was[SEP] → «7»"),
+        ("bert", "regress", "<|endoftext|>she was[SEP] → «7.0»"),
         ("qwen3", "seq2seq", "she was⏎ → «7<|endoftext|>»"),
     ],
 )

@@ -110,7 +110,7 @@ class Embedder:
         for (place, _), ids in zip(texts, spelt, strict=True):
             if len(ids) > self._room:
                 self.cut.add(place)
-            self.spelling.add(str(place), ids[self._prompt_size : self._room])
+            self.spelling.add(place, ids[self._prompt_size : self._room])
             framed = self._before + ids[: self._room] + self._after
             yield framed or [self._vocab.end]
 

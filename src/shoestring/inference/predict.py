@@ -58,7 +58,7 @@ def _check_spelling(inputs: RowExamples, tokenizer: Tokenizer, name: str, length
     for row, example in inputs:
         if example:
             first, second = tokenizer.encode_enough([example.text, example.pair or ""], length)
-            spelling.add(str(row.place), first[:length] + second[:length])
+            spelling.add(row.place, first[:length] + second[:length])
     spelling.settle(name)
 
 

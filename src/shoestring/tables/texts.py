@@ -42,7 +42,7 @@ def stream_texts(files: Sequence[Path], settings: Settings) -> Iterator[tuple[Pl
 
 def _keep_telling_rows(rows: Iterable[Row]) -> list[Row]:
     """Return enough of the rows to show every column, and what its filled cells hold."""
-    kept = []
+    kept: list[Row] = []
     seen = Counter[tuple[str, bool]]()
     for row in rows:
         kinds = [(name, cell in (None, "")) for name, cell in row.cells.items()]
