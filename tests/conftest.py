@@ -2,6 +2,7 @@ import gc
 import json
 import os
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support import ALICE, ROOT, TINY
 
 import shoestring
 from shoestring.cli.program import run
+from shoestring.distributed.device import Hardware
 from shoestring.inference import generate
 
 # Tests run side by side, and their models are too small to gain from threads.
@@ -29,6 +31,22 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _time_each_device_once():
+    """Every run that shows its progress times the device first, which outlasts a tiny run."""
+    measure = Hardware.peak_flops
+    known = {}
+
+    def remember(hardware):
+        key = (str(hardware.device), hardware.dtype)
+        if key not in known:
+            known[key] = measure(hardware)
+        return known[key]
+
+    with patch.object(Hardware, "peak_flops", remember):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,7 @@ from shoestring.readers.sources import find_files
 from shoestring.settings.keys import build
 
 ROOT = Path(__file__).parent.parent
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ALICE = next(iter(find_files(["sample"]))).read_text(encoding="utf-8")
 PARAGRAPHS = ALICE.split("\n\n")[:200]
 TINY = {

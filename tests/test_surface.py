@@ -1,7 +1,8 @@
-"""All that a program may rely on, held against surface.txt, which has one fact to a line.
+"""What the manual lets a program rely on, held against surface.txt, which has one fact to a line.
 
-No line there may change or go. For an addition, add its line: `python tests/test_surface.py` prints
-them all. This file uses only what a user's program can, so it stays as it is when modules move.
+A field, a method, a choice or a JSON key is pinned only if the manual shows its name. Changing or
+removing a line breaks users' programs, and needs an entry in CHANGELOG.md. For an addition, add its
+line: `python tests/test_surface.py` prints them all.
 """
 
 import dataclasses
@@ -10,11 +11,12 @@ import io
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import typing
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from importlib.metadata import entry_points
 from importlib.resources import files
 from pathlib import Path
@@ -22,6 +24,7 @@ from unittest.mock import patch
 
 import pytest
 from pydantic import BaseModel
+from support import MANUAL
 
 import shoestring
 from shoestring.cli.app import main
@@ -44,6 +47,10 @@ NAMED = (
 )
 # The keys of these JSON objects are the user's own names, or are listed under another heading.
 OPEN_KEYS = ("budgets", "dropped", "histograms", "recipes", "seeds", "sources", "tasks")
+# Users only receive the other classes, so the order of their fields is no promise.
+BUILT_BY_USERS = ("Control", "Texts", "Trainer")
+# The manual says that these may change. The others follow their papers.
+FAST_RECIPES = ("gpt", "gpt-max", "embedder", "encoder", "seq2seq")
 PLUG_INS = """
 import signal
 import torch
@@ -75,15 +82,23 @@ class Poison(torch.optim.SGD):
 """
 
 
+def read_shown_names():
+    """Return every word that the manual sets as code."""
+    manual = "".join(page.read_text(encoding="utf-8") for page in MANUAL)
+    code = re.findall(r"```.*?```|`.*?`", manual, re.DOTALL)
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+SHOWN = read_shown_names()
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 def test_the_surface_is_the_one_on_record():
-    done = subprocess.run([sys.executable, __file__], capture_output=True, encoding="utf-8")
-    assert done.returncode == 0, done.stderr
-    found = set(done.stdout.splitlines())
+    found = collect_facts()
     recorded = set(SNAPSHOT.read_text(encoding="utf-8").splitlines())
     differences = [f"removed or changed: {line}" for line in sorted(recorded - found)]
     differences += [f"not in {SNAPSHOT.name}: {line}" for line in sorted(found - recorded)]
-    assert not differences, "\n".join(differences)
+    assert differences == [], "\n".join(differences)
 
 
 def arguments(name, function):
@@ -98,7 +113,7 @@ def arguments(name, function):
 
 def methods(name, cls):
     for member, value in inspect.getmembers(cls):
-        if member.startswith("_") and member not in ("__iter__", "__fspath__"):
+        if member not in SHOWN and member not in ("__iter__", "__fspath__"):
             continue
         if isinstance(value, property):
             yield f"python {name}.{member} is a property"
@@ -110,13 +125,12 @@ def methods(name, cls):
 def fields(name, value):
     """Of a real object, and of the records inside it."""
     for field in getattr(value, "_fields", None) or vars(value):
-        if field.startswith("_"):
+        if field not in SHOWN:
             continue
         yield f"python {name}.{field} is a field"
         inner = getattr(value, field)
-        for each in inner.values() if isinstance(inner, dict) else [inner]:
-            if dataclasses.is_dataclass(each):
-                yield from fields(f"{name}.{field}{'[...]' * isinstance(inner, dict)}", each)
+        if dataclasses.is_dataclass(inner):
+            yield from fields(f"{name}.{field}", inner)
 
 
 def python_names():
@@ -125,7 +139,7 @@ def python_names():
     for name, value in public.items():
         is_class = inspect.isclass(value)
         yield f"python {name} is a {'class' if is_class else 'function'}"
-        if not (is_class and issubclass(value, Exception)):
+        if not is_class or name in BUILT_BY_USERS:
             yield from arguments(name, value)
         if is_class:
             yield from methods(name, value)
@@ -142,8 +156,19 @@ def entrances():
         yield f"script shoestring runs {script.value}"
     said = subprocess.check_output([sys.executable, "-m", "shoestring", "--version"], text=True)
     yield f"script python -m shoestring --version: {said.replace(shoestring.__version__, 'X')[:-1]}"
-    for file in (files("shoestring") / "data/sample").iterdir():
-        yield f"resource shoestring/data/sample/{file.name}"
+
+
+@contextmanager
+def restoring_signal_handlers():
+    """Undo what the entry point does to a process that it takes for its own."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    try:
+        with patch.object(sys, "unraisablehook", sys.unraisablehook):
+            yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def command_line(*words, **settings):
@@ -152,7 +177,9 @@ def command_line(*words, **settings):
     for key, value in settings.items():
         words += ["--set", f"{key.replace('__', '.')}={value}"]
     with (
+        restoring_signal_handlers(),
         patch.object(sys, "argv", ["shoestring", *words]),
+        patch.object(sys, "stdin", io.StringIO()),
         redirect_stdout(io.StringIO()) as output,
         redirect_stderr(io.StringIO()),
         pytest.raises(SystemExit) as ending,
@@ -193,28 +220,27 @@ def flat(nested, prefix=""):
 DEFAULTS = dict(flat(Settings().model_dump(mode="json")))
 
 
-def allowed(annotation):
-    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
-    words = {type(None): "null", bool: "true or false", int: "an integer", float: "a number"}
-    if origin is typing.Literal:
-        yield from map(json.dumps, parts)
-    elif origin in (tuple, list):
-        yield "a list"
-    elif origin:
-        for part in parts[:1] if origin is typing.Annotated else parts:
-            yield from allowed(part)
-    else:
-        yield words.get(annotation, "a string")
+def list_choices(annotation):
+    """Return the literal values anywhere inside a type annotation."""
+    parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Literal:
+        return parts
+    return [choice for part in parts for choice in list_choices(part)]
 
 
 def settings(section=Settings, prefix=""):
+    shown_defaults = json.loads(json.dumps(shoestring.recipes("gpt")))
     for name, field in section.model_fields.items():
-        key, kind = prefix + name, field.annotation
-        if inspect.isclass(kind) and issubclass(kind, BaseModel):
-            yield from settings(kind, f"{key}.")
-        else:
+        key = prefix + name
+        if isinstance(field.default, BaseModel):
+            yield from settings(type(field.default), f"{key}.")
+            continue
+        yield f"setting {key}"
+        if shown_defaults[key] == DEFAULTS[key]:
             yield f"setting {key} defaults to {json.dumps(DEFAULTS[key])}"
-            yield from (f"setting {key} takes {value}" for value in allowed(kind))
+        for choice in list_choices(field.annotation):
+            if choice in SHOWN:
+                yield f"setting {key} takes {json.dumps(choice)}"
 
 
 def named_choices():
@@ -228,6 +254,8 @@ def named_choices():
 def recipes():
     for name in shoestring.recipes():
         yield f"recipe {name}"
+        if name in FAST_RECIPES:
+            continue
         for key, value in json.loads(json.dumps(shoestring.recipes(name))).items():
             if key != "recipe" and value not in (DEFAULTS[key], "auto"):
                 yield f"recipe {name} sets {key} to {json.dumps(value)}"
@@ -241,8 +269,14 @@ def keys(title, value, path=""):
         form = "by dotted key" if value.keys() == DEFAULTS.keys() else "by section"
         yield f"json {title}: {path[1:]} holds every setting, {form}"
     elif isinstance(value, dict):
+        is_open = path.rpartition(".")[2] in OPEN_KEYS
         for key, each in value.items():
-            inner = f"{path}.{'*' if path.rpartition('.')[2] in OPEN_KEYS else key}"
+            if is_open:
+                inner = f"{path}.*"
+            elif key in SHOWN or key in DEFAULTS:
+                inner = f"{path}.{key}"
+            else:
+                continue
             yield f"json {title}: {inner[1:]}"
             yield from keys(title, each, inner)
 
@@ -265,7 +299,7 @@ def write_inputs():
     text = book.read_text(encoding="utf-8")
     Path("one.txt").write_text(text[:5000], "utf-8")
     Path("two.txt").write_text(text[5000:10_000], "utf-8")
-    Path("plug_ins.py").write_text(PLUG_INS, "utf-8")
+    Path("surface_plug_ins.py").write_text(PLUG_INS, "utf-8")
     for task, kind in (("classify", "ab".__getitem__), ("regress", float), ("seq2seq", str)):
         rows = [{"text": text[30 * n :][:30], "label": kind(n % 2)} for n in range(40)]
         Path(f"{task}.jsonl").write_text("\n".join(map(json.dumps, rows)), "utf-8")
@@ -274,8 +308,12 @@ def write_inputs():
 def outputs():
     short = ("--budget", "4steps")
     train, text = ("train", "one.txt", *short), ("one.txt", "two.txt")
-    watched = {"log.observers": "plug_ins:observe", "log.samples": "50%", "log.histograms": True}
-    own = {"depth.policy": "plug_ins:depth", "selection.policy": "plug_ins:select"}
+    watched = {
+        "log.observers": "surface_plug_ins:observe",
+        "log.samples": "50%",
+        "log.histograms": True,
+    }
+    own = {"depth.policy": "surface_plug_ins:depth", "selection.policy": "surface_plug_ins:select"}
     mixed = TINY | {"data.weights": "1,1"}
     epochs = ("--budget", "1.1epochs")
     yield from printed("train", "train", "one.txt", *epochs, "--out", "gpt", **TINY | watched)
@@ -326,15 +364,17 @@ def exit_statuses():
     yield from train("for an unknown flag", "--unheard-of")
     yield from train("when paused", "--pause-after", "2steps")
     yield from train("when stopped early", recovery__stop_above=0.1)
-    poisoned = {"optimizer.name": "plug_ins:Poison", "checkpoint.every": "1steps"}
-    yield from train("when diverged", log__observers="plug_ins:observe", **poisoned)
+    poisoned = {"optimizer.name": "surface_plug_ins:Poison", "checkpoint.every": "1steps"}
+    yield from train("when diverged", log__observers="surface_plug_ins:observe", **poisoned)
     for name in ("SIGINT", "SIGTERM"):
-        sender = f"plug_ins:send(name='{name}')"
+        sender = f"surface_plug_ins:send(name='{name}')"
         yield from train(f"on {name}", budget="500steps", log__observers=sender)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    failure = [*ending("when a file cannot be written", "export", "gpt", "too-large")]
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    try:
+        failure = [*ending("when a file cannot be written", "export", "gpt", "too-large")]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     yield from failure
 
 
@@ -349,7 +389,7 @@ def stored_keys():
 
 def objects():
     """What callers get back, and what plug-ins are given."""
-    seen = sys.modules["plug_ins"].seen | {
+    seen = sys.modules["surface_plug_ins"].seen | {
         "Control": shoestring.Control(),
         "Texts": shoestring.Texts([]),
         "Plan": shoestring.plan("one.txt", "4steps", settings=TINY),
@@ -359,11 +399,15 @@ def objects():
         yield from fields(name, value)
 
 
+def collect_facts():
+    """Return every fact. This fills the working directory with inputs and runs."""
+    write_inputs()
+    parts = (python_names, entrances, commands, settings, named_choices, recipes)
+    parts += (outputs, exit_statuses, stored_keys, objects)  # each needs those before it
+    return {fact for part in parts for fact in part()}
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         os.environ["XDG_CACHE_HOME"] = str(Path(scratch, "cache"))
-        write_inputs()
-        parts = (python_names, entrances, commands, settings, named_choices, recipes)
-        parts += (outputs, exit_statuses, stored_keys, objects)  # each needs those before it
-        print(*sorted({fact for part in parts for fact in part()}), sep="\n")
+        print(*sorted(collect_facts()), sep="\n")

@@ -1,44 +1,46 @@
-"""Mounted, full and read-only disks: real ones, in a mount namespace of the test's own."""
+"""Mounted, full and read-only disks: real ones, in a mount namespace of the test's own.
+
+A scenario is a list of steps: a string is a shell line, and a list is a shoestring command. One
+process plays them all, each in its own folder, since starting it takes longer than they do.
+"""
 
 import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from support import TINY, flags
 
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
-SHELL = """
-import contextlib, io, json, subprocess, sys
+PLAYER = """
+import contextlib, io, json, os, subprocess, sys
 from shoestring.cli.program import run
 
-results = []
-for step in json.loads(sys.argv[1]):
+def play(step):
     if isinstance(step, str):
         subprocess.run(step, shell=True, check=True)
-        continue
+        return []
     with contextlib.redirect_stderr(io.StringIO()) as said:
-        results.append((run(step), said.getvalue()))
+        return [(run(step), said.getvalue())]
+
+results = {}
+for name, steps in json.loads(sys.argv[1]).items():
+    os.mkdir(name)
+    with contextlib.chdir(name):
+        results[name] = [ending for step in steps for ending in play(step)]
 print(json.dumps(results))
 """
 
 
-@pytest.fixture
-def mounting():
-    """Takes shell lines and our own commands, and gives the status and messages of the latter."""
-    probe = [*UNSHARE, "mount", "-t", "tmpfs", "none", "."]
-    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("needs mount namespaces")
+class Outcome(NamedTuple):
+    """A scenario's folder, and the exit status and messages of each of its commands."""
 
-    def carry_out(*steps):
-        command = [*UNSHARE, sys.executable, "-c", SHELL, json.dumps(steps, default=str)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert not done.returncode, done.stderr
-        return json.loads(done.stdout.splitlines()[-1])
-
-    return carry_out
+    folder: Path
+    statuses: list[int]
+    messages: list[str]
 
 
 def disk(folder, size):
@@ -53,65 +55,107 @@ def read_only(folder):
     return f"mount --bind {folder} {folder} && mount -o remount,bind,ro {folder}"
 
 
-@pytest.fixture
-def writers(trained, corpus):
-    """Commands that lack only their folder."""
-    return [
-        ["export", trained.folder],
-        ["export", "--format", "gguf", trained.folder],
-        ["prepare", corpus, "--out"],
-    ]
+def require_empty(folder):
+    return f'test -z "$(ls -A {folder})"'
 
 
-def test_a_volume_in_a_read_only_parent_can_be_written(mounting, writers):
+def list_writers(run, corpus):
+    """Return commands that lack only the folder to write."""
+    return [["export", run], ["export", "--format", "gguf", run], ["prepare", corpus, "--out"]]
+
+
+def write_to_volumes(run, corpus):
     steps = ["mkdir -p root/0 root/1 root/2", read_only("root")]
-    for n, words in enumerate(writers):
+    for n, words in enumerate(list_writers(run, corpus)):
         steps += [disk(f"root/{n}", "8m"), f"mkdir root/{n}/lost+found", [*words, f"root/{n}"]]
-    results = mounting(*steps, "cp -r root copy")
-    assert [status for status, _ in results] == [0, 0, 0], results
-    for name in ("0/model.safetensors", "1/model.gguf", "2/train.bin"):
-        assert Path("copy", name).stat().st_size
-    assert not list(Path("copy").glob("*/.*"))
+    return [*steps, "cp -r root copy"]
 
 
-def test_a_full_disk_is_named_and_does_not_block_the_retry(mounting, writers):
+def fill_disks_and_retry(run, corpus):
     steps = []
-    for n, words in enumerate(writers):
-        command, is_empty = [*words, f"disk{n}"], f'test -z "$(ls -A disk{n})"'
-        steps += [disk(f"disk{n}", "56k"), command, is_empty, resize(f"disk{n}", "8m"), command]
-    results = mounting(*steps)
-    assert [status for status, _ in results] == [1, 0] * 3, results
-    for n, (_, said) in enumerate(results[::2]):
-        assert f"disk{n}" in said and ".partial" not in said
-    assert "Make room" in results[2][1] and "Make room" in results[4][1]
+    for n, words in enumerate(list_writers(run, corpus)):
+        folder = f"disk{n}"
+        command = [*words, folder]
+        steps += [disk(folder, "56k"), command, require_empty(folder)]
+        steps += [resize(folder, "8m"), command]
+    return steps
 
 
-def test_a_complete_read_only_cache_serves(mounting, corpus):
+def use_a_read_only_cache(corpus):
     cache = ["--set", "data.cache=cache"]
     train = ["train", corpus, "--budget", "6steps", "--out", "run", *flags(TINY), *cache]
-    results = mounting(
-        [*train, "--pause-after", "3steps"],
-        evaluate := ["evaluate", "run", corpus, *cache],
-        read_only("cache"),
-        train,
-        evaluate,
-        ["evaluate", "run", "sample", *cache],
-    )
-    assert [status for status, _ in results[2:]] == [0, 0, 2], results
-    assert json.loads(Path("run/summary.json").read_bytes())["status"] == "finished"
-    assert "data.cache" in results[4][1]
+    evaluate = ["evaluate", "run", corpus, *cache]
+    evaluate_new_text = ["evaluate", "run", "sample", *cache]
+    fill_cache = [[*train, "--pause-after", "3steps"], evaluate]
+    return [*fill_cache, read_only("cache"), train, evaluate, evaluate_new_text]
 
 
-def test_a_full_cache_names_the_place_and_the_remedy(mounting, corpus):
-    command = ["prepare", corpus, "--out", "out", "--set", "data.cache=small"]
-    steps = [step for size in ("16k", "80k", "8m") for step in (resize("small", size), command)]
-    *failures, last = mounting(disk("small", "16k"), *steps)
-    for status, said in failures:
-        assert status == 1 and "Cannot write small/" in said and "data.cache" in said
-    assert last[0] == 0
+def fill_the_cache(corpus):
+    steps = [disk("small", "16k")]
+    for size in ("16k", "80k", "8m"):
+        steps.append(resize("small", size))
+        steps.append(["prepare", corpus, "--out", "out", "--set", "data.cache=small"])
+    return steps
 
 
-def test_a_file_that_does_not_fit_is_named_and_leaves_nothing(mounting, trained):
-    report = ["report", trained.folder, "--out", "small/page.html"]
-    [(status, said)] = mounting(disk("small", "4k"), report, 'test -z "$(ls -A small)"')
-    assert status == 1 and "Cannot write small/page.html: No space" in said
+def overfill_with_one_file(run):
+    report = ["report", run, "--out", "small/page.html"]
+    return [disk("small", "4k"), report, require_empty("small")]
+
+
+@pytest.fixture(scope="module")
+def outcomes(trained, corpus, tmp_path_factory):
+    home = tmp_path_factory.mktemp("disks")
+    probe = [*UNSHARE, "mount", "-t", "tmpfs", "none", home]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("needs mount namespaces")
+    scenarios = {
+        "volumes": write_to_volumes(trained.folder, corpus),
+        "full-disks": fill_disks_and_retry(trained.folder, corpus),
+        "read-only-cache": use_a_read_only_cache(corpus),
+        "full-cache": fill_the_cache(corpus),
+        "one-file": overfill_with_one_file(trained.folder),
+    }
+    command = [*UNSHARE, sys.executable, "-c", PLAYER, json.dumps(scenarios, default=str)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=home)
+    assert not done.returncode, done.stderr
+    return {
+        name: Outcome(home / name, [status for status, _ in endings], [said for _, said in endings])
+        for name, endings in json.loads(done.stdout.splitlines()[-1]).items()
+    }
+
+
+def test_a_volume_in_a_read_only_parent_can_be_written(outcomes):
+    folder, statuses, messages = outcomes["volumes"]
+    assert statuses == [0, 0, 0], messages
+    for name in ("0/model.safetensors", "1/model.gguf", "2/train.bin"):
+        assert (folder / "copy" / name).stat().st_size
+    assert not list(folder.glob("copy/*/.*"))
+
+
+def test_a_full_disk_is_named_and_does_not_block_the_retry(outcomes):
+    _, statuses, messages = outcomes["full-disks"]
+    assert statuses == [1, 0] * 3, messages
+    for n, said in enumerate(messages[::2]):
+        assert f"disk{n}" in said and ".partial" not in said
+    assert "Make room" in messages[2] and "Make room" in messages[4]
+
+
+def test_a_complete_read_only_cache_serves(outcomes):
+    folder, statuses, messages = outcomes["read-only-cache"]
+    assert statuses[2:] == [0, 0, 2], messages
+    assert json.loads((folder / "run/summary.json").read_bytes())["status"] == "finished"
+    assert "data.cache" in messages[4]
+
+
+def test_a_full_cache_names_the_place_and_the_remedy(outcomes):
+    _, statuses, messages = outcomes["full-cache"]
+    assert statuses == [1, 1, 0], messages
+    for said in messages[:2]:
+        assert "Cannot write small/" in said and "data.cache" in said
+
+
+def test_a_file_that_does_not_fit_is_named_and_leaves_nothing(outcomes):
+    _, statuses, [said] = outcomes["one-file"]
+    assert statuses == [1]
+    assert "Cannot write small/page.html: No space" in said

@@ -1,10 +1,10 @@
 """Kill runs with SIGKILL at random moments, and check that they end as an unbroken run does.
 
-    python tests/system/test_kills.py [--kills 100] [--seed 0]
+    python tests/system/test_kills.py [--kills 100] [--seed 0] [--corpus sample]
 
 Each kill is aimed at a phase, a random moment after the phase is seen to begin on disk. A run
 that reaches its end is checked, and the next starts with an empty cache. Needs Linux or macOS.
-Under pytest there are 8 kills.
+Under pytest there are 8 kills, on one book.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from importlib.resources import files
 from itertools import count, cycle
 from pathlib import Path
 
@@ -46,17 +47,22 @@ PHASES = {
 AIMS = ["preparation", "training", "saving", "training", "saving", "export", "export"]
 
 
-def train(home: Path, budget: str) -> None:
+def train(home: Path, corpus: str, budget: str) -> None:
     settings = SETTINGS | {"data.cache": str(home / "cache")}
-    shoestring.train("sample", budget, out=home / "run", settings=settings, quiet=True)
+    shoestring.train(corpus, budget, out=home / "run", settings=settings, quiet=True)
 
 
-def attempt(home: Path, budget: str, aim: str | None, rng: random.Random) -> str | None:
+def attempt(
+    home: Path, corpus: str, budget: str, aim: str | None, rng: random.Random
+) -> str | None:
     """Start the run, and return the phase in which it was killed, or None if it ended."""
     if aim:
         pattern, longest_wait = PHASES[aim]
         leftovers = marks(home, pattern)
-    process = multiprocessing.get_context("forkserver").Process(target=train, args=(home, budget))
+        if aim == "preparation" and corpus != "sample":
+            longest_wait /= 10  # one book is prepared that much sooner
+    context = multiprocessing.get_context("forkserver")
+    process = context.Process(target=train, args=(home, corpus, budget))
     process.start()
     while aim and process.is_alive():
         if marks(home, pattern) - leftovers:
@@ -90,6 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--corpus", default="sample", help="sample, or one of its books")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # leaves a core to watch from
     # Importing torch afresh for every start would take most of the time.
@@ -98,11 +105,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for runs, budget in zip(count(1), cycle(BUDGETS)):
             if budget not in expected:
-                attempt(Path(scratch, budget), budget, None, rng)
+                attempt(Path(scratch, budget), args.corpus, budget, None, rng)
                 expected[budget] = outcome(Path(scratch, budget))
             home = Path(scratch, str(runs))
             for aim in [*AIMS[: args.kills - kills.total()], None]:
-                if (phase := attempt(home, budget, aim, rng)) is None:
+                if (phase := attempt(home, args.corpus, budget, aim, rng)) is None:
                     break
                 kills[phase] += 1
             if outcome(home) != expected[budget]:
@@ -115,7 +122,8 @@ def main() -> None:
 
 @pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
 def test_kills_at_random_moments():
-    command = [sys.executable, __file__, "--kills", "8"]
+    book = files("shoestring") / "data/sample/alices-adventures-in-wonderland.txt"
+    command = [sys.executable, __file__, "--kills", "8", "--corpus", str(book)]
     done = subprocess.run(command, capture_output=True, encoding="utf-8")
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -43,7 +43,7 @@ def start(number: int, stack: ExitStack) -> subprocess.Popen:
     # Each host has a cache of its own: only the run folder is shared.
     own = {
         "GLOO_SOCKET_IFNAME": "wire",
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # see docs/parallel.md
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # see docs/hardware.md
         "OMP_NUM_THREADS": "1",
         "XDG_CACHE_HOME": str(Path(host).absolute()),
     }

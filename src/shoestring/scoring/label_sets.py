@@ -36,7 +36,8 @@ def _flag_labels(data: TaskData, examples: Sequence[Example]) -> np.ndarray:
     number_of = label_numbers(data.labels)
     flags = np.zeros((len(examples), len(data.labels)), dtype=bool)
     for row, example in zip(flags, examples, strict=True):
-        row[[number_of(label) for label in example.target]] = True
+        for label in example.target:
+            row[number_of(label)] = True
     return flags
 
 

@@ -184,8 +184,9 @@ def load_pairs(settings: Settings, _: Tokenizer) -> TaskData:
     match = _match_pairs(train, settings, {})
     fields = match.fields
     train, valid = held_apart(train, valid, fields, settings, by_either_text=not fields.label)
+    taught = _read_pairs(match, train)
     held = _read_pairs(match.carry_to(valid), valid)
-    data = TaskData(fields, _read_pairs(match, train), {"dev": held})
+    data = TaskData(fields, taught, {"dev": held})
     if fields.label and len({example.target for example in data.train}) < 2:
         raise InputError(
             f"Every training pair has the same '{fields.label}'. If they all match, say so: "
