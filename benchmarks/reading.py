@@ -15,10 +15,10 @@ READ = """
 import pathlib, sys, time
 from shoestring.readers import columnar
 from shoestring.readers.context import Reading
-from shoestring.readers.files import read_file
+from shoestring.readers.files import read_documents
 from shoestring.settings.schema import DataSettings
 start = time.process_time()
-count = sum(1 for _ in read_file(pathlib.Path(sys.argv[1]), Reading(DataSettings())))
+count = sum(1 for _ in read_documents(pathlib.Path(sys.argv[1]), Reading(DataSettings())))
 print(count, time.process_time() - start)
 """
 

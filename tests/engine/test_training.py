@@ -115,7 +115,7 @@ def test_only_wall_budgets_probe(corpus, monkeypatch):
 
 
 def test_many_epochs_do_not_overfit():
-    Path("small.txt").write_text(ALICE[:20_000], encoding="utf-8")
+    Path("small.txt").write_text(ALICE[:8000], encoding="utf-8")
     few, many = (
         shoestring.train("small.txt", budget, settings={"data.holdout": 0.2}, quiet=True)
         for budget in ("2epochs", "60epochs")

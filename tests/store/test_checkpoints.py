@@ -11,7 +11,7 @@ from support import TINY, checkpoint_steps, flags, train_tiny, train_until_kille
 import shoestring
 from shoestring import InputError
 from shoestring.store.checkpoints import Checkpoints
-from shoestring.utils.files import file_sha256
+from shoestring.utils.hashing import file_sha256
 
 OFTEN = {"checkpoint.every": "2steps"}
 

@@ -120,7 +120,11 @@ def shrink(arguments):
     if "seeds" in arguments:
         arguments["seeds"] = 1
     if arguments.get("budget") and not is_finetuning and not arguments.get("from_model"):
-        arguments["settings"] = SMALL | (arguments.get("settings") or {})
+        given = arguments.get("settings") or {}
+        small = SMALL
+        if "model.config" in given:  # it decides the model's sizes
+            small = {key: value for key, value in SMALL.items() if not key.startswith("model.")}
+        arguments["settings"] = small | given
 
 
 def with_shrunk_arguments(function):

@@ -76,7 +76,7 @@ def test_random_labels_score_as_chance_does(base, only_majority):
     scores = []
     for draw in range(6):
         rows = write_rows(f"{draw}.jsonl", random_rows(200, draw))
-        summary = tune(base, rows, "1epochs", f"run-{draw}").summary
+        summary = tune(base, rows, "1epochs", f"run-{draw}", {"task.folds": 2}).summary
         assert summary["valid"]["examples"] == 200
         scores.append(summary["valid"]["accuracy"])
     standard_error = 0.5 / 1200**0.5

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shoestring.data.cache import make_folder
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError
 from shoestring.readers.sources import HUB, matches
@@ -15,6 +14,7 @@ from shoestring.readers.spooling import Corpus, Texts, is_read_once, names_or_te
 from shoestring.settings.keys import Flat, flatten
 from shoestring.settings.request import Request
 from shoestring.settings.schema import TOKENIZER_KINDS
+from shoestring.utils.cache_folder import make_cache_folder
 from shoestring.utils.files import PathLike
 from shoestring.utils.units import BUDGET_LIMITS, INTERVAL_LIMITS, Amount, parse_budget
 
@@ -52,7 +52,7 @@ def request_for_one_use(
         return
     place = None
     if cache := Request.gather(flags, None, overrides).settings.data.cache:
-        place = make_folder(to_path(cache))
+        place = make_cache_folder(to_path(cache))
     with tempfile.TemporaryDirectory(dir=place, ignore_cleanup_errors=True) as scratch:
         overrides = flatten(overrides or {}) | {"data.cache": scratch}
         yield _build_request({"corpus": given}, None, overrides, flags)

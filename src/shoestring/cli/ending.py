@@ -134,14 +134,14 @@ def _result_rows(run: "shoestring.Run") -> Rows:
 
 
 def _suggest_next_command(run: "shoestring.Run") -> list[str]:
-    from shoestring.objectives.base import objective_spec  # it needs torch
+    from shoestring.objectives.base import objective_spec  # both need torch
+    from shoestring.tasks.base import task_spec
 
     settings = run.settings
     folder = str(run.folder)
     if settings.task.name and run.summary["weights_sha256"]:
-        if settings.task.name == "chat":
-            return ["chat", folder]
-        return ["predict", folder, "FILE"]
+        command, *arguments = task_spec(settings.task.name).next_command
+        return [command, folder, *arguments]
     if run.summary["status"] != "finished":
         return []
     if objective_spec(settings).token_head:

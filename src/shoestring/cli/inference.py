@@ -11,8 +11,10 @@ from shoestring.cli import options
 from shoestring.cli.output import show
 from shoestring.cli.scores import describe_baselines, describe_scores, describe_zero_shot
 from shoestring.errors import InputError
+from shoestring.exports.registry import EXPORT_FORMATS, describe_dtypes
 from shoestring.utils.console import say
-from shoestring.utils.files import column_names, new_file, require_new_file, to_csv, to_json
+from shoestring.utils.csv_output import column_names, to_csv
+from shoestring.utils.files import new_file, require_new_file, to_json
 from shoestring.utils.units import counted
 
 if TYPE_CHECKING:
@@ -139,7 +141,7 @@ def export(
     model: options.Model,
     folder: Annotated[str, Argument(metavar="FOLDER", help="A new or empty folder.")],
     format: Annotated[
-        str, Option(metavar="NAME", help="transformers, or gguf for llama.cpp.")
+        str, Option(metavar="NAME", help=f"One of: {', '.join(EXPORT_FORMATS)}.")
     ] = "transformers",
     push: Annotated[
         str | None, Option(metavar="REPO", help="Also upload it to the Hub, privately.")
@@ -147,7 +149,7 @@ def export(
     public: Annotated[bool, Option("--public", help="Let everyone see what is pushed.")] = False,
     as_json: options.Json = False,
     dtype: Annotated[
-        str | None, Option(metavar="NAME", help="Of GGUF's matrices: f32, f16 or q8_0.")
+        str | None, Option(metavar="NAME", help=f"The weights' type, with {describe_dtypes()}.")
     ] = None,
 ) -> None:
     """Write a model out for transformers or llama.cpp."""

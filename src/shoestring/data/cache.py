@@ -20,7 +20,6 @@ PIPELINE = 3  # part of every key: raise it when the same text gives another spl
 Entry = TypeVar("Entry")
 _DAMAGE = (OSError, ValueError, KeyError, TypeError)
 _ALWAYS_VERIFIED = 2**28  # bytes
-make_folder = make_cache_folder  # MOVED
 
 
 def locate_entry(data: DataSettings, kind: str, *decided_by: object) -> Path:

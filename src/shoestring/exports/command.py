@@ -10,7 +10,8 @@ from shoestring.hub.contents import EXTRAS, list_visible_files
 from shoestring.hub.folder import writing
 from shoestring.settings.registry import load_spec
 from shoestring.store.find_model import find_model
-from shoestring.utils.files import file_sha256, require_vacant
+from shoestring.utils.files import require_vacant
+from shoestring.utils.hashing import file_sha256
 
 
 def export_model(name: str, folder: Path, format: str, dtype: str) -> None:

@@ -17,7 +17,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoestring.utils.files import cache_root, file_sha256, fingerprint
+from shoestring.utils.cache_folder import cache_root
+from shoestring.utils.hashing import file_sha256, fingerprint
 
 log = logging.getLogger(__name__)
 _say_once = cache(log.info)  # each precision has a library of its own

@@ -22,7 +22,8 @@ from shoestring.events import (
     Updated,
 )
 from shoestring.records import Line
-from shoestring.utils.files import PARTIAL, sync, to_csv, to_json, write_text
+from shoestring.utils.csv_output import to_csv
+from shoestring.utils.files import PARTIAL, sync, to_json, write_text
 
 VERSION = 1
 

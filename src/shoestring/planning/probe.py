@@ -25,7 +25,8 @@ from shoestring.planning.memory import describe_shortage, peak_memory
 from shoestring.settings.keys import updated
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.special_tokens import Vocabulary
-from shoestring.utils.files import cache_root, read_json, write_json
+from shoestring.utils.cache_folder import cache_root
+from shoestring.utils.files import read_json, write_json
 from shoestring.utils.hashing import fingerprint
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,7 @@ from pathlib import PurePosixPath
 from shoestring.readers import first_rules
 from shoestring.readers.context import Reading
 from shoestring.readers.kinds import kind_by_content, kind_by_name, suffix_of
-from shoestring.readers.splits import Split, by_split, split_of  # noqa: F401  MOVED
-from shoestring.utils.units import listed  # noqa: F401  MOVED
+from shoestring.readers.splits import split_of
 
 SNIFFED_BYTES = 4096  # that tell text from binary data under an unknown suffix
 VENDORED = re.compile(

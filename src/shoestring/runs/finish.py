@@ -27,8 +27,9 @@ from shoestring.store.load_model import hub_name, require_same_base, trained_mod
 from shoestring.store.run_folder import VERSION, RunFolder
 from shoestring.tasks.base import FinetuneTask
 from shoestring.tasks.data_module import FinetuneDataModule
-from shoestring.utils.files import file_sha256, write_json
+from shoestring.utils.files import write_json
 from shoestring.utils.global_state import release_freed_memory
+from shoestring.utils.hashing import file_sha256
 from shoestring.utils.signals import Control
 
 log = logging.getLogger(__name__)

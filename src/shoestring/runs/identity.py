@@ -14,7 +14,8 @@ from shoestring.store.find_model import model_identity
 from shoestring.store.load_model import pin_base
 from shoestring.store.run_folder import RunFolder
 from shoestring.tokenizer.load import open_tokenizer
-from shoestring.utils.files import NEW_FOLDER, fingerprint
+from shoestring.utils.files import NEW_FOLDER
+from shoestring.utils.hashing import fingerprint
 from shoestring.utils.units import parse_budget
 
 # These change where and how a run is computed or watched, not what it is. Text goes by content.

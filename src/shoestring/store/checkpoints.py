@@ -16,7 +16,8 @@ from torch import Tensor
 from shoestring.errors import ShoestringError
 from shoestring.store.migrations import upgrade_checkpoint
 from shoestring.store.state import Checkpoint
-from shoestring.utils.files import PARTIAL, atomic_directory, file_sha256, read_json, remove
+from shoestring.utils.files import PARTIAL, atomic_directory, read_json, remove
+from shoestring.utils.hashing import file_sha256
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,8 @@ from shoestring.hub.formats.base import Weights
 from shoestring.store.checkpoints import Checkpoints
 from shoestring.store.run_folder import RunFolder
 from shoestring.utils.download import at_revision, download
-from shoestring.utils.files import file_sha256, fingerprint, read_json
+from shoestring.utils.files import read_json
+from shoestring.utils.hashing import file_sha256, fingerprint
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,8 @@ from shoestring.study.records import ComparisonSummary, Scaling
 from shoestring.study.run_view import RunView
 from shoestring.study.table import scaling_points
 from shoestring.utils.console import printable
-from shoestring.utils.files import column_names, read_json, to_csv, write_text
+from shoestring.utils.csv_output import column_names, to_csv
+from shoestring.utils.files import read_json, write_text
 from shoestring.utils.units import parse_budget
 
 _CURVES = [  # the column across, the column up, and the name of that axis

@@ -11,7 +11,7 @@ from shoestring.store.run_folder import RunFolder
 from shoestring.study.compare import RECORD, Comparison
 from shoestring.study.scaling import Point
 from shoestring.study.zero_shot_scores import read_zero_shot_scores
-from shoestring.utils.files import column_names
+from shoestring.utils.csv_output import column_names
 from shoestring.utils.units import parse_budget
 
 Row = dict[str, Any]

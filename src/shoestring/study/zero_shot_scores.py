@@ -12,7 +12,8 @@ from shoestring.store.load_model import open_model
 from shoestring.store.run_folder import RunFolder
 from shoestring.study.records import VERSION, ScoresRecord
 from shoestring.tables.questions import read_questions
-from shoestring.utils.files import fingerprint, read_json, write_json
+from shoestring.utils.files import read_json, write_json
+from shoestring.utils.hashing import fingerprint
 
 log = logging.getLogger(__name__)
 

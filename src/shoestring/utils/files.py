@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from shoestring.errors import InputError, ShoestringError
-from shoestring.utils.csv_output import column_names, to_csv  # noqa: F401  MOVED
-from shoestring.utils.hashing import file_sha256, fingerprint  # noqa: F401  MOVED
 
 PathLike = str | os.PathLike[str]
 NEW_FOLDER = "Choose another folder with --out."
@@ -200,12 +198,6 @@ def require_vacant(folder: Path, remedy: str) -> None:
         names = sorted(path.name for path in folder.iterdir() if not is_clutter(path))
         if names:
             raise InputError(f"{folder} is not empty: it holds {names[0]}. {remedy}")
-
-
-def cache_root(setting: str | None = None) -> Path:  # MOVED
-    from shoestring.utils import cache_folder
-
-    return cache_folder.cache_root(setting)
 
 
 def _name_partial(path: Path) -> Path:
