@@ -40,6 +40,15 @@ class FoldsSummary(TypedDict):
     seconds: float
 
 
+class ProbeSummary(TypedDict):
+    """The linear head on a frozen published encoder, with which fine-tuning began."""
+
+    rows: int
+    seconds: float
+    tuned_folds: int
+    is_kept: bool  # so that the export has the published layers, unchanged
+
+
 class Summary(MethodSummary):
     """The content of summary.json. A suite's has `tasks`, and lacks what cannot be added up."""
 
@@ -65,6 +74,7 @@ class Summary(MethodSummary):
     baselines: NotRequired[dict[str, ScoresJSON]]  # of fine-tuning
     baselines_missing: NotRequired[list[str]]
     cross_validation: NotRequired[FoldsSummary]
+    probe: NotRequired[ProbeSummary]
     baseline_seconds: NotRequired[float]
     tasks: NotRequired[dict[str, TaskSummary]]
     dry_run: NotRequired[bool]

@@ -112,6 +112,8 @@ def _remark_rows(run: "shoestring.Run") -> Rows:
         training = format_duration(proxy["seconds"])
         scoring = format_duration(proxy["scoring_seconds"])
         rows["Proxy"] = [f"{training} of training and {scoring} of scoring, not charged"]
+    if probe := run.summary.get("probe"):
+        rows["Layers"] = ["frozen, under a linear head" if probe["is_kept"] else "tuned"]
     data = run.summary.get("data", {})
     if cut := data.get("cut_training"):
         rows["Cut short"] = [f"{cut:,} training and {data['cut_validation']:,} held-out examples"]

@@ -12,6 +12,8 @@ from shoestring.objectives.base import Objective
 from shoestring.protocols import Part, Validation
 from shoestring.settings.schema import Settings
 
+_TIE_BREAK = 1e-6  # the weight of the loss, beside a metric on which few rows often tie
+
 
 class BestWeights:
     """Tracks the best weights of a run, and goes back to them if the last are clearly worse."""
@@ -42,12 +44,12 @@ class BestWeights:
             return "odd"
         return "all"
 
-    def note_score(self, badness: float) -> None:
+    def note_score(self, scores: Scores) -> None:
         """Keep the present weights if they are the best so far, and could be preferred later."""
         if not self._has_all_blocks():
             return
         if self._settings.checkpoint.keep_best or self._can_overfit():
-            self._recovery.note_score(badness)
+            self._recovery.note_score(self._rank(scores))
 
     def undo_overfitting(
         self, validation: Validation, score: Callable[[Part], Scores | None]
@@ -79,6 +81,25 @@ class BestWeights:
         """Tell whether a choice on this part leaves other examples for the final score."""
         return part != "all"
 
+    def _rank(self, scores: Scores) -> float:
+        """Return the badness under which the present weights compete with the others."""
+        return self._module.badness(scores)
+
     def _badness_to_beat(self, last: Scores) -> float:
         """Return what earlier weights must score under: better than the last, beyond chance."""
         return self._module.badness(last) - self._module.noise(last)
+
+
+class BestWeightsAfterProbe(BestWeights):
+    """Goes back to the linear probe, which the first update leaves as it is, unless tuning gains.
+
+    Weights from in between must be clearly better than both.
+    """
+
+    def _rank(self, scores: Scores) -> float:
+        if self._clock.usage.steps == 1:
+            return self._badness_to_beat(scores)
+        return self._badness_to_beat(scores) + self._module.noise(scores)
+
+    def _badness_to_beat(self, last: Scores) -> float:
+        return self._module.badness(last) + _TIE_BREAK * last.metrics["loss"]

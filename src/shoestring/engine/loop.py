@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from shoestring.distributed.out_of_memory import is_shared_shortage
-from shoestring.engine.best_weights import BestWeights
+from shoestring.engine.best_weights import BestWeights, BestWeightsAfterProbe
 from shoestring.engine.evaluate import evaluate
 from shoestring.engine.first_rules import BestWeightsByFirstRules
 from shoestring.engine.out_of_memory import free_memory, within_memory
@@ -56,6 +56,8 @@ class Loop:
         self.best = BestWeights(settings, state, recovery)
         if settings.data.rules == 1:
             self.best = BestWeightsByFirstRules(settings, state, recovery)
+        elif settings.task.probe and self.core.module.model.config.head.is_probed:
+            self.best = BestWeightsAfterProbe(settings, state, recovery)
         self._examples = examples
         self._stopwatch = Stopwatch()
         interim = settings.eval.interim_examples
@@ -180,9 +182,8 @@ class Loop:
         scores = self.score("an evaluation", self._interim_limit, part)
         if scores is None:
             return
-        badness = self.core.module.badness(scores)
-        self.clock.plateau.note(badness, self.settings.schedule)
-        self.best.note_score(badness)
+        self.clock.plateau.note(self.core.module.badness(scores), self.settings.schedule)
+        self.best.note_score(scores)
         seconds = self._now() - start
         yield Evaluated(self.clock.progress, self.clock.usage, scores, seconds, final=False)
 

@@ -51,7 +51,8 @@ def with_methods(core: TrainStep, settings: Settings, proxy: Proxy | None = None
     step: Step = core
     if selector := build_selector(settings):
         step = WithSelection(core, selector, settings, proxy)
-    if isinstance(core.module, FitsProbe) and settings.task.probe:
+    needs_probe = settings.task.probe and not core.module.model.config.head.is_probed
+    if needs_probe and isinstance(core.module, FitsProbe):
         step = WithLinearProbe(core)
     if policy := build_depth_policy(settings):
         step = WithDepthPolicy(step, policy, settings)

@@ -179,6 +179,8 @@ def training_section(settings: Settings, summary: Summary, hardware: str) -> str
 
 def _describe_weights(summary: Summary) -> str:
     """Say which update of the last fit the weights are from."""
+    if "probe" in summary and summary["probe"]["is_kept"]:
+        return "a linear head on the published layers, which are unchanged"
     updates = summary["steps"]
     if crossed := summary.get("cross_validation"):
         updates -= crossed["steps"]

@@ -39,7 +39,8 @@ def to_hf(model: Transformer) -> tuple[HFConfig, Weights, Weights]:
         theirs = format.translate_name(ours, names)
         parts: tuple[Tensor, ...] = (weight,)
         if len(theirs) > 1:  # a fused projection
-            layer = model.get_submodule(ours.rpartition(".")[0])
+            in_first_block = re.sub(r"\d+", "0", ours)  # since an export may add a block
+            layer = model.get_submodule(in_first_block.rpartition(".")[0])
             assert isinstance(layer, Projection) and layer.parts
             parts = weight.split(list(layer.parts))
         for name, part in zip(theirs, parts, strict=True):
@@ -194,7 +195,8 @@ def from_hf(hf_config: HFConfig, tensors: Weights) -> tuple[Transformer, list[st
         stored["classifier.bias"] = torch.zeros(len(config.head.labels))
     state = {ours: stored[ours] for ours in meta_model(config).state_dict()}
     left_out = stored.list_left_out(state)
-    return model_from_weights(config, format.import_weights(state, config)), left_out
+    state, config = format.import_weights(state, config)
+    return model_from_weights(config, state), left_out
 
 
 def _match_stored_head(

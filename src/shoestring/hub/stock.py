@@ -116,11 +116,22 @@ def load_stock(folder: Path, name: str, config: Architecture) -> tuple[StockMode
         classifier = find_classifier(network)
         nn.init.normal_(classifier.weight, std=_NEW_HEAD_STD)
         fresh |= {key for key, weight in network.named_parameters() if weight is classifier.weight}
+    if config.head.is_probed:
+        _pass_vectors_through(network, fresh)
     _set_generation_config(network, config)
     if config.origin.lora:
         with _explaining_failure(name):
             add_adapters(network, config, fresh)
     return StockModel(network, config, fresh).eval(), sorted(report["unexpected_keys"])
+
+
+def _pass_vectors_through(network: Any, fresh: Collection[str]) -> None:
+    """Make each new square layer before the classifier an identity, so that it loses nothing."""
+    classifier = find_classifier(network)
+    for name, layer in network.named_modules():
+        is_square = isinstance(layer, nn.Linear) and layer.in_features == layer.out_features
+        if is_square and layer is not classifier and f"{name}.weight" in fresh:
+            nn.init.eye_(layer.weight)
 
 
 def _require_whole_body(network: Any, fresh: Collection[str], name: str) -> None:

@@ -61,6 +61,11 @@ def _make_framing_backend(tokenizer: Tokenizer, config: Architecture) -> tokeniz
         backend = with_typed_gaps(tokenizer)
     ids = special_ids(Vocabulary.of(tokenizer), config)
     names = {role: str(tokenizer.backend.id_to_token(index)) for role, index in ids.items()}
+    special_tokens: list[Any] = sorted({(names[role], ids[role]) for role in ids})
+    for word in _list_prompt_words(ids, tokenizer):  # whose text, such as ":", no template can hold
+        special_tokens.remove((names[word], ids[word]))
+        special_tokens.append({"id": f"id{word}", "ids": [ids[word]], "tokens": [names[word]]})
+        names[word] = f"id{word}"
     single = [names.get(word, word) for word in template(config, is_pair=False)]
     pair = [names.get(word, word) for word in template(config, is_pair=True)]
     if pair == ["$A", "$B"]:
@@ -73,9 +78,14 @@ def _make_framing_backend(tokenizer: Tokenizer, config: Architecture) -> tokeniz
     backend.post_processor = TemplateProcessing(
         single=single,
         pair=first_words + second_words,
-        special_tokens=sorted({(names[role], ids[role]) for role in ids}),
+        special_tokens=special_tokens,
     )
     return backend
+
+
+def _list_prompt_words(ids: dict[str, int], tokenizer: Tokenizer) -> list[str]:
+    """Return the words of a template that stand for plain text, as a prompt's do."""
+    return [word for word in ids if word.isdigit() and ids[word] not in tokenizer.special_ids]
 
 
 def _list_token_ids(vocab: Vocabulary, config: Architecture) -> dict[str, Any]:

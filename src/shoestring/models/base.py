@@ -57,6 +57,11 @@ class Model(nn.Module):
         """Return a new classifier's bias, which a task may set from its labels, or None."""
         raise NotImplementedError
 
+    @property
+    def output_layer(self) -> nn.Linear:
+        """Return the layer that gives a classifier's logits."""
+        raise NotImplementedError
+
     def blocks(self) -> list[nn.Module]:
         """Return the repeated layers, which are sharded, compiled and checkpointed one by one."""
         raise NotImplementedError

@@ -59,6 +59,10 @@ class StockModel(LogitsModel):
             return None
         return find_classifier(self.network).bias
 
+    @property
+    def output_layer(self) -> nn.Linear:
+        return find_classifier(self.network)
+
     def blocks(self) -> list[nn.Module]:
         return list(blocks_of(self.network))
 

@@ -20,6 +20,7 @@ from shoestring.protocols import Region
 from shoestring.settings.architecture import Architecture
 
 _SPARSE_FROM = 256  # rows
+MEAN_GAIN = 1024  # see hub/pooling.py
 
 
 class Transformer(Model):
@@ -135,6 +136,11 @@ class Transformer(Model):
         if layers == config.layers and decoder_layers == config.decoder_layers:
             return config
         return replace(config, layers=layers, decoder_layers=decoder_layers)
+
+    @property
+    def output_layer(self) -> nn.Linear:
+        assert self.classifier is not None
+        return self.classifier
 
     def blocks(self) -> list[nn.Module]:
         return [block for stack in self._list_stacks() for block in stack.blocks]
@@ -284,7 +290,13 @@ class Transformer(Model):
 
 
 def pool(hidden: Tensor, attention_mask: Tensor, pooling: str = "mean") -> Tensor:
-    """Return one vector for each row: the `mean` of its tokens', the `first` or the `last`."""
+    """Return one vector for each row: the `mean` of its tokens', the `first` or the `last`.
+
+    `normed_mean` is the mean as the export of a BERT classifier can compute it.
+    """
+    if pooling == "normed_mean":
+        summed = hidden[:, 0] + MEAN_GAIN * pool(hidden, attention_mask)
+        return F.layer_norm(summed, hidden.shape[-1:])
     sizes = attention_mask.sum(dim=1)
     if pooling == "mean":
         return (hidden * attention_mask[..., None]).sum(dim=1) / sizes[:, None]

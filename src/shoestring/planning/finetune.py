@@ -23,6 +23,11 @@ from shoestring.planning.memory import (
     require_memory,
 )
 from shoestring.planning.plan import Planned
+from shoestring.planning.probe_first import (
+    labels_single_texts,
+    read_as_published,
+    suggest_watching,
+)
 from shoestring.planning.published import (
     adapt_for_training,
     describe_training,
@@ -69,12 +74,14 @@ def plan_finetuning(request: Request, hardware: Hardware) -> Planned[str]:
     in_use = {"device": hardware.setting, "precision": hardware.precision}
     request = request.override(in_use, "hardware")
 
-    config = _add_task_head(start, data, tokenizer, request.settings)
+    config = _add_task_head(start, data, tokenizer, request)
     require_memory(request.settings, config, hardware)
     if hardware.is_accelerator:
         rows = fitting_eval_batch(config, request.settings, hardware)
         request = request.suggest({"eval.batch": rows}, "hardware")
     data_module = FinetuneDataModule(data, tokenizer, config, request.settings)
+    if config.head.is_probed:
+        request = request.suggest(suggest_watching(data_module.lengths), "sizing")
     folds = choose_folds(request, data, config, data_module.lengths, hardware)
     if folds != request.settings.task.folds:
         request = request.override({"task.folds": folds}, "sizing")
@@ -145,6 +152,15 @@ def _resolve_for_data(
         limits = spec.module.limits(data, tokenizer, start, request.settings)
     request = request.suggest(spec.defaults, "task").suggest(limits, "data")
     request = request.suggest(suggest_for_small_encoder(model, data, request), "sizing")
+    task = str(request.settings.task.name)
+    if labels_single_texts(start, data, request.settings):
+        is_new_head = not (start.head.labels and _can_keep_head(start, task, data))
+        request = request.suggest({"task.probe": is_new_head}, "sizing")
+    elif start.origin.stock and request.settings.task.probe:
+        raise InputError(
+            "Setting task.probe needs shoestring's own layers, or an encoder and single texts. "
+            "Leave it out."
+        )
     if start.origin.is_published:
         suggested = suggest_for_published_model(data, tokenizer, request.settings)
         request = request.suggest(suggested, "sizing")
@@ -156,15 +172,21 @@ def _resolve_for_data(
 
 
 def _add_task_head(
-    start: Architecture, data: TaskData, tokenizer: Tokenizer, settings: Settings
+    start: Architecture, data: TaskData, tokenizer: Tokenizer, request: Request
 ) -> Architecture:
     """Return the starting model's architecture with the task's head, and a card of its inputs."""
+    settings = request.settings
     task = str(settings.task.name)
     length = settings.data.length
     text, pair, label = data.fields
     card = TaskCard(name=task, length=length, text=text, pair=pair, label=label)
     if writes_answers(task):
         card["max_answer"] = settings.task.max_answer
+    if labels_single_texts(start, data, settings):
+        if not request.is_given("data.length"):
+            card["chunks"] = True
+        if settings.task.probe:
+            card["probed"] = True
     config = adapt_for_training(start, settings)
     config = config.replace_head(task=card, label_kind="single", predicts_order=False)
     if config.window:
@@ -173,10 +195,12 @@ def _add_task_head(
     if start.head.labels and config.head.labels:
         if _can_keep_head(start, task, data):
             log.info("The model keeps its head and its labels.")
-            config = config.replace_head(labels=start.head.labels)
+            config = config.replace_head(labels=start.head.labels, pooler=start.head.pooler)
         else:
             labels = _list_some(start.head.labels)
             log.info(f"A new head replaces the model's own, for {labels}.")
+    if config.head.is_probed:
+        config = read_as_published(config, tokenizer, str(settings.from_model))
     if config.origin.stock:
         class_for(config, str(settings.from_model))  # refuses a model without such a head
     return with_token_rows(with_classifier_ids(config, tokenizer), tokenizer)

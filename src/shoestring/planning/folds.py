@@ -14,7 +14,7 @@ from shoestring.settings.request import Request
 from shoestring.settings.schema import Settings
 from shoestring.tables.examples import TaskData
 from shoestring.tables.splitting import count_groups
-from shoestring.utils.units import Amount, counted
+from shoestring.utils.units import Amount, clamp, counted
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ _TEN_FOLD_ROWS = range(100, 301)  # so few that a fold which learns four fifths 
 _LEAST_GROUPS = 4  # in a fold
 _LEAST_EPOCHS = 5  # of a fit whose head starts at random
 _LEAST_UPDATES = 60  # of such a fit
+_TRIAL_EPOCHS = 3  # of each fit, before tuning a published encoder is tried in a further fold
 _PROBE_EPOCHS = 1  # of a fit that starts as a linear probe
 _MOST_FLOPS_IN_EPOCHS = 5e12  # of all fits, under a budget in epochs: a minute on a laptop
 # A rough speed of fine-tuning.
@@ -44,6 +45,8 @@ def choose_folds(
     if rows > _FEW_LABELS or not _may_cross_validate(request):
         return 1
     choices = [folds for folds in _FOLDS if groups >= folds * _LEAST_GROUPS]
+    if choices and config.head.is_probed and settings.required_budget().unit != "steps":
+        return choices[0]  # a probe's folds cost nothing, and `count_tuned_folds` sees to the rest
     if groups in _TEN_FOLD_ROWS and rows in _TEN_FOLD_ROWS:
         choices.insert(0, 10)
     for folds in choices:
@@ -94,26 +97,45 @@ def _is_affordable(
     return folds * epochs * epoch_cost[budget.unit] <= budget.size
 
 
-def fold_share(total: float, folds: int) -> float:
-    """Return one fold's part of a total, in proportion to the rows that it learns."""
-    return total * (folds - 1) / folds**2
+def count_tuned_folds(settings: Settings, epochs: float, embedding_flops: float) -> int:
+    """Return in how many folds to try tuning a probed encoder, with so many epochs left."""
+    folds = settings.task.folds
+    budget = settings.required_budget()
+    if folds == 1:
+        return 0
+    if budget.unit == "steps":
+        return folds
+    if budget.unit == "epochs":  # which holds for every fit
+        full_fits = _MOST_FLOPS_IN_EPOCHS / (3 * embedding_flops * budget.size)
+    else:
+        full_fits = epochs / _TRIAL_EPOCHS
+    fold_size = (folds - 1) / folds
+    if epochs < _PROBE_EPOCHS * (1 + fold_size):
+        return 0
+    return int(clamp(1, (full_fits - 1) / fold_size, folds))
 
 
-def fold_budget(budget: Amount, folds: int) -> Amount:
+def fold_share(total: float, folds: int, trained: int) -> float:
+    """Return the part of a total that each of the `trained` folds gets, by the rows it learns."""
+    return total * (folds - 1) / (trained * (folds - 1) + folds)
+
+
+def fold_budget(budget: Amount, folds: int, trained: int) -> Amount:
     """Return one fold's part of a budget. A budget in epochs holds for every fit."""
     if budget.unit == "epochs":
         return budget
-    return _resize(budget, fold_share(budget.size, folds))
+    return resize(budget, fold_share(budget.size, folds, trained))
 
 
 def final_budget(budget: Amount, folds: int, spent: float) -> Amount:
     """Return what the folds have left for the fit on all rows, but half its share at least."""
     if budget.unit == "epochs":
         return budget
-    return _resize(budget, max(budget.size - spent, budget.size / folds / 2))
+    return resize(budget, max(budget.size - spent, budget.size / folds / 2))
 
 
-def _resize(budget: Amount, size: float) -> Amount:
+def resize(budget: Amount, size: float) -> Amount:
+    """Return a budget of another size in the same unit, with one update at least."""
     if budget.unit == "steps":
         size = max(1, math.floor(size))
     return replace(budget, size=size, text=f"{size:.10g}{budget.unit}")

@@ -27,7 +27,6 @@ _ONLY_IN_OUR_LAYERS = {  # with the value that does without
     "objective.table_only": False,
     "objective.sentence_order": False,
     "depth.policy": "fixed",
-    "task.probe": False,
     "task.overlap": 0,
 }
 

@@ -1,5 +1,6 @@
 """Scoring a fine-tuning run's baselines: off the clock, once its model is safely written."""
 
+import logging
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
+
+from safetensors.torch import load_file
 
 from shoestring.distributed.group import SINGLE_PROCESS
 from shoestring.engine.evaluate import evaluate
@@ -16,14 +19,20 @@ from shoestring.models.base import Model
 from shoestring.models.init import inherited, init_model
 from shoestring.runs.deadline import Deadline
 from shoestring.runs.identity import require_same_inputs
-from shoestring.runs.setup import RunContext
+from shoestring.runs.probe import score_head
+from shoestring.runs.setup import RunContext, open_untrained
 from shoestring.scoring.baseline_jobs import BaselineScores, run_baseline_jobs
 from shoestring.scoring.baselines import SECONDS
 from shoestring.store.load_model import open_model, pin_base, starting_model
-from shoestring.tables.examples import TaskData
+from shoestring.tables.examples import Encoded, TaskData
 from shoestring.tasks.base import FinetuneTask, task_spec
+from shoestring.tasks.classification import SequenceTask
 from shoestring.tasks.data_module import FinetuneDataModule
+from shoestring.tasks.frozen import FrozenEncoder, LinearHead, sample_rows
 from shoestring.utils.signals import Control, failing_after
+from shoestring.utils.units import counted
+
+log = logging.getLogger(__name__)
 
 _MOST_SECONDS = 3 * SECONDS  # a baseline keeps its own time, so this is for a machine under load
 _SPARE_SECONDS = 3.0  # before a deadline, since a library's call cannot be cut short
@@ -36,6 +45,7 @@ class Scored(NamedTuple):
 
     data_module: FinetuneDataModule
     examples: int  # which a deadline may have made fewer than all
+    frozen: ScoresJSON | None = None  # that baseline's scores on them, if the run has found those
 
 
 def score_baselines(
@@ -55,11 +65,13 @@ def score_baselines(
         for name, baseline in spec.baselines.items()
     }
     open_untuned = cache(partial(_open_untuned, context))  # once, for all the folds
+    if isinstance(module, SequenceTask) and not module.model.config.family_spec.generates:
+        scorers["frozen"] = partial(_score_frozen, context, cache(partial(_open_frozen, context)))
     scorers.setdefault("before", partial(_score_untuned, context, open_untuned))
     jobs = {}
     for name, score in scorers.items():
         allowed = _MOST_SECONDS
-        if name == "before":  # which takes about as long as the model's own evaluation
+        if name in ("before", "frozen"):  # each about as long as the model's own evaluation
             allowed = max(SECONDS, 2 * evaluation_seconds + SECONDS / 2)
         jobs[name] = [
             partial(_run_in_time, partial(score, part), allowed, deadline) for part in parts
@@ -106,6 +118,46 @@ def _score_simple(
     if key not in known:
         known[key] = baseline(data)
     return known[key]
+
+
+def _score_frozen(
+    context: RunContext, open_frozen: Callable[[], FrozenEncoder], part: Scored, until: float
+) -> ScoresJSON:
+    """Score a linear model on the starting model's vectors: the run's own probe, or a new one."""
+    if part.frozen:
+        return part.frozen
+    encoder = open_frozen()
+    layer = encoder.module.model.output_layer
+    head = LinearHead(layer.weight.detach().cpu(), layer.bias.detach().cpu())
+    if not context.folder.head.exists():
+        examples = part.data_module.training_rows
+        rows = _embed_until(encoder, sample_rows(examples), time.monotonic() + SECONDS / 4)
+        if rows is not None:
+            log.info(f"For lack of time, the baseline 'frozen' learns only {counted(rows, 'row')}.")
+        head = encoder.fit_head(examples)
+    held_out = part.data_module.rows_as_scored(encoder.module, part.examples)
+    if _embed_until(encoder, [each for rows in held_out.values() for each in rows], until):
+        raise TimeoutError  # where there is no alarm signal
+    return score_head(encoder, head, held_out, context)
+
+
+def _embed_until(encoder: FrozenEncoder, examples: list[Encoded], until: float) -> int | None:
+    """Embed the examples. If the time ends first, stop and return how many have a vector."""
+    for _ in encoder.embed(examples):
+        if time.monotonic() > until and (rows := encoder.count_embedded(examples)) < len(examples):
+            return rows
+    return None
+
+
+def _open_frozen(context: RunContext) -> FrozenEncoder:
+    """Load the model that the run started from, with the head of its probe if it had one."""
+    model = open_untrained(context)
+    if context.folder.head.exists():
+        model.load_state_dict(load_file(context.folder.head), strict=False)
+    assert isinstance(context.data_module, FinetuneDataModule)
+    module = context.data_module.scorer(model, context.settings)
+    assert isinstance(module, SequenceTask)
+    return FrozenEncoder(module, replace(context.hardware, precision="fp32"))
 
 
 def _score_untuned(

@@ -1,7 +1,6 @@
 """Cross-validating a fine-tuning run: on the clock, and before it learns from every row."""
 
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
@@ -28,7 +27,6 @@ class CrossValidation:
 
     scores: tuple[ScoresJSON | None, ...] = ()
     usage: Usage = field(default_factory=Usage)
-    elapsed: float = 0.0  # seconds of this command, on the clock and off it
 
     def mean(self) -> ScoresJSON | None:
         """Return the score over all folds, or None if one of them has none."""
@@ -39,28 +37,27 @@ class CrossValidation:
         return average_folds(scored)
 
 
-def _fold_contexts(context: RunContext) -> list[RunContext]:
+def _fold_contexts(context: RunContext, trained: int) -> list[RunContext]:
     """Return what each fold is built from. None of its held-out rows may steer it."""
     folder, settings, data_module, hardware = context
     assert isinstance(data_module, FinetuneDataModule)
-    budget = fold_budget(settings.required_budget(), settings.task.folds)
+    budget = fold_budget(settings.required_budget(), settings.task.folds, trained)
     settings = updated(settings, {"eval.every": None}).model_copy(update={"budget": budget})
     return [
         RunContext(folder.for_fold(number), settings, fold, hardware)
-        for number, fold in enumerate(data_module.folds(), 1)
+        for number, fold in enumerate(data_module.folds()[:trained], 1)
     ]
 
 
 def cross_validate(
-    context: RunContext, control: Control, observers: Sequence[Observer]
+    context: RunContext, trained: int, control: Control, observers: Sequence[Observer]
 ) -> CrossValidation:
-    """Train and score the folds that are left, until a stop is requested."""
+    """Train and score what is left of the first `trained` folds, until a stop is requested."""
     done = CrossValidation()
     group = context.hardware.group
-    start = time.perf_counter()
-    for fold in _fold_contexts(context):
+    for fold in _fold_contexts(context, trained):
         if not group.on_main(fold.folder.summary.exists):
-            _train_fold(fold, control, observers, done)
+            _train_fold(fold, trained, control, observers, done)
         if not group.on_main(fold.folder.summary.exists):
             control.request_stop()  # the loop has cleared it, and the run must heed it too
             break
@@ -68,13 +65,15 @@ def cross_validate(
         done = CrossValidation(
             (*done.scores, stored["valid"]), done.usage + Usage(**stored["usage"])
         )
-    else:
-        log.info("Training on all the rows, with the rest of the budget.")
-    return replace(done, elapsed=time.perf_counter() - start)
+    return done
 
 
 def _train_fold(
-    fold: RunContext, control: Control, observers: Sequence[Observer], before: CrossValidation
+    fold: RunContext,
+    trained: int,
+    control: Control,
+    observers: Sequence[Observer],
+    before: CrossValidation,
 ) -> None:
     """Train a fold, and write its summary unless it is interrupted.
 
@@ -82,7 +81,7 @@ def _train_fold(
     """
     folds = fold.settings.task.folds
     number = len(before.scores)
-    log.info(f"Cross-validating: fold {number + 1} of {folds}.")
+    log.info(f"Cross-validating: fold {number + 1} of {trained}.")
     loop = set_up_run(fold, control)
     valid = None
     with closing(loop.recovery):
@@ -93,7 +92,7 @@ def _train_fold(
             elif not isinstance(event, Started):
                 report_trouble(event)
             if isinstance(event, Started | Updated | Finished):
-                progress = fold_share(number + event.progress, folds)
+                progress = fold_share(number + event.progress, folds, trained)
                 for observer in observers:
                     observer(replace(event, progress=progress, usage=before.usage + event.usage))
             if isinstance(event, Evaluated):

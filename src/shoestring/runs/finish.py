@@ -19,8 +19,8 @@ from shoestring.models.embedding import parameter_count
 from shoestring.models.train_module import TrainModule, eval_mode
 from shoestring.records import Summary
 from shoestring.runs.baselines import KnownBaselines, Scored, score_baselines
-from shoestring.runs.cross_validation import CrossValidation
 from shoestring.runs.deadline import Deadline
+from shoestring.runs.early_stages import EarlyStages
 from shoestring.runs.setup import RunContext
 from shoestring.store.gather import unshard
 from shoestring.store.load_model import hub_name, require_same_base, trained_model
@@ -43,7 +43,7 @@ class Outcome:
 
     resumed_from: int | None
     setup_seconds: float
-    folds: CrossValidation
+    stages: EarlyStages
     saving_seconds: float = 0.0
     evaluation_seconds: float = 0.0
     final_evaluation_seconds: float = 0.0
@@ -77,8 +77,9 @@ def finish_run(context: RunContext, loop: Loop, outcome: Outcome) -> Summary:
 def _summarise(context: RunContext, loop: Loop, outcome: Outcome) -> Summary:
     """Return the summary of the training, with any folds, and as yet without an export."""
     clock = loop.clock
-    folds = outcome.folds
-    usage = replace(folds.usage, epochs=0) + clock.usage
+    folds = outcome.stages.folds
+    probe = outcome.stages.probe
+    usage = replace(outcome.stages.usage, epochs=0) + clock.usage
     summary: Summary = {
         "version": VERSION,
         "status": outcome.status,
@@ -100,9 +101,17 @@ def _summarise(context: RunContext, loop: Loop, outcome: Outcome) -> Summary:
         "valid": outcome.valid,
         **loop.state.step.summary(),
     }
-    if context.settings.task.folds > 1:
+    if probe or context.settings.task.folds > 1:
         summary["budget"]["total"] = context.settings.required_budget().size
         summary["budget"]["spent"] = getattr(usage, clock.budget.unit)
+    if probe:
+        summary["probe"] = {
+            "rows": probe.rows,
+            "seconds": probe.usage.seconds,
+            "tuned_folds": probe.tuned_folds,
+            "is_kept": not outcome.stages.tunes or loop.best.step == 1,
+        }
+    if context.settings.task.folds > 1:
         summary["cross_validation"] = {
             "folds": context.settings.task.folds,
             "steps": folds.usage.steps,
@@ -135,7 +144,7 @@ def add_baselines(
     start = time.perf_counter()
     module = loop.core.module
     assert isinstance(module, FinetuneTask)
-    parts = _scored_parts(context, outcome)
+    parts = _scored_parts(context, outcome, summary)
     seconds = outcome.final_evaluation_seconds
     found = score_baselines(context, module, parts, seconds, deadline, control, known)
     if control.stop_requested:
@@ -148,14 +157,20 @@ def add_baselines(
     return summary
 
 
-def _scored_parts(context: RunContext, outcome: Outcome) -> list[Scored]:
+def _scored_parts(context: RunContext, outcome: Outcome, summary: Summary) -> list[Scored]:
     """Return the rows that the model was scored on: the run's held-out ones, or each fold's."""
     data_module = context.data_module
     assert isinstance(data_module, FinetuneDataModule)
+    probe = outcome.stages.probe
     if outcome.valid:
-        return [Scored(data_module, outcome.valid["examples"])]
-    folds = zip(data_module.folds(), outcome.folds.scores, strict=True)
-    return [Scored(fold, scores["examples"]) for fold, scores in folds if scores]
+        is_probe = probe is not None and summary["probe"]["is_kept"]
+        return [Scored(data_module, outcome.valid["examples"], outcome.valid if is_probe else None)]
+    parts = []
+    for number, fold in enumerate(data_module.folds()[: len(outcome.stages.folds.scores)]):
+        if scores := outcome.stages.folds.scores[number]:
+            frozen = probe.fold_scores[number] if probe else None
+            parts.append(Scored(fold, scores["examples"], frozen))
+    return parts
 
 
 def close_run(folder: RunFolder, loop: Loop, summary: Summary) -> None:

@@ -139,6 +139,7 @@ class RunStarter:
             write_json(folder.prices, Prices.read(settings.prices).model_dump())
         if original:
             sync(Path(shutil.copyfile(original.metrics, folder.replayed)))
+            _copy_probe(original, folder)
         folder.write_settings(settings)
         self._note_start(hardware, {})
         return RunContext(folder, settings, plan.data_module, hardware)
@@ -204,6 +205,16 @@ class RunStarter:
         for key, (before, now) in changes.items():
             log.info(f"Setting {key} was {before} and is now {now}.")
         self.folder.update_record(starts=[*starts, {"hardware": str(hardware), "changes": changes}])
+
+
+def _copy_probe(original: RunFolder, replay: RunFolder) -> None:
+    """Give a replay the heads and trials of its original, since those followed the clock too."""
+    if not original.probe.exists():
+        return
+    if original.folds.exists():
+        shutil.copytree(original.folds, replay.folds, dirs_exist_ok=True)
+    shutil.copyfile(original.head, replay.head)
+    shutil.copyfile(original.probe, replay.probe)
 
 
 def _reopen_data(folder: RunFolder, settings: Settings) -> Callable[[], DataModule]:

@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file
 
 from shoestring.budget.clock import Clock, ReplayClock
 from shoestring.budget.prices import Prices, ReferenceClock
@@ -138,7 +139,25 @@ def resume_or_load(context: RunContext, loop: Loop) -> int | None:
     if context.settings.from_model and not is_loaded:
         with loop.group.barrier():
             _load_starting_weights(context, loop)
+    if context.folder.head.exists():
+        head = {f"model.{name}": weight for name, weight in load_file(context.folder.head).items()}
+        loop.core.optimizers.load_weights(head, strict=False)
     return None
+
+
+def open_untrained(context: RunContext) -> Model:
+    """Load the model that a fine-tuning run starts from, under a head that may be new."""
+    folder, settings, _, hardware = context
+    require_same_inputs(folder, settings, ["from_model"])
+    config = folder.read_architecture()
+    with hardware.fork_rng():
+        torch.manual_seed(settings.seed)
+        if config.origin.stock:
+            return starting_model(config, settings, folder)
+        base, _ = open_model(pin_base(folder, str(settings.from_model)), quiet=True)
+        model = new_model(config)
+    model.load_state_dict(inherited(config, base), strict=False)
+    return model
 
 
 def _load_starting_weights(context: RunContext, loop: Loop) -> None:

@@ -1,10 +1,11 @@
 """One `train` command, from its request to its summary."""
 
 import logging
+import math
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -20,13 +21,12 @@ from shoestring.observers.console import ProgressDisplay, report_trouble
 from shoestring.observers.files import MetricsFile, past_updates
 from shoestring.observers.trackers import build_trackers, require_packages
 from shoestring.optim.build import optimizer_spec
-from shoestring.planning.folds import final_budget
 from shoestring.planning.uses import describe_run
 from shoestring.protocols import Observer, Validation
 from shoestring.records import Summary
 from shoestring.runs.baselines import KnownBaselines
-from shoestring.runs.cross_validation import CrossValidation, cross_validate
 from shoestring.runs.deadline import Deadline, Pause
+from shoestring.runs.early_stages import run_early_stages
 from shoestring.runs.finish import Outcome, add_baselines, close_run, finish_run
 from shoestring.runs.identity import default_folder, resumed_settings
 from shoestring.runs.resume import RunStarter, replay_source
@@ -40,6 +40,8 @@ from shoestring.utils.units import Amount
 
 log = logging.getLogger(__name__)
 
+_PROBE_SHARE = 0.5  # of the time to a deadline
+_DRY_PROBE_SECONDS = 2.0
 _DRY_RUN = {
     "max_steps": 3,
     "eval.every": None,
@@ -100,9 +102,14 @@ def _run(request: Request, command: Command) -> Run:
             return Run(folder.path, folder.read_summary(), folder.read_settings())
         if command.dry_run:  # only now, so that the plan on show is the real one
             context = context._replace(settings=updated(context.settings, _DRY_RUN))
-        folds = _cross_validate(context, command, pause)
+        stages = run_early_stages(
+            context,
+            command.control,
+            _limit_probe(command, deadline),
+            partial(_observing_folds, context, command, pause),
+        )
         with _failing_if_late(deadline):
-            loop = set_up_run(_after_folds(context, folds), command.control)
+            loop = set_up_run(context._replace(settings=stages.last_fit), command.control)
             stack.callback(loop.recovery.close)
             if loop.validation:
                 loop.replace_validation(_follow_eval_batch(context, loop.core.module))
@@ -117,7 +124,7 @@ def _run(request: Request, command: Command) -> Run:
         if group.is_main and not original:
             _warn_of_unused_settings(request, context, loop)
         with stopping_on_signals(command.control):
-            outcome = Outcome(resumed_from, time.time() - command.began - folds.elapsed, folds)
+            outcome = Outcome(resumed_from, time.time() - command.began - stages.elapsed, stages)
             for event in events:
                 for observer in (*observers, outcome):
                     observer(event)
@@ -147,28 +154,28 @@ def _finish(
     return summary
 
 
-def _cross_validate(context: RunContext, command: Command, pause: Pause | None) -> CrossValidation:
-    """Train and score the run's folds, if it has any, with their progress on show."""
-    if context.settings.task.folds == 1:
-        return CrossValidation()
+def _limit_probe(command: Command, deadline: Deadline | None) -> float:
+    """Return the seconds that embedding for a probe may take, whatever the budget."""
+    if command.dry_run:
+        return _DRY_PROBE_SECONDS
+    if deadline:
+        return _PROBE_SHARE * deadline.seconds_left()
+    return math.inf
+
+
+@contextmanager
+def _observing_folds(
+    context: RunContext, command: Command, pause: Pause | None
+) -> Iterator[list[Observer]]:
+    """Yield the observers of a run's folds: its pause, and a display of their progress."""
     observers: list[Observer] = []
-    with ExitStack() as stack, stopping_on_signals(command.control):
+    with ExitStack() as stack:
         if context.hardware.group.is_main and pause:
             observers.append(pause)
         if context.hardware.group.is_main and not command.quiet:
             display = ProgressDisplay(context.hardware.peak_flops())
             observers.append(stack.enter_context(closing(display)))
-        return cross_validate(context, command.control, observers)
-
-
-def _after_folds(context: RunContext, folds: CrossValidation) -> RunContext:
-    """Return the context of the last fit, with the budget that the folds leave."""
-    settings = context.settings
-    if settings.task.folds == 1:
-        return context
-    budget = settings.required_budget()
-    left = final_budget(budget, settings.task.folds, getattr(folds.usage, budget.unit))
-    return context._replace(settings=settings.model_copy(update={"budget": left}))
+        yield observers
 
 
 def _dry_run(request: Request, command: Command) -> Run:

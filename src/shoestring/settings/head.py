@@ -18,6 +18,8 @@ class TaskCard(TypedDict, total=False):
     text: str
     pair: str | None
     label: str | None
+    chunks: bool  # a longer text is read whole, in several rows
+    probed: bool  # its head was fitted to the frozen encoder before any layer was tuned
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Head:
     predicts_tokens: bool = True  # it has a language model's output layer
     has_transform: bool = False  # a dense layer and a norm before the output, as in BERT
     transform_bias: bool = False
-    pooling: Literal["first", "mean", "last"] = "last"
+    pooling: Literal["first", "mean", "normed_mean", "last"] = "last"
     pooler: bool = False  # a dense layer and tanh on the pooled vector
     predicts_order: bool = False  # of two sentences, as in ALBERT
     labels: tuple[str, ...] = ()  # of a classifier; a single one stands for regression
@@ -38,6 +40,11 @@ class Head:
     def tags_tokens(self) -> bool:
         """Tell whether the classifier reads each token, not the whole row."""
         return self.label_kind == "per_token"
+
+    @property
+    def is_probed(self) -> bool:
+        """Tell whether its fine-tuning starts with a linear head on the frozen encoder."""
+        return (self.task or {}).get("probed", False)
 
     @property
     def is_multilabel(self) -> bool:

@@ -38,6 +38,8 @@ class RunFolder:
         self.prices = path / "prices.json"
         self.proxy = path / "proxy"
         self.folds = path / "folds"
+        self.probe = path / "probe.json"  # written once every head is
+        self.head = path / "head.safetensors"
         self.predictions = path / "predictions"
 
     def for_fold(self, number: int) -> "RunFolder":
@@ -48,6 +50,7 @@ class RunFolder:
         view.summary = fold.summary
         view.metrics = fold.metrics
         view.replayed = fold.replayed
+        view.head = fold.head
         return view
 
     def is_run(self) -> bool:
@@ -61,7 +64,7 @@ class RunFolder:
     def has_trained(self) -> bool:
         """Tell whether the folder holds any work that a new run would destroy."""
         has_log = self.metrics.is_file() and self.metrics.stat().st_size > 0
-        has_results = self.model.exists() or self.folds.exists()
+        has_results = self.model.exists() or self.folds.exists() or self.probe.exists()
         return has_log or has_results or any(Checkpoints(self.checkpoints).steps())
 
     def is_midway(self) -> bool:
@@ -70,7 +73,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Delete the files of a run that has not trained, so that another can begin here."""
-        for file in (self.config, self.summary, self.prices, self.replayed):
+        for file in (self.config, self.summary, self.prices, self.replayed, self.head):
             file.unlink(missing_ok=True)
         remove(self.checkpoints)
         remove(self.proxy)

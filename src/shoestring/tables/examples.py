@@ -85,6 +85,12 @@ class Encoded(NamedTuple):
     is_cut: bool
     target: Any  # a label's number, a number, or the right answers
     answers: Sequence[list[int]] = ()  # their ids
+    later_chunks: Sequence[list[int]] = ()  # of a text that is longer than one row
+
+    @property
+    def chunks(self) -> list[list[int]]:
+        """Every row that the text is read in."""
+        return [self.ids, *self.later_chunks]
 
 
 def free_name(name: str, taken: Container[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -25,7 +26,15 @@ from shoestring.tables.examples import Cells, Encoded, Example, TaskData
 from shoestring.tables.labels import label_numbers
 from shoestring.tables.roles import CLASS, NUMBER
 from shoestring.tasks.base import FinetuneTask, padded
-from shoestring.tasks.probe import fit_classes, fit_numbers, linear_transform
+from shoestring.tasks.chunks import chunk_shares, reads_in_chunks, split_into_chunks
+from shoestring.tasks.probe import (
+    balance_classes,
+    classifier_input,
+    fit_balanced_classes,
+    fit_classes,
+    fit_numbers,
+    linear_transform,
+)
 from shoestring.tasks.tabular import tabular_task
 from shoestring.tokenizer.tokenizer import Tokenizer
 
@@ -33,11 +42,11 @@ _HEAD_LR = 0.16  # a fresh head has far to go
 _LEAST_PROBE_EXAMPLES = 128
 _MOST_PROBE_EXAMPLES = 4096
 _PROBE_FLOPS = 3e12  # a few seconds' worth
-_PASSES_IN_TRAINING = 3  # a backward pass costs two forward ones
+PASSES_IN_TRAINING = 3  # a backward pass costs two forward ones
 
 
 class LabelledBatch(NamedTuple):
-    """Rows with one target each."""
+    """Examples with one target each. A long one may take several rows."""
 
     inputs: Tensor
     attention_mask: Tensor
@@ -45,6 +54,7 @@ class LabelledBatch(NamedTuple):
     decoder_inputs: Tensor | None
     targets: Tensor
     shared: Tensor | None  # of a pair: whether the other text has this token too
+    shares: Tensor | None = None  # [examples, rows]: the weight of each row in its example
 
     @property
     def model_inputs(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
@@ -83,10 +93,31 @@ class SequenceTask(FinetuneTask):
     def head_lr(cls, config: Architecture, data: TaskData) -> float:
         return _HEAD_LR
 
+    @classmethod
+    def encode(
+        cls,
+        examples: Sequence[Example],
+        tokenizer: Tokenizer,
+        config: Architecture,
+        settings: Settings,
+    ) -> list[Encoded]:
+        """Encode each example as one row, or as several if the model reads long texts whole."""
+        length = settings.data.length
+        has_pairs = any(example.pair is not None for example in examples)
+        if reads_in_chunks(config, length) and not has_pairs:
+            return split_into_chunks(examples, tokenizer, config, length)
+        return super().encode(examples, tokenizer, config, settings)
+
+    def targets(self, examples: Sequence[Encoded]) -> Tensor:
+        """Return what each example is taught, as `judge` takes it."""
+        return torch.tensor([float(example.target or 0) for example in examples])
+
     def batch(self, examples: Sequence[Encoded]) -> LabelledBatch:
         config = self.model.config
-        inputs, attention_mask = padded([example.ids for example in examples], self.vocab.pad)
-        starts = torch.tensor([[example.second] for example in examples])
+        rows = [(example, ids) for example in examples for ids in example.chunks]
+        inputs, attention_mask = padded([ids for _, ids in rows], self.vocab.pad)
+        second_sizes = torch.tensor([[len(each.ids) - each.second] for each, _ in rows])
+        starts = attention_mask.sum(dim=1, keepdim=True) - second_sizes
         is_second = torch.arange(inputs.shape[1]) >= starts
         segments = None
         if config.segments > 1:
@@ -97,8 +128,8 @@ class SequenceTask(FinetuneTask):
         shared = None
         if self._overlap and self.training:
             shared = _find_shared_tokens(inputs, is_second)
-        targets = torch.tensor([float(example.target or 0) for example in examples])
-        return LabelledBatch(inputs, attention_mask, segments, decoder_inputs, targets, shared)
+        model_inputs = inputs, attention_mask, segments, decoder_inputs
+        return LabelledBatch(*model_inputs, self.targets(examples), shared, chunk_shares(examples))
 
     def collate(self, examples: Sequence[Encoded], plan: UpdatePlan) -> MicroBatches:
         batches = super().collate(examples, plan)
@@ -106,12 +137,46 @@ class SequenceTask(FinetuneTask):
             return batches
         return replace(batches, counts=batches.counts | {"overlap_loss": batches.tokens})
 
+    def forward(self, batch: LabelledBatch) -> dict[str, Term]:
+        logits, further_terms = self.logits(batch)
+        return self.judge(logits, batch.targets) | further_terms
+
+    def judge(self, logits: Tensor, targets: Tensor) -> dict[str, Term]:
+        """Return the loss of the head's outputs, and the terms that the scores are made from."""
+        raise NotImplementedError
+
+    def classify(self, batch: LabelledBatch) -> Tensor:
+        """Return the head's outputs for each example."""
+        return self._average_chunks(self.model.classify, batch)
+
+    def vectors(self, batch: LabelledBatch) -> Tensor:
+        """Return each example's vector: what a probed head reads, or else the mean state."""
+        if self.model.config.head.is_probed:
+            return self._average_chunks(partial(classifier_input, self.model), batch)
+
+        def mean_state(ids: Tensor, mask: Tensor, segments: Tensor | None, _: object) -> Tensor:
+            return pool(self.model.hidden(ids, mask, segments).float(), mask)
+
+        return self._average_chunks(mean_state, batch)
+
+    def _average_chunks(self, run: Callable[..., Tensor], batch: LabelledBatch) -> Tensor:
+        """Return for each example the mean of what `run` gives for its rows."""
+        if batch.shares is None:
+            return run(*batch.model_inputs)
+        size = len(batch.shares)  # no pass is larger than a batch of short texts
+        outputs = []
+        for start in range(0, len(batch.inputs), size):
+            rows = slice(start, start + size)
+            outputs.append(run(*(x if x is None else x[rows] for x in batch.model_inputs)))
+        with torch.autocast(batch.shares.device.type, enabled=False):
+            return batch.shares @ torch.cat(outputs).float()
+
     def logits(self, batch: LabelledBatch) -> tuple[Tensor, dict[str, Term]]:
         """Return the head's outputs, and any further terms to minimise."""
         model = self.model
         if batch.shared is None:
             masked = batch._replace(inputs=self.masked(batch.inputs))
-            return model.classify(*masked.model_inputs), {}
+            return self.classify(masked), {}
         assert isinstance(model, Transformer)
         hidden = model.hidden(batch.inputs, batch.attention_mask, batch.segments)
         # One channel learns to flag shared tokens, so its mean is the overlap of the two texts.
@@ -146,12 +211,16 @@ class SequenceTask(FinetuneTask):
         if not model.config.causal:
             weights["classifier.bias"] = bias
         tokens = sum(len(example.ids) for example in chosen)
-        flops = sum(map(self.flops, chosen)) / _PASSES_IN_TRAINING
+        flops = sum(map(self.flops, chosen)) / PASSES_IN_TRAINING
         return Probe({f"model.{name}": value for name, value in weights.items()}, tokens, flops)
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return the weight and the bias of a linear model from features to targets."""
         raise NotImplementedError
+
+    def fit_frozen_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Do what `fit_head` does, with the care that a head needs if no training may follow."""
+        return self.fit_head(features, targets)
 
     def terms(self, losses: Tensor, guesses: Tensor, targets: Tensor) -> dict[str, Term]:
         """Return each row's loss and, outside training, its "guess" and "truth" for `summarise`."""
@@ -166,6 +235,11 @@ class Classification(SequenceTask):
 
     head = "classes"
     f1_of_second = False  # whether the second label is the positive one, whose F1 is reported
+    class_weights: Tensor | None
+
+    def __init__(self, model: Model, settings: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(model, settings, tokenizer)
+        self.register_buffer("class_weights", None, persistent=False)
 
     @classmethod
     def encode(
@@ -186,20 +260,31 @@ class Classification(SequenceTask):
         numbered = [each._replace(target=numbers.get(each.target)) for each in examples]
         return super().encode(numbered, tokenizer, config, settings)
 
-    def forward(self, batch: LabelledBatch) -> dict[str, Term]:
-        logits, more = self.logits(batch)
-        targets = batch.targets.long()
+    def init_head(self, train: Sequence[Encoded]) -> None:
+        """Weigh the classes as a probed head did, so that tuning does not undo their balance."""
+        head = self.model.config.head
+        if head.is_probed:
+            weights = balance_classes(self.targets(train).long().numpy(), len(head.labels))
+            self.class_weights = torch.tensor(weights, dtype=torch.float32)
+
+    def judge(self, logits: Tensor, targets: Tensor) -> dict[str, Term]:
+        targets = targets.long()
         if self.sample_labels:
             targets = logits.softmax(dim=1).multinomial(1)[:, 0]
-        losses = F.cross_entropy(logits, targets, reduction="none")
+        weights = self.class_weights if self.training else None
+        losses = F.cross_entropy(logits, targets, weights, reduction="none")
         guesses = logits.argmax(dim=1)
         accuracy = {"accuracy": _per_row(guesses == targets)}
-        return self.terms(losses, guesses, targets) | accuracy | more
+        return self.terms(losses, guesses, targets) | accuracy
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         config = self.model.config
         classes = len(config.head.labels)
         return fit_classes(features, targets.astype(int), classes, has_bias=not config.causal)
+
+    def fit_frozen_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        classes = len(self.model.config.head.labels)
+        return fit_balanced_classes(features, targets.astype(int), classes)
 
     def summarise(self, scores: Scores) -> Scores:
         """Return the loss, the accuracy, the figures over classes and the confusion table."""
@@ -211,7 +296,7 @@ class Classification(SequenceTask):
         return Scores(scores.examples, metrics, tables=tables)
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
-        chances, best = self.model.classify(*batch.model_inputs).softmax(dim=1).max(dim=1)
+        chances, best = self.classify(batch).softmax(dim=1).max(dim=1)
         labels = self.model.config.head.labels
         return [
             {"prediction": labels[number], "confidence": chance}
@@ -239,13 +324,11 @@ class Regression(SequenceTask):
         if train and bias is not None:
             nn.init.constant_(bias, fmean(each.target for each in train))
 
-    def forward(self, batch: LabelledBatch) -> dict[str, Term]:
-        logits, more = self.logits(batch)
+    def judge(self, logits: Tensor, targets: Tensor) -> dict[str, Term]:
         guesses = logits[:, 0]
-        targets = batch.targets
         if self.sample_labels:
             targets = guesses.detach() + torch.randn_like(guesses)
-        return self.terms((guesses - targets).square(), guesses, targets) | more
+        return self.terms((guesses - targets).square(), guesses, targets)
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         return fit_numbers(features, targets, has_bias=not self.model.config.causal)
@@ -258,7 +341,7 @@ class Regression(SequenceTask):
         return Scores(scores.examples, metrics)
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
-        numbers = self.model.classify(*batch.model_inputs)[:, 0]
+        numbers = self.classify(batch)[:, 0]
         return [{"prediction": number} for number in numbers.tolist()]
 
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from shoestring.settings.schema import Settings
 from shoestring.tables.examples import Cells, Encoded, Example, TaskData
 from shoestring.tables.splitting import split_into_folds
 from shoestring.tasks.base import FinetuneTask, task_spec
+from shoestring.tasks.chunks import LONGEST_TEXT
 from shoestring.tasks.preview import format_preview
 from shoestring.tasks.sampler import LengthGroupedSampler
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -85,6 +87,8 @@ class FinetuneDataModule:
         encoded = self._spec.module.encode(examples, self.tokenizer, self._config, self._settings)
         if cut := sum(example.is_cut for example in encoded):
             limits = f"data.length={self._settings.data.length}"
+            if any(example.later_chunks for example in encoded):
+                limits = f"{LONGEST_TEXT:,} tokens"
             if any(map(self._has_cut_answer, encoded)):
                 limits += f" and task.max_answer={self._settings.task.max_answer}"
             log.warning(f"Cut short to {limits}: {counted(cut, f'{split} example')}.")
@@ -100,6 +104,11 @@ class FinetuneDataModule:
         """
         pieces = self._spec.module.show_example(self._train[0], self.tokenizer, self._config)
         return format_preview(pieces)
+
+    @property
+    def training_rows(self) -> list[Encoded]:
+        """The examples that are learnt, in the order of their files."""
+        return self._train
 
     @property
     def lengths(self) -> list[int]:
@@ -173,32 +182,47 @@ class FinetuneDataModule:
     def as_scored(self, module: FinetuneTask, examples: int) -> TaskData:
         """Return the data with only the held-out rows of `batches_as_scored`."""
         valid = {}
-        for name, chosen in self._choose_places().items():
+        for name, scored in self._places_as_scored(module, examples).items():
             rows = self._data.valid[name]
-            encoded = self._valid[name]
-            scored = chosen
-            if examples < len(chosen):
-                batches = module.by_length([encoded[at] for at in chosen])
-                order = [chosen[place] for _, places in batches for place in places]
-                scored = sorted(order[: max(0, examples)])
-            examples -= len(scored)
-            if len(scored) == len(encoded):
+            if len(scored) == len(self._valid[name]):
                 valid[name] = rows
-            elif len(rows) != len(encoded):
+            elif len(rows) != len(self._valid[name]):
                 raise ShoestringError("Only parts of some held-out examples were scored.")
             elif scored:
                 valid[name] = [rows[at] for at in scored]
         return replace(self._data, valid=valid)
 
+    def rows_as_scored(
+        self, module: FinetuneTask, examples: int = sys.maxsize
+    ) -> dict[str, list[Encoded]]:
+        """Return the held-out rows of `batches_as_scored` as ids, by source."""
+        scored = self._places_as_scored(module, examples)
+        return {
+            name: [self._valid[name][at] for at in scored[name]] for name in scored if scored[name]
+        }
+
+    def _places_as_scored(self, module: FinetuneTask, examples: int) -> dict[str, list[int]]:
+        """Return the places in each source of the latest evaluation's first `examples`."""
+        found = {}
+        for name, chosen in self._choose_places().items():
+            found[name] = chosen
+            if examples < len(chosen):
+                batches = module.by_length([self._valid[name][at] for at in chosen])
+                order = [chosen[place] for _, places in batches for place in places]
+                found[name] = sorted(order[: max(0, examples)])
+            examples -= len(found[name])
+        return found
+
     def rehearsals(
         self, settings: Settings, processes: int
     ) -> list[tuple[list[Encoded], UpdatePlan]]:
         """Return an update to run before the clock starts, so that a shortage shows at once."""
-        rows = self._train[:_REHEARSED_ROWS]
+        rows = [each._replace(later_chunks=()) for each in self._train[:_REHEARSED_ROWS]]
         micro = _REHEARSED_ROWS
         if processes > 1 and settings.device != "cpu":  # they cannot survive a later shortage
             micro = min(settings.batch.micro, math.ceil(settings.batch.size / processes))
-            rows = [max(self._train, key=lambda example: len(example.ids))] * (micro * processes)
+            longest = max(self._train, key=lambda example: len(example.ids))
+            rows = [longest._replace(later_chunks=())] * (micro * processes)
         size = max(_REHEARSED_ROWS, len(rows))
         return [(rows, UpdatePlan(0, 0.0, 0.0, size, micro, settings.data.length))]
 

@@ -230,4 +230,5 @@ EMBED = TaskSpec(
     packages=("sklearn", "scipy"),
     batch_size=32,
     baselines=SIMILARITY,
+    next_command=("embed", "FILE", "--out", "x.npy"),
 )

@@ -18,7 +18,7 @@ from shoestring.tables.labels import label_numbers
 from shoestring.tasks.base import TaskSpec
 from shoestring.tasks.classification import LabelledBatch, SequenceTask
 from shoestring.tasks.preview import Piece, decode_all
-from shoestring.tasks.probe import fit_label_sets
+from shoestring.tasks.probe import fit_balanced_label_sets, fit_label_sets
 from shoestring.tokenizer.tokenizer import Tokenizer
 
 _THRESHOLD = 0.5  # the probability above which a label is predicted
@@ -69,26 +69,26 @@ class Multilabel(SequenceTask):
             shares = (numbers.bincount(minlength=len(bias)) + 0.5) / (len(train) + 1)
             bias.detach().copy_(shares.logit())
 
-    def batch(self, examples: Sequence[Encoded]) -> LabelledBatch:
-        """Pad the examples into a batch whose targets are [rows, labels] zeros and ones."""
+    def targets(self, examples: Sequence[Encoded]) -> Tensor:
+        """Return [examples, labels] zeros and ones."""
         targets = torch.zeros(len(examples), len(self.model.config.head.labels))
         for row, example in zip(targets, examples, strict=True):
             row[example.target] = 1
-        texts = super().batch([example._replace(target=None) for example in examples])
-        return texts._replace(targets=targets)
+        return targets
 
-    def forward(self, batch: LabelledBatch) -> dict[str, Term]:
+    def judge(self, logits: Tensor, targets: Tensor) -> dict[str, Term]:
         """Return each row's mean loss over the labels and, in scoring, its guesses."""
-        logits, further_terms = self.logits(batch)
-        targets = batch.targets
         if self.sample_labels:
             targets = logits.detach().sigmoid().bernoulli()
         losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-        return self.terms(losses.mean(dim=1), logits > 0, targets.bool()) | further_terms
+        return self.terms(losses.mean(dim=1), logits > 0, targets.bool())
 
     def fit_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
         """Return the weight and bias of a linear probe for each label."""
         return fit_label_sets(features, targets.astype(int), not self.model.config.causal)
+
+    def fit_frozen_head(self, features: np.ndarray, targets: np.ndarray) -> tuple[Tensor, Tensor]:
+        return fit_balanced_label_sets(features, targets.astype(int))
 
     def summarise(self, scores: Scores) -> Scores:
         """Return the loss, the exact-match accuracy and the F1 scores over all held-out rows."""
@@ -99,7 +99,7 @@ class Multilabel(SequenceTask):
 
     def predictions(self, batch: LabelledBatch) -> list[Cells]:
         """Return each row's likely labels as `prediction`, and all chances as `confidence`."""
-        logits = self.model.classify(*batch.model_inputs)
+        logits = self.classify(batch)
         rows = []
         for chances in logits.sigmoid().tolist():
             by_label = dict(zip(self.model.config.head.labels, chances, strict=True))

@@ -41,6 +41,9 @@ class LengthGroupedSampler:
         example = self._examples[self._order[place]]
         if len(example.answers) > 1:  # one right answer to learn, and another in the next epoch
             return example._replace(answers=[example.answers[place % len(example.answers)]])
+        if example.later_chunks:  # one chunk to learn from, so that memory stays bounded
+            ids = example.chunks[epoch % len(example.chunks)]
+            return example._replace(ids=ids, second=len(ids), later_chunks=())
         return example
 
     def _arrange_epoch(self, epoch: int) -> np.ndarray:

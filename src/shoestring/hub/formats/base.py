@@ -149,9 +149,9 @@ class Format:
         """Return our weights as their class computes with them, and the architecture of those."""
         return state, config
 
-    def import_weights(self, state: Weights, config: Architecture) -> Weights:
+    def import_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
         """Return their weights, which have our names already, as our layers compute with them."""
-        return state
+        return state, config
 
     def translate_name(self, ours: str, names: Mapping[str, str]) -> list[str]:
         """Return their names for a weight of ours: several, if it stacks their tensors."""

@@ -2,7 +2,8 @@
 
 from typing import ClassVar
 
-from shoestring.hub.formats.base import SIZES, Format, HFConfig, nest_names
+from shoestring.hub.formats.base import SIZES, Format, HFConfig, Weights, nest_names
+from shoestring.hub.pooling import add_pooling_layers, remove_pooling_layers
 from shoestring.settings.architecture import Architecture
 
 _EMBEDDING = {
@@ -61,6 +62,12 @@ class Bert(Format):
             "order": "cls.seq_relationship",
             "classifier": "classifier",
         }
+
+    def export_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
+        return add_pooling_layers(state, config)
+
+    def import_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
+        return remove_pooling_layers(state, config)
 
 
 class Roberta(Bert):

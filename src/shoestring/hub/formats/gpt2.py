@@ -68,8 +68,8 @@ class Gpt2(Format):
     def export_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
         return _transpose_block_matrices(state), config
 
-    def import_weights(self, state: Weights, config: Architecture) -> Weights:
-        return _transpose_block_matrices(state)
+    def import_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
+        return _transpose_block_matrices(state), config
 
 
 def _transpose_block_matrices(state: Weights) -> Weights:

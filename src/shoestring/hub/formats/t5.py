@@ -82,8 +82,8 @@ class T5(Format):
     def export_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
         return _scale_queries(state, config, config.head_width**-0.5), config
 
-    def import_weights(self, state: Weights, config: Architecture) -> Weights:
-        return _scale_queries(state, config, config.head_width**0.5)
+    def import_weights(self, state: Weights, config: Architecture) -> tuple[Weights, Architecture]:
+        return _scale_queries(state, config, config.head_width**0.5), config
 
 
 def _name_stack(config: Architecture, feed_forward_layer: int) -> dict[str, str]:
