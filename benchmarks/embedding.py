@@ -14,9 +14,8 @@ import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 
-from shoestring.inference.embed import Embedder
+import shoestring
 from shoestring.readers.sources import find_files
-from shoestring.settings.request import Request
 
 _TOLERANCE = 1e-3
 
@@ -32,10 +31,10 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     prose = " ".join((arguments.text or min(find_files(["sample"]))).read_text("utf-8").split())
     texts = re.split(r"(?<=[.!?]) ", prose)[: arguments.sentences]
-    ours = Embedder(arguments.model, Request.gather({"device": "cpu"}))
+    ours = shoestring.load(arguments.model, settings={"device": "cpu"})
     theirs = SentenceTransformer(arguments.model, device="cpu")
     programs = {
-        "shoestring": lambda texts: ours(texts)[0],
+        "shoestring": ours.embed,
         "sentence-transformers": lambda texts: theirs.encode(texts, normalize_embeddings=True),
     }
     vectors, rates = {}, {name: [] for name in programs}

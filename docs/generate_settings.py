@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 import shoestring
-from shoestring.api.inference import SAMPLING_LIMITS
+from shoestring.settings.sampling import SAMPLING_LIMITS
 from shoestring.settings.schema import MOST_USED, Settings
 from shoestring.settings.validators import Limits
 from shoestring.utils.units import BUDGET_LIMITS, INTERVAL_LIMITS, PERCENT_LIMITS

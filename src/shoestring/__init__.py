@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from shoestring.api.embed import embed
-    from shoestring.api.inference import chat, evaluate, export, generate, predict
+    from shoestring.api.inference import chat, evaluate, export, generate, load, predict
     from shoestring.api.study import calibrate, compare, report, results
     from shoestring.api.train import finetune, plan, prepare, recipes, train
     from shoestring.errors import InputError, ShoestringError
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Started,
         Updated,
     )
+    from shoestring.inference.loaded import LoadedModel
     from shoestring.planning.forecast import Plan
     from shoestring.readers.spooling import Texts
     from shoestring.runs.trainer import Trainer
@@ -41,6 +42,7 @@ __all__ = [
     "Finished",
     "InputError",
     "Inspected",
+    "LoadedModel",
     "MicroBatchEnded",
     "Plan",
     "RolledBack",
@@ -61,6 +63,7 @@ __all__ = [
     "export",
     "finetune",
     "generate",
+    "load",
     "plan",
     "predict",
     "prepare",
@@ -82,6 +85,7 @@ _HOMES = (
     "store.run_folder",
     "planning.forecast",
     "runs.trainer",
+    "inference.loaded",
 )
 
 

@@ -187,7 +187,7 @@ def test_output_is_utf8_in_any_locale(model):
 
 def test_of_two_commands_with_one_output_the_later_is_refused(model, expected, monkeypatch):
     embed_rows = embedding.Embedder.__call__
-    monkeypatch.setattr(embedding, "_WINDOW_ROWS", 1)
+    monkeypatch.setattr("shoestring.inference.embed_files._WINDOW_ROWS", 1)
 
     def embed_beside_another(self, rows):
         if [*Path().glob(".*.partial")]:

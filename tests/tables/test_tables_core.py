@@ -25,7 +25,7 @@ def load(data, task="classify", **settings):
 
 
 def texts_in(*files, **settings):
-    return [text for _, text in stream_texts([*map(Path, files)], build(settings))]
+    return [each.text for each in stream_texts([*map(Path, files)], build(settings))]
 
 
 def reviews(count=40):

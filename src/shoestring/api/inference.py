@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shoestring.api.arguments import Overrides, request_for_one_use, to_path, to_request
 from shoestring.errors import InputError
@@ -17,22 +17,17 @@ from shoestring.settings.effects import Job, Use
 from shoestring.settings.keys import updated
 from shoestring.settings.registry import TASKS
 from shoestring.settings.request import Request
-from shoestring.settings.validators import LARGEST, LARGEST_COUNT, SMALLEST, Limits, match_name
-from shoestring.utils.console import repair_typed
+from shoestring.settings.sampling import require_sampling
+from shoestring.settings.validators import match_name
 from shoestring.utils.files import PathLike, require_vacant
 from shoestring.utils.global_state import float32_by_default
 from shoestring.utils.plugins import require
 
+if TYPE_CHECKING:
+    from shoestring.inference.loaded import LoadedModel
+
 log = logging.getLogger(__name__)
 
-SAMPLING_LIMITS = {
-    "--max-tokens": Limits(0, LARGEST_COUNT),
-    "--temperature": Limits(SMALLEST, LARGEST, or_zero=True),
-    "--top-k": Limits(0, LARGEST_COUNT),
-    "--top-p": Limits(SMALLEST, 1),
-    "--seed": Limits(0, LARGEST_COUNT),
-}
-_LONGEST_ANSWER = 2**20  # an encoder-decoder sets aside room for all of it
 ZERO_SHOT_TASKS = ("blimp", "lambada", "piqa", "choice")
 
 
@@ -132,13 +127,21 @@ def predict(
     with request_for_one_use(data, settings) as request:
         if not request.settings.corpus:
             raise InputError("There is nothing to label. Name a file.")
-        from shoestring.inference.predict import predict_rows
-        from shoestring.store.load_model import open_model
+        loaded = _load(model, request)
+        request.warn_of_unused(_describe_task_use("predict", "predict", request, loaded.config))
+        return loaded.predict_files()
 
-        name = os.fspath(model)
-        network, tokenizer = open_model(name, asked=request.settings)
-        request.warn_of_unused(_describe_task_use("predict", "predict", request, network.config))
-        return predict_rows(network, tokenizer, name, request)
+
+@float32_by_default()
+def load(model: PathLike, *, settings: Overrides | None = None) -> "LoadedModel":
+    """Open a model once, to `predict`, `embed` and `generate` from strings as often as needed."""
+    return _load(model, to_request((), None, None, settings))
+
+
+def _load(model: PathLike, request: Request) -> "LoadedModel":
+    from shoestring.inference.loaded import LoadedModel
+
+    return LoadedModel(os.fspath(model), request)
 
 
 @float32_by_default()
@@ -160,26 +163,12 @@ def generate(
     decoder and otherwise 0.
     """
     request = to_request((), None, None, settings)
-    _require_sampling(max_tokens, temperature, top_k, top_p, seed)
-    from shoestring.inference.generate import (
-        USUAL_TOP_K,
-        generate_text,
-        open_for_writing,
-        sampling_for,
-        without_gaps,
-    )
-    from shoestring.models.generation import SamplingConfig
-    from shoestring.tokenizer.characters import warn_of_unseen
-
-    network, tokenizer = open_for_writing(os.fspath(model), request)
+    require_sampling(max_tokens, temperature, top_k, top_p, seed)
+    loaded = _load(model, request)
     request.warn_of_unused(Use("generate", "generate", request.settings))
-    if network.config.decoder_layers and max_tokens > _LONGEST_ANSWER:
-        raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
-    usual = SamplingConfig(network.config.family_spec.temperature, USUAL_TOP_K, 1.0, seed)
-    sampling = sampling_for(network.config, usual, temperature, top_k, top_p)
-    prompt = repair_typed(prompt)
-    warn_of_unseen(network.config, [without_gaps(prompt, network.config)], "the prompt")
-    return generate_text(network, tokenizer, prompt, max_tokens, sampling)
+    return loaded.generate(
+        prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
 
 
 @float32_by_default()
@@ -203,7 +192,7 @@ def chat(
     `temperature` is 0.7, `top_k` is 50 and `top_p` is 0.9.
     """
     request = to_request((), None, None, settings)
-    _require_sampling(max_tokens, temperature, top_k, top_p, seed)
+    require_sampling(max_tokens, temperature, top_k, top_p, seed)
     require("chat", "transformers", "jinja2")
     from shoestring.inference.chat import USUAL_SAMPLING, Conversation
     from shoestring.inference.generate import open_for_writing, sampling_for
@@ -221,13 +210,6 @@ def chat(
     return [message._asdict() for message in conversation.messages]
 
 
-def _require_sampling(*numbers: float | None) -> None:
-    """Refuse any of the sampling flags, in the order of `SAMPLING_LIMITS`, that is out of range."""
-    for (flag, limits), number in zip(SAMPLING_LIMITS.items(), numbers, strict=True):
-        if number is not None and number not in limits:
-            raise InputError(f"{flag} must be {limits}.")
-
-
 @float32_by_default()
 def export(
     model: PathLike,
@@ -241,7 +223,7 @@ def export(
     """Write the model to a new folder and, with `push`, to that repository on the Hub.
 
     `dtype` is the number type of the weights, for a format that offers a choice. GGUF has f32,
-    which is its default, f16 and q8_0.
+    which is its default, f16 and q8_0. ONNX has f32 and int8.
     """
     require_format(format)
     dtype = choose_dtype(format, dtype)

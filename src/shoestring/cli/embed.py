@@ -12,21 +12,24 @@ from shoestring.utils.units import counted
 
 def embed(
     model: options.Model,
-    file: Annotated[str, Argument(metavar="FILE", help="A table or JSON, or a text on each line.")],
+    file: Annotated[
+        str, Argument(metavar="PATH", help="A table, JSON, a text on each line, or a folder.")
+    ],
     out: Annotated[Path, Option(metavar="FILE", help="A new .npy file.")],
     assignments: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a vector for each row of a file.
+    """Write a vector for each row of a file, or each file of a folder.
 
-    The vectors have unit length, and are in the order of the rows.
+    The vectors have unit length, and a .csv file beside them says which row each is of.
     """
     from shoestring.api.embed import embed_and_count
 
-    found = embed_and_count(model, file, out, options.overrides(assignments))
+    found, index = embed_and_count(model, file, out, options.overrides(assignments))
     rows, dimensions = found.vectors.shape
     result: dict[str, object] = {"out": str(out), "rows": rows, "dimensions": dimensions}
-    result |= {"cut": found.cut, "empty": found.empty}
+    result |= {"cut": found.cut, "empty": found.empty, "index": str(index)}
     if found.unspelt:
         result["unspelt"] = found.unspelt
-    show(result, f"Wrote {counted(rows, 'vector')} of {dimensions:,} numbers to {out}", as_json)
+    written = f"Wrote {counted(rows, 'vector')} of {dimensions:,} numbers to {out}"
+    show(result, f"{written}, and their files and rows to {index}", as_json)

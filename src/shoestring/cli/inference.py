@@ -152,7 +152,7 @@ def export(
         str | None, Option(metavar="NAME", help=f"The weights' type, with {describe_dtypes()}.")
     ] = None,
 ) -> None:
-    """Write a model out for transformers or llama.cpp."""
+    """Write a model out for transformers, llama.cpp or onnxruntime."""
     written = shoestring.export(model, folder, format=format, push=push, public=public, dtype=dtype)
     result = {"folder": str(written), "format": format, "pushed": push}
     show(result, f"Exported to {written}", as_json)

@@ -18,6 +18,7 @@ from shoestring.hub.convert import to_hf
 from shoestring.models.positions import RotaryAngles
 from shoestring.models.transformer import Transformer
 from shoestring.settings.architecture import Architecture
+from shoestring.settings.sampling import describe_sampling
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import write_text
 
@@ -28,7 +29,6 @@ _FILE = "model.gguf"
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _FILE_TYPES = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "q8_0": "MOSTLY_Q8_0"}
 _BLOCK = 32  # weights that share a scale in q8_0
-_USUAL_TOP_K = 50  # in transformers, if a model's generation settings name none
 _CARD = """---
 tags:
 - gguf
@@ -90,7 +90,7 @@ def _write(
     with closing(gguf.GGUFWriter(folder / _FILE, _ARCHITECTURES[config.design])) as writer:
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[dtype]])
         _add_sizes(writer, config)
-        _add_sampling_settings(writer, config.origin.generation)
+        _add_sampling_settings(writer, _choose_sampling(config))
         add_tokenizer(writer, tokenizer, config)
         _add_tensors(writer, model, dtype)
         writer.write_header_to_file()
@@ -114,13 +114,24 @@ def _add_sizes(writer: Any, config: Architecture) -> None:
     writer.add_layer_norm_rms_eps(config.norm_eps)
 
 
-def _add_sampling_settings(writer: Any, generation: dict[str, Any]) -> None:
-    if generation.get("do_sample"):
-        writer.add_sampling_temp(generation.get("temperature") or 1.0)
-        writer.add_sampling_top_k(generation.get("top_k") or _USUAL_TOP_K)
-        writer.add_sampling_top_p(generation.get("top_p") or 1.0)
-    if penalty := generation.get("repetition_penalty"):
-        writer.add_sampling_penalty_repeat(penalty)
+def _choose_sampling(config: Architecture) -> dict[str, float]:
+    """Return Ollama's parameters for the model's sampling. Its own defaults differ."""
+    sampling = describe_sampling(config)
+    return {
+        "temperature": sampling.get("temperature", 0.0),
+        "top_k": sampling.get("top_k", 0),
+        "top_p": sampling.get("top_p", 1.0),
+        "min_p": config.origin.generation.get("min_p") or 0.0,
+        "repeat_penalty": config.origin.generation.get("repetition_penalty") or 1.0,
+    }
+
+
+def _add_sampling_settings(writer: Any, sampling: dict[str, float]) -> None:
+    writer.add_sampling_temp(sampling["temperature"])
+    writer.add_sampling_top_k(sampling["top_k"])
+    writer.add_sampling_top_p(sampling["top_p"])
+    writer.add_sampling_min_p(sampling["min_p"])
+    writer.add_sampling_penalty_repeat(sampling["repeat_penalty"])
 
 
 class _ExplainingArray(np.ndarray):
@@ -181,6 +192,7 @@ def _write_instructions(folder: Path, config: Architecture, history: str) -> Non
             about += " End the prompt with a newline, as fine-tuning did."
             prompt += "\n"
         template = f'TEMPLATE """{prompt}"""\n'
-    modelfile = f"FROM ./{_FILE}\n{template}PARAMETER num_ctx {config.length}\n"
-    write_text(folder / "Modelfile", modelfile)
+    parameters = {"num_ctx": config.length} | _choose_sampling(config)
+    lines = "".join(f"PARAMETER {name} {value}\n" for name, value in parameters.items())
+    write_text(folder / "Modelfile", f"FROM ./{_FILE}\n{template}{lines}")
     write_text(folder / CARD, _CARD.format(about=about, file=_FILE, flags=flags) + history)

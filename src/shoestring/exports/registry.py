@@ -26,6 +26,12 @@ EXPORT_FORMATS = {
         packages=("gguf",),
         files=("model.gguf", "Modelfile"),
     ),
+    "onnx": ExportFormat(
+        "exports.onnx:prepare",
+        dtypes=("f32", "int8"),
+        packages=("onnx", "onnxscript", "onnxruntime"),
+        files=("model.onnx",),
+    ),
 }
 
 

@@ -27,6 +27,7 @@ from shoestring.models.stock import StockModel
 from shoestring.models.transformer import Transformer
 from shoestring.models.user import UserModel
 from shoestring.settings.architecture import Architecture
+from shoestring.settings.sampling import describe_sampling
 from shoestring.settings.schema import Settings
 from shoestring.tokenizer.load import open_tokenizer
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, end_ids
@@ -67,7 +68,7 @@ def write_model(
         has_published_settings = config.origin.is_published and generation
         if not has_published_settings:
             suppressed = {"suppress_tokens": suppressed_ids(model, tokenizer)}
-            generation = token_ids | suppressed | generation
+            generation = token_ids | suppressed | generation | describe_sampling(config)
         write_json(folder / GENERATION_FILE, generation)
     write_text(folder / CARD, make_model_card(model, tokenizer, history))
 
@@ -158,7 +159,13 @@ def read_architecture(folder: Path, name: str, asked: Settings | None = None) ->
         raise InputError(f"{name} is a T5EncoderModel, which has no decoder. Choose another model.")
     if is_training and asked.lora.rank:
         require("LoRA", "transformers", "peft")
-        return describe(folder, name, "LoRA needs them", trust, hf_config)
+        config = describe(folder, name, "LoRA needs them", trust, hf_config)
+        assert config.origin.stock
+        published = hf_config.get("dtype") or hf_config.get("torch_dtype")
+        # FSDP shards the weights of a block together, and so needs them of one type.
+        if published in ("bfloat16", "float16") and asked.parallel.strategy != "fsdp":
+            config.origin.stock["is_narrow"] = True
+        return config
     if asked.model.implementation == "transformers":
         return describe(folder, name, "model.implementation says so", trust, hf_config)
     try:

@@ -10,6 +10,7 @@ from torch import nn
 
 from shoestring.errors import InputError
 from shoestring.hub.contents import ADAPTER_FOLDER
+from shoestring.hub.narrow import widen
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.origin import Lora
 from shoestring.tokenizer.chat import ChatFormat
@@ -17,7 +18,7 @@ from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.files import read_json, write_json
 
 _LANGUAGE_TASK_TYPES = {"decoder": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
-_LINEAR_CLASSES = ("Linear", "Conv1D")  # GPT-2 has the second
+_LINEAR_CLASSES = ("Linear", "NarrowLinear", "Conv1D")  # GPT-2 has the last
 
 
 def with_token_rows(config: Architecture, tokenizer: Tokenizer) -> Architecture:
@@ -73,6 +74,7 @@ def save_and_merge_adapters(
     assert config.origin.lora
     [wrapper] = vars(network).pop("peft")
     _save_adapters(wrapper, folder / ADAPTER_FOLDER, base, _name_task_type(config))
+    widen(network)  # in 16 bits, much of a small change would be rounded away
     if _adapts_shared_weight(network, config.origin.lora["targets"]):
         untie_weights(network)
     with warnings.catch_warnings(action="ignore"):

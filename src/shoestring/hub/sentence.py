@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 from shoestring.errors import InputError
 from shoestring.hub.contents import WEIGHTS, matching
 from shoestring.hub.formats.base import HFConfig
+from shoestring.models.transformer import pool
 from shoestring.settings.architecture import Architecture
-from shoestring.tokenizer.tokenizer import read_backend
+from shoestring.tokenizer.tokenizer import Tokenizer, read_backend
 from shoestring.utils.files import read_json, write_json
 
 MODULES = "modules.json"
@@ -72,6 +74,50 @@ class Pipeline:
         """Tell whether it does nothing that an export of ours would not."""
         extras = (self.lower_case, self.prompts, self.dimensions, self.layers)
         return self.poolings == ("mean",) and not any(extras)
+
+    def usual_length(self, config: Architecture) -> int:
+        """Return the tokens in a row, unless the user says otherwise."""
+        length = self.length or usual_length(config)
+        if config.window:
+            return length
+        return min(length, config.length)
+
+    def prepare_text(self, text: str) -> str:
+        """Return what the tokenizer is given for a text."""
+        if self.lower_case:
+            return (self.prompt + text).lower()
+        return self.prompt + text
+
+    def count_unpooled(self, tokenizer: Tokenizer, before: list[int]) -> int:
+        """Count the tokens at a row's start that pooling leaves out: none, or up to the text."""
+        if self.pools_prompt or not self.prompt:
+            return 0
+        return len(before) + len(tokenizer.encode(self.prepare_text("")))
+
+    def make_vectors(self, hidden: Tensor, mask: Tensor, unpooled: int) -> Tensor:
+        """Turn [rows, length, width] states into a vector of unit length for each row."""
+        vectors = torch.cat([_pool(hidden, mask, mode, unpooled) for mode in self.poolings], dim=1)
+        for layer in self.layers:
+            vectors = layer(vectors)
+        return F.normalize(vectors[:, : self.dimensions], dim=1)
+
+
+def _pool(hidden: Tensor, mask: Tensor, mode: str, start: int) -> Tensor:
+    """Pool in a `mode` of sentence-transformers, from position `start` on or else the last one."""
+    if mode == "lasttoken":
+        return pool(hidden, mask, "last")
+    positions = torch.arange(mask.shape[1], device=mask.device)
+    starts = (mask.sum(dim=1, keepdim=True) - 1).clamp(max=start)
+    if mode == "cls":
+        return pool(hidden, positions == starts)
+    mask = mask & (positions >= starts)
+    if mode == "max":
+        return hidden.masked_fill(~mask[..., None], -torch.inf).amax(dim=1)
+    if mode == "weightedmean":
+        return pool(hidden, torch.where(mask, positions + 1, 0))
+    if mode == "mean_sqrt_len_tokens":
+        return pool(hidden, mask) * mask.sum(dim=1, keepdim=True).sqrt()
+    return pool(hidden, mask)
 
 
 class _Module(NamedTuple):

@@ -15,6 +15,7 @@ from shoestring.hub.contents import weight_files
 from shoestring.hub.convert import describe_head, find_task_card, read_labels
 from shoestring.hub.formats.base import HFConfig, Weights, is_dropout, read_dropouts
 from shoestring.hub.lora import add_adapters
+from shoestring.hub.narrow import widen_all_but_blocks
 from shoestring.hub.stock_sizes import count_idle_weights, estimate_sizes
 from shoestring.models.stock import StockModel, find_classifier, silence_transformers
 from shoestring.settings.architecture import Architecture, Family
@@ -104,12 +105,14 @@ def load_stock(folder: Path, name: str, config: Architecture) -> tuple[StockMode
         network, report = auto_class.from_pretrained(
             folder,
             config=hf_config,
-            dtype=torch.float32,
+            dtype="auto" if config.origin.is_narrow else torch.float32,
             use_safetensors=True,
             trust_remote_code=has_own_code,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    if config.origin.is_narrow:
+        widen_all_but_blocks(network)
     fresh = set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
     _require_whole_body(network, fresh, name)
     if config.head.labels and not _has_stored_labels(config):

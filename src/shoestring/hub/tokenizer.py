@@ -27,7 +27,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, config: Architecture) ->
     write_json(folder / "tokenizer_config.json", _make_tokenizer_config(tokenizer, config))
     if config.origin.chat_template:
         write_text(folder / TEMPLATE_FILE, config.origin.chat_template)
-    write_text(folder / "tokenizer.json", _make_framing_backend(tokenizer, config).to_str())
+    write_text(folder / "tokenizer.json", make_framing_backend(tokenizer, config).to_str())
     return _list_token_ids(Vocabulary.of(tokenizer), config)
 
 
@@ -53,7 +53,7 @@ def _make_tokenizer_config(tokenizer: Tokenizer, config: Architecture) -> dict[s
     return fields
 
 
-def _make_framing_backend(tokenizer: Tokenizer, config: Architecture) -> tokenizers.Tokenizer:
+def make_framing_backend(tokenizer: Tokenizer, config: Architecture) -> tokenizers.Tokenizer:
     """Return a copy of the tokenizer that puts the model's special tokens around each text."""
     if config.causal:
         backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())

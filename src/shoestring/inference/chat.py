@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shoestring.errors import InputError
-from shoestring.inference.generate import USUAL_TOP_K, write
+from shoestring.inference.generate import write
 from shoestring.models.base import Model
 from shoestring.models.generation import SamplingConfig
+from shoestring.settings.sampling import CHAT_SAMPLING
 from shoestring.tokenizer.chat import ChatFormat, Message, RejectedError, trim_answer
 from shoestring.tokenizer.chat_templates import set_template
 from shoestring.tokenizer.tokenizer import Tokenizer
@@ -16,8 +17,7 @@ from shoestring.utils.units import counted
 
 log = logging.getLogger(__name__)
 
-# A small model that always takes the likeliest token repeats itself without end.
-USUAL_SAMPLING = SamplingConfig(temperature=0.7, top_k=USUAL_TOP_K, top_p=0.9, seed=0)
+USUAL_SAMPLING = SamplingConfig(**CHAT_SAMPLING, seed=0)
 _SEEDS = 2**63  # that torch takes
 
 

@@ -1,79 +1,64 @@
-"""One vector of unit length for each row of a file."""
+"""One vector of unit length for each text."""
 
-import json
 import logging
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from itertools import chain
-from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoestring.distributed.device import Hardware
 from shoestring.errors import InputError, ShoestringError
-from shoestring.hub.sentence import usual_length
-from shoestring.models.transformer import pool
-from shoestring.readers.places import Place
-from shoestring.readers.sources import find_files
+from shoestring.readers.places import Row
 from shoestring.settings.request import Request
-from shoestring.store.load_model import open_sentence_encoder
-from shoestring.tables.texts import stream_texts
+from shoestring.settings.schema import Settings
+from shoestring.store.load_model import Opened
+from shoestring.tables.texts import Text, read_texts
 from shoestring.tasks.base import padded
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text
 from shoestring.tokenizer.unknown import Spelling
-from shoestring.utils.console import Meter
-from shoestring.utils.files import new_file, writing
 from shoestring.utils.tally import Tally
 
 log = logging.getLogger(__name__)
-Item = TypeVar("Item")
 
-# The most that is sorted by length together.
-_WINDOW_ROWS = 8192
-_WINDOW_BYTES = 2_000_000
 _CPU_TOKENS = 1024  # in a batch, for each two threads
 _ACCELERATOR_TOKENS = 32_768  # in a batch
 _LONGEST = 2**16  # tokens in a row
-_DTYPE = np.dtype("<f4")
 
 
-class Embedded(NamedTuple):
-    """The vectors, and the numbers of rows that were cut short, empty or not wholly spelt."""
+@dataclass
+class Losses:
+    """What was lost of the texts of one call."""
 
-    vectors: np.ndarray
-    cut: int
-    empty: int
-    unspelt: int
+    spelling: Spelling
+    cut: Tally = field(default_factory=Tally)
+    empty: Tally = field(default_factory=Tally)
 
 
 class Embedder:
     """A model with its pooling, on its device."""
 
-    def __init__(self, name: str, request: Request) -> None:
+    def __init__(self, opened: Opened, name: str, request: Request) -> None:
         settings = request.settings
-        model, self._tokenizer, self._pipeline = open_sentence_encoder(name, settings)
+        self._pipeline = opened.require_pipeline()
+        self._model = opened.model
+        self._tokenizer = opened.tokenizer
         self._name = name
         self._hardware = Hardware.choose(settings)
         self._autocast = nullcontext if settings.precision == "auto" else self._hardware.autocast
-        self._model = model.eval().to(self._hardware.device)
-        self._layers = nn.Sequential(*self._pipeline.layers).eval().to(self._hardware.device)
+        for layer in self._pipeline.layers:
+            layer.eval().to(self._hardware.device)
         self._vocab = Vocabulary.of(self._tokenizer)
-        self._before, self._after = self._pipeline.framing or around_text(self._vocab, model.config)
+        usual_framing = around_text(self._vocab, self._model.config)
+        self._before, self._after = self._pipeline.framing or usual_framing
         framing = len(self._before) + len(self._after)
         self.length = self._choose_length(request, framing)
         self._room = self.length - framing  # for the prompt and the text
         self._prompt_size = len(self._tokenize([""])[0])
-        self._unpooled = 0  # tokens at the start of a row that the pooling leaves out
-        if self._pipeline.prompt and not self._pipeline.pools_prompt:
-            self._unpooled = len(self._before) + self._prompt_size
+        self._unpooled = self._pipeline.count_unpooled(self._tokenizer, self._before)
         self._batch_rows = settings.eval.batch if request.is_given("eval.batch") else None
-        self.cut = Tally()
-        self.spelling = Spelling(self._tokenizer)
         self._report_prompt()
 
     def _choose_length(self, request: Request, framing: int) -> int:
@@ -89,10 +74,7 @@ class Embedder:
                     f"Setting data.length: {self._name} takes {framing + 1} to {longest}."
                 )
             return length
-        length = self._pipeline.length or usual_length(config)
-        if config.window:
-            return length
-        return min(length, config.length)
+        return self._pipeline.usual_length(config)
 
     def _report_prompt(self) -> None:
         pipeline = self._pipeline
@@ -104,13 +86,26 @@ class Embedder:
                 f"{self._name} has no default prompt. Start your texts with one of: {listed}."
             )
 
-    def encode(self, texts: Sequence[tuple[Place, str]]) -> Iterator[list[int]]:
-        """Turn each place and text into the model's input, and count what is lost on the way."""
-        spelt = self._tokenize([text for _, text in texts])
-        for (place, _), ids in zip(texts, spelt, strict=True):
+    @contextmanager
+    def counting_losses(self) -> Iterator[Losses]:
+        """Yield what `encode` counts in, and then report it, or refuse unreadable texts."""
+        losses = Losses(Spelling(self._tokenizer))
+        yield losses
+        losses.spelling.settle(self._name)
+        if losses.empty.count:
+            log.warning(f"Embedded as an empty text: {losses.empty}.")
+        if losses.cut.count:
+            log.warning(f"Cut short to data.length={self.length}: {losses.cut}.")
+
+    def encode(self, texts: Sequence[Text], losses: Losses) -> Iterator[list[int]]:
+        """Turn each text into the model's input, and count what is lost on the way."""
+        spelt = self._tokenize([each.text for each in texts])
+        for (place, text, _), ids in zip(texts, spelt, strict=True):
+            if not text:
+                losses.empty.add(place)
             if len(ids) > self._room:
-                self.cut.add(place)
-            self.spelling.add(place, ids[self._prompt_size : self._room])
+                losses.cut.add(place)
+            losses.spelling.add(place, ids[self._prompt_size : self._room])
             framed = self._before + ids[: self._room] + self._after
             yield framed or [self._vocab.end]
 
@@ -129,10 +124,7 @@ class Embedder:
         return vectors.numpy()
 
     def _tokenize(self, texts: Sequence[str]) -> list[list[int]]:
-        prompted = [self._pipeline.prompt + text for text in texts]
-        if self._pipeline.lower_case:
-            prompted = [text.lower() for text in prompted]
-        return self._tokenizer.encode_enough(prompted, self._room)
+        return self._tokenizer.encode_enough(map(self._pipeline.prepare_text, texts), self._room)
 
     def _split_into_batches(self, longest_first: list[list[int]]) -> Iterator[list[list[int]]]:
         """Yield batches of about the same number of tokens, unless the user set their rows."""
@@ -149,95 +141,13 @@ class Embedder:
         ids, mask = self._hardware.move(padded(rows, self._vocab.pad))
         with self._autocast():
             hidden = self._model.hidden(ids, mask).float()
-        pooled = [_pool(hidden, mask, mode, self._unpooled) for mode in self._pipeline.poolings]
-        vectors = self._layers(torch.cat(pooled, dim=1))
-        return F.normalize(vectors[:, : self._pipeline.dimensions], dim=1)
+        return self._pipeline.make_vectors(hidden, mask, self._unpooled)
 
 
-def _pool(hidden: Tensor, mask: Tensor, mode: str, start: int) -> Tensor:
-    """Pool in a `mode` of sentence-transformers, from position `start` on or else the last one."""
-    if mode == "lasttoken":
-        return pool(hidden, mask, "last")
-    positions = torch.arange(mask.shape[1], device=mask.device)
-    starts = (mask.sum(dim=1, keepdim=True) - 1).clamp(max=start)
-    if mode == "cls":
-        return pool(hidden, positions == starts)
-    mask = mask & (positions >= starts)
-    if mode == "max":
-        return hidden.masked_fill(~mask[..., None], -torch.inf).amax(dim=1)
-    if mode == "weightedmean":
-        return pool(hidden, torch.where(mask, positions + 1, 0))
-    if mode == "mean_sqrt_len_tokens":
-        return pool(hidden, mask) * mask.sum(dim=1, keepdim=True).sqrt()
-    return pool(hidden, mask)
-
-
-def embed_file(name: str, request: Request, out: Path | None) -> Embedded:
-    """Embed each row of the request's files with the model `name`, into `out` if it is given.
-
-    All rows are encoded first, into a scratch file, so that a bad one costs no model time.
-    """
-    files = list(find_files(request.settings.corpus))
-    embedder = Embedder(name, request)
-    folder = out.parent if out else Path(tempfile.gettempdir())
-    with writing(out or folder), tempfile.TemporaryFile(dir=folder) as scratch:
-        count, empty = _spool_ids(stream_texts(files, request.settings), embedder, scratch)
-        embedder.spelling.settle(name)
-        if empty.count:
-            log.warning(f"Embedded as an empty text: {empty}.")
-        if embedder.cut.count:
-            log.warning(f"Cut short to data.length={embedder.length}: {embedder.cut}.")
-        blocks = _embed_spooled(embedder, scratch)
-        vectors = _save_vectors(out, blocks, count) if out else np.concatenate(list(blocks))
-    return Embedded(vectors, embedder.cut.count, empty.count, embedder.spelling.unspelt.count)
-
-
-def _spool_ids(
-    texts: Iterable[tuple[Place, str]], embedder: Embedder, scratch: IO[bytes]
-) -> tuple[int, Tally]:
-    """Write a line of ids for each text. Return their number, and a tally of the empty ones."""
-    count = 0
-    empty = Tally()
-    for window in _split_into_windows(texts, lambda each: len(each[1])):
-        count += len(window)
-        for place, text in window:
-            if not text:
-                empty.add(place)
-        for ids in embedder.encode(window):
-            scratch.write(json.dumps(ids, separators=(",", ":")).encode() + b"\n")
-    return count, empty
-
-
-def _embed_spooled(embedder: Embedder, scratch: IO[bytes]) -> Iterator[np.ndarray]:
-    """Yield blocks of vectors for the lines that `_spool_ids` has just written."""
-    meter = Meter("Embedding", scratch.tell())
-    scratch.seek(0)
-    for lines in _split_into_windows(scratch, len):
-        yield embedder([json.loads(line) for line in lines])
-        meter.advance(sum(map(len, lines)))
-
-
-def _split_into_windows(
-    items: Iterable[Item], size_of: Callable[[Item], int]
-) -> Iterator[list[Item]]:
-    """Yield the items in lists of a bounded number and size."""
-    window: list[Item] = []
-    size = 0
-    for item in items:
-        if len(window) == _WINDOW_ROWS or size > _WINDOW_BYTES:
-            yield window
-            window = []
-            size = 0
-        window.append(item)
-        size += size_of(item)
-    yield window
-
-
-def _save_vectors(out: Path, blocks: Iterator[np.ndarray], count: int) -> np.ndarray:
-    """Write `count` vectors to a .npy file block by block, and return it mapped into memory."""
-    first = next(blocks)
-    header = {"descr": _DTYPE.str, "fortran_order": False, "shape": (count, first.shape[1])}
-    with new_file(out) as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        file.writelines(block.astype(_DTYPE).tobytes() for block in chain([first], blocks))
-    return np.load(out, mmap_mode="r")
+def embed_rows(embedder: Embedder, rows: list[Row], settings: Settings) -> np.ndarray:
+    """Return the vector of each row's text."""
+    if not rows:
+        return embedder([[0]])[:0]
+    with embedder.counting_losses() as losses:
+        encoded = list(embedder.encode(read_texts(rows, settings), losses))
+    return embedder(encoded)

@@ -17,8 +17,10 @@ from shoestring.models.base import Model
 from shoestring.models.generation import SamplingConfig, answers, fillings
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.request import Request
+from shoestring.settings.sampling import USUAL_TOP_K, require_sampling
 from shoestring.store.load_model import open_language_model
 from shoestring.tasks.base import task_of, task_spec
+from shoestring.tokenizer.characters import warn_of_unseen
 from shoestring.tokenizer.special_tokens import Vocabulary, around_text, decoder_start, end_ids
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import repair_typed
@@ -26,7 +28,7 @@ from shoestring.utils.console import repair_typed
 log = logging.getLogger(__name__)
 
 SAMPLE_TOKENS = 80
-USUAL_TOP_K = 50  # as in transformers
+_LONGEST_ANSWER = 2**20  # an encoder-decoder sets aside room for all of it
 _ONLY_IN_TRANSFORMERS = (
     "repetition_penalty",
     "no_repeat_ngram_size",
@@ -38,6 +40,28 @@ _ONLY_IN_TRANSFORMERS = (
     "bad_words_ids",
 )
 _MASK = re.compile(r"\[MASK\]|<mask>")
+
+
+def generate_as_asked(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: str,
+    max_tokens: int,
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    seed: int,
+) -> str:
+    """Check a user's prompt and sampling flags, and return what `generate_text` makes of them."""
+    config = model.config
+    require_sampling(max_tokens, temperature, top_k, top_p, seed)
+    if config.decoder_layers and max_tokens > _LONGEST_ANSWER:
+        raise InputError(f"--max-tokens must be at most {_LONGEST_ANSWER:,} for this model.")
+    usual = SamplingConfig(config.family_spec.temperature, USUAL_TOP_K, 1.0, seed)
+    sampling = sampling_for(config, usual, temperature, top_k, top_p)
+    prompt = repair_typed(prompt)
+    warn_of_unseen(config, [_without_gaps(prompt, config)], "the prompt")
+    return generate_text(model, tokenizer, prompt, max_tokens, sampling)
 
 
 def generate_text(
@@ -188,7 +212,7 @@ def sample_text(model: Model, tokenizer: Tokenizer, prompt: str | None) -> str:
         return f"Setting log.prompt: {error}"
 
 
-def without_gaps(prompt: str, config: Architecture) -> str:
+def _without_gaps(prompt: str, config: Architecture) -> str:
     """Return what the model reads of a prompt as text, which is less its masks and sentinels."""
     if config.causal:
         return prompt

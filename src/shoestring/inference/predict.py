@@ -27,27 +27,41 @@ log = logging.getLogger(__name__)
 RowExamples = list[tuple[Row, Example | None]]  # None for a row without text
 
 
-def predict_rows(model: Model, tokenizer: Tokenizer, name: str, request: Request) -> list[Cells]:
-    """Return each row with its own cells, and a `prediction` that is None if it has no text."""
-    config = model.config
-    if not (config.head.labels or config.head.task or config.origin.chat_template):
-        other = "embed" if config.is_embedder else "generate"
-        raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `{other}`.")
-    task = task_of(config)
-    settings = settings_for_task(request, config, name, task)
-    read_inputs = task_spec(task).read_inputs or read_text_inputs
-    rows, fields, examples = read_inputs(settings, config)
-    inputs = list(zip(rows, examples, strict=True))
-    _check_spelling(inputs, tokenizer, name, settings.data.length)
-    _warn_of_missing_texts(inputs, fields)
+class Predictor:
+    """A fine-tuned model with its task, on its device."""
 
-    hardware = Hardware.choose(settings)
-    data_module = FinetuneDataModule(TaskData(fields, [], {}), tokenizer, config, settings)
-    module = data_module.scorer(model, settings).to(hardware.device)
-    found = iter(data_module.predict(module, [each for each in examples if each], hardware))
-    results = [next(found) if example else {"prediction": None} for example in examples]
-    _warn_of_unfinished(zip(rows, results, strict=True), settings.task.max_answer)
-    return _join_results([row.cells for row in rows], results)
+    def __init__(self, model: Model, tokenizer: Tokenizer, name: str, request: Request) -> None:
+        config = model.config
+        if not (config.head.labels or config.head.task or config.origin.chat_template):
+            other = "embed" if config.is_embedder else "generate"
+            raise InputError(f"{name} has not been fine-tuned. Use `finetune` first, or `{other}`.")
+        task = task_of(config)
+        self._name = name
+        self._read_inputs = task_spec(task).read_inputs or read_text_inputs
+        self._settings = settings_for_task(request, config, name, task)
+        self._hardware = Hardware.choose(self._settings)
+        no_data = TaskData(Fields("", None, None), [], {})
+        self._data_module = FinetuneDataModule(no_data, tokenizer, config, self._settings)
+        self._module = self._data_module.scorer(model, self._settings).to(self._hardware.device)
+
+    def predict(self, given: list[Row] | None) -> list[Cells]:
+        """Return each row with its own cells, and a `prediction` that is None if it has no text.
+
+        Unless rows are `given`, they are those of the files that the request names.
+        """
+        if given == []:
+            return []
+        settings = self._settings
+        module = self._module
+        rows, fields, examples = self._read_inputs(settings, module.model.config, given)
+        inputs = list(zip(rows, examples, strict=True))
+        _check_spelling(inputs, module.tokenizer, self._name, settings.data.length)
+        _warn_of_missing_texts(inputs, fields)
+        with_text = [example for example in examples if example]
+        found = iter(self._data_module.predict(module, with_text, self._hardware))
+        results = [next(found) if example else {"prediction": None} for example in examples]
+        _warn_of_unfinished(zip(rows, results, strict=True), settings.task.max_answer)
+        return _join_results([row.cells for row in rows], results)
 
 
 def _check_spelling(inputs: RowExamples, tokenizer: Tokenizer, name: str, length: int) -> None:

@@ -9,8 +9,9 @@ import struct
 import subprocess
 import tempfile
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from shoestring.utils.hashing import file_sha256, fingerprint
 
 log = logging.getLogger(__name__)
 _say_once = cache(log.info)  # each precision has a library of its own
+_are_wanted = ContextVar("kernels", default=True)
 
 _HERE = Path(__file__).parent
 _FLAGS = (
@@ -42,9 +44,19 @@ Field = Array | int | float
 
 def serve(x: Tensor) -> bool:
     """Tell whether there are kernels for this tensor. `torch.compile` is left to make its own."""
-    if torch.compiler.is_compiling() or not x.is_cpu or not x.numel():
+    if torch.compiler.is_compiling() or not _are_wanted.get() or not x.is_cpu or not x.numel():
         return False
     return available(x.dtype)
+
+
+@contextmanager
+def without_kernels() -> Iterator[None]:
+    """Have this thread use torch's own operations for a while."""
+    before = _are_wanted.set(False)
+    try:
+        yield
+    finally:
+        _are_wanted.reset(before)
 
 
 def available(dtype: torch.dtype) -> bool:

@@ -115,7 +115,7 @@ class Model(nn.Module):
         """Return [rows, labels] logits, as ForSequenceClassification computes them."""
         raise NotImplementedError
 
-    def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor) -> Tensor:
+    def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor | None) -> Tensor:
         """Return [places, labels] logits, as ForTokenClassification computes them."""
         raise NotImplementedError
 

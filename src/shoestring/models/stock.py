@@ -122,7 +122,7 @@ class StockModel(LogitsModel):
         """Return [rows, labels] logits. An encoder-decoder's class makes its own `decoder_ids`."""
         return self.network(**self._inputs(ids, attention_mask, segments)).logits.float()
 
-    def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor) -> Tensor:
+    def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor | None) -> Tensor:
         return at_places(self.network(**self._inputs(ids, attention_mask)).logits, places).float()
 
     def forward(self, *inputs: Tensor | None) -> Tensor:

@@ -270,7 +270,7 @@ class Transformer(Model):
         features = self.features(ids, attention_mask, segments, decoder_ids)
         return self.logits(self.summarise(features))
 
-    def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor) -> Tensor:
+    def tag(self, ids: Tensor, attention_mask: Tensor, places: Tensor | None) -> Tensor:
         states = at_places(self.hidden(ids, attention_mask), places)
         return self.logits(self.transform(states))
 

@@ -27,6 +27,9 @@ _STEP = 1.25e-3  # of a weight's size, at BERT's width: its usual 5e-5
 _LEAST_WEIGHT_SIZE = 0.02
 _SMALL_WIDTH = 256
 _FEW_EXAMPLES = 2000
+# Of the usual rate, for a published encoder. Faster ones lose what its linear head has found.
+_PROBED_FEW = 0.35
+_PROBED_MANY = 0.7
 _PAIR_DECAYS = DecayChoices(weight_decay=0.25, head_decay=0.0, embedding_decay=0.0)
 
 
@@ -94,6 +97,8 @@ def choose_rates(model: Model, data: TaskData, settings: Settings) -> RateChoice
     optimizer = optimizer_spec(settings.optimizer)
     width = model.config.width
     share = _STEP * min(8, BERT_WIDTH / width) * task.lr_factor
+    if settings.task.probe and model.config.origin.is_published:
+        share *= _PROBED_FEW if len(data.train) <= _FEW_EXAMPLES else _PROBED_MANY
     if optimizer.relative(settings.optimizer):
         return RateChoices(rounded(share))
     adam_lr = share * max(_measure_median_matrix(model), _LEAST_WEIGHT_SIZE)

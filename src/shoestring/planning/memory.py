@@ -109,7 +109,8 @@ def _list_weight_needs(settings: Settings, config: Architecture, processes: int)
     # The optimizer's state is split among all processes, even where the weights are not.
     moments = optimizer_spec(settings.optimizer).moments * shards / processes
     per_weight = count_bytes_per_weight(moments, bool(config.origin.lora)) / shards
-    yield _Need(per_weight * count_block_weights(config), "the blocks", _BLOCK_KEYS)
+    per_block_weight = per_weight / 2 if config.origin.is_narrow else per_weight
+    yield _Need(per_block_weight * count_block_weights(config), "the blocks", _BLOCK_KEYS)
 
     per_entry = per_weight
     if settings.optimizer.tables == "rows":  # only the rows in use have gradients and state

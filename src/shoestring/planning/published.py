@@ -9,7 +9,7 @@ from shoestring.models.base import Model
 from shoestring.optim.build import optimizer_spec
 from shoestring.planning.choices import RateChoices
 from shoestring.planning.hyperparameters import BERT_WIDTH
-from shoestring.planning.memory import count_bytes_per_weight
+from shoestring.planning.memory import count_block_weights, count_bytes_per_weight
 from shoestring.settings.architecture import Architecture
 from shoestring.settings.designs import STOCK_DESIGNS
 from shoestring.settings.keys import Flat
@@ -21,6 +21,7 @@ from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.units import format_count, rounded
 
 _MOST_LOGITS = 2**27  # in a pass: a stock class holds them all at once
+_BYTES_SAVED = 2  # by a weight that stays in 16 bits
 _LORA_RATE = 8e-4  # at BERT's width
 _ONLY_IN_OUR_LAYERS = {  # with the value that does without
     "softmax.sampled_until": 0,
@@ -36,7 +37,7 @@ def open_starting_model(request: Request, hardware: Hardware) -> tuple[Model, To
     settings = request.settings
     name = str(settings.from_model)
     config = outline(name, settings)
-    _require_room(name, parameters_of(config), settings, hardware)
+    _require_room(name, config, settings, hardware)
     if config.origin.stock:
         reason = config.origin.stock["reason"]
         require_no_short_cuts(request, f"{name} runs in the classes of transformers: {reason}")
@@ -55,7 +56,7 @@ def require_length_within(longest: int, request: Request, model_name: str) -> No
         raise InputError(f"Setting data.length: {model_name} takes {longest} tokens at most.")
 
 
-def _require_room(name: str, parameters: int, settings: Settings, hardware: Hardware) -> None:
+def _require_room(name: str, config: Architecture, settings: Settings, hardware: Hardware) -> None:
     """Refuse a model whose weights, gradients and optimizer state cannot fit, and say what can."""
     if hardware.backend.shares_host_memory:
         place = "this machine"
@@ -64,10 +65,14 @@ def _require_room(name: str, parameters: int, settings: Settings, hardware: Hard
         place = "the GPU"
         room = hardware.backend.total_memory(hardware.device)
     moments = optimizer_spec(settings.optimizer).moments
+    parameters = parameters_of(config)
 
     def count_bytes(has_lora: bool, is_sharded: bool) -> float:
         shards = hardware.group.world_size if is_sharded else 1
-        return parameters * count_bytes_per_weight(moments, has_lora) / shards
+        size = parameters * count_bytes_per_weight(moments, has_lora) / shards
+        if config.origin.is_narrow:
+            size -= _BYTES_SAVED * count_block_weights(config) / shards
+        return size
 
     has_lora = bool(settings.lora.rank)
     is_sharded = settings.parallel.strategy == "fsdp"

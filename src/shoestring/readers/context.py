@@ -42,6 +42,7 @@ class Reading:
     class_names: bool = False  # in place of the numbers that `datasets` stores
     words: Literal["tagged", "any"] | None = None  # sentences are wanted, so CoNLL is read
     must_match: bool = False  # each row gets a result, in order, so none may be passed over
+    may_skip_files: bool = False  # even so, since each result names its file
     only: tuple[str, ...] = ()  # the members of an archive to read, if not all of them
 
     @cached_property
@@ -59,7 +60,7 @@ class Reading:
         try:
             yield
         except kinds as error:
-            if self.must_match:
+            if self.must_match and not self.may_skip_files:
                 raise
             self.dropped["unreadable"] += 1
             self.note("Skipped what could not be read", str(error).rstrip("."))

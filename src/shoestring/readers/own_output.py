@@ -28,7 +28,7 @@ _PRICES = r'\{\n  "version": \d+,\n  "machine": '
 _REPORT = r"<!doctype html>\n(.*\n){3}.*default-src 'none'; img-src data:; style-src"
 _OPENINGS = {  # how our single files begin, by suffix
     ".csv": r"\ufeff(budget,variant,verdict,|run,budget,status,|quantity,budget,value,"
-    r"|.*,prediction(,confidence|,cut|,unfinished)*\n)",
+    r"|file,row,id\n|.*,prediction(,confidence|,cut|,unfinished)*\n)",
     ".jsonl": r'\{.*, "prediction": ("[^"]*"|-?\d+|true|false), "confidence": [\d.e-]+'
     r'(, "cut": \w+)?\}\n',
     ".json": _PRICES,
@@ -71,6 +71,8 @@ def _is_own_folder(folder: Path) -> bool:
     if has_settings and _holds(folder, LOCK, "checkpoints/step-*"):  # a Trainer's
         return True
     if _read_start(folder / "Modelfile").startswith("FROM ./model.gguf\n"):
+        return True
+    if '"shoestring_onnx_version"' in _read_start(folder / "config.json"):
         return True
     return _CARD_LINE in _read_start(folder / "README.md") and _holds(folder, "*.safetensors")
 

@@ -2,12 +2,13 @@
 
 import json
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
 from typing import IO, Any
 
 from shoestring.errors import InputError
-from shoestring.readers.fields import with_class_names
+from shoestring.readers.fields import flatten_objects, with_class_names
+from shoestring.readers.places import Place, Row
 
 
 def write_splits(splits: Mapping[str, Any], file: IO[bytes]) -> None:
@@ -21,10 +22,23 @@ def write_splits(splits: Mapping[str, Any], file: IO[bytes]) -> None:
 
 def write_rows(table: Any, file: IO[bytes]) -> None:
     """Write a line of JSON for each row of a table, or each item of an iterable."""
+    for line in _to_json_lines(table):
+        file.write(line.encode() + b"\n")
+
+
+def as_rows(table: Any) -> list[Row]:
+    """Return the rows that reading the file of `write_rows` would give, without that file."""
+    return [
+        Row(Place("the texts", number, "item"), flatten_objects(json.loads(line)))
+        for number, line in enumerate(_to_json_lines(table), 1)
+    ]
+
+
+def _to_json_lines(table: Any) -> Iterator[str]:
     for number, row in enumerate(_iterate_rows(table), 1):
         cells = _to_cells(row, number)
         record = {str(key): _nan_to_none(cell) for key, cell in cells.items()}
-        file.write(json.dumps(record, default=_to_json_value).encode() + b"\n")
+        yield json.dumps(record, default=_to_json_value)
 
 
 def _iterate_rows(table: Any) -> Iterable[Any]:

@@ -37,7 +37,9 @@ log = logging.getLogger(__name__)
 _MOST_SECONDS = 3 * SECONDS  # a baseline keeps its own time, so this is for a machine under load
 _SPARE_SECONDS = 3.0  # before a deadline, since a library's call cannot be cut short
 
-KnownBaselines = dict[tuple[str, object], ScoresJSON]  # by the data's identity and the baseline
+KnownBaselines = dict[
+    tuple[str, object], ScoresJSON | None
+]  # by the data's identity and the baseline
 
 
 class Scored(NamedTuple):
@@ -106,12 +108,12 @@ def _time_limit(seconds: float) -> AbstractContextManager[None]:
 
 
 def _score_simple(
-    baseline: Callable[[TaskData], ScoresJSON],
+    baseline: Callable[[TaskData], ScoresJSON | None],
     module: FinetuneTask,
     known: KnownBaselines,
     part: Scored,
     _until: float,
-) -> ScoresJSON:
+) -> ScoresJSON | None:
     """Score a baseline that needs no model, unless its scores on these rows are known."""
     data = part.data_module.as_scored(module, part.examples)
     key = (data.identity, baseline)

@@ -28,7 +28,7 @@ from shoestring.scoring.tfidf import (
 from shoestring.scoring.tuning import Candidate, guess_by_ridge, guess_by_svm, guess_with_best
 from shoestring.tables.examples import Example, TaskData
 
-Baselines = Mapping[str, Callable[[TaskData], ScoresJSON]]
+Baselines = Mapping[str, Callable[[TaskData], ScoresJSON | None]]  # None if it does not apply
 Measure = Callable[[np.ndarray, np.ndarray], Mapping[str, float]]  # of truths and guesses
 Column = Sequence[Any] | np.ndarray
 

@@ -1,5 +1,6 @@
 """The scores and baselines of sentence vectors, on pairs that match or that have a score."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
@@ -84,4 +85,26 @@ def _score_tfidf(data: TaskData) -> ScoresJSON:
     return _score_hits(data, find_hits(pairs, lambda rows: (firsts[rows] @ seconds.T).toarray()))
 
 
-SIMILARITY: Baselines = {"majority": _score_majority, "tfidf": _score_tfidf}
+def _score_bm25(data: TaskData) -> ScoresJSON | None:
+    """Score a BM25 search among the held-out second texts, unless the pairs have scores."""
+    import bm25s
+
+    if _has_scores(data):
+        return None
+    pairs = [(example.text, example.pair) for example in held_out(data)]
+    firsts, seconds = (split_for_bm25(texts) for texts in zip(*pairs, strict=True))
+    index = bm25s.BM25()
+    index.index(seconds, show_progress=False)
+
+    def search(rows: slice) -> np.ndarray:
+        return np.stack([index.get_scores(words) for words in firsts[rows]])
+
+    return _score_hits(data, find_hits(pairs, search))
+
+
+def split_for_bm25(texts: Sequence[str | None]) -> list[list[str]]:
+    """Return the words of each text in lower case, or one empty word if it has none."""
+    return [re.findall(r"\w+", (text or "").lower()) or [""] for text in texts]
+
+
+SIMILARITY: Baselines = {"majority": _score_majority, "tfidf": _score_tfidf, "bm25": _score_bm25}

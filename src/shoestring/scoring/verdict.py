@@ -16,6 +16,7 @@ _HIGHEST = {"rouge_l": 100}  # of the metrics that do not end at 1
 _TITLES = {
     "majority": "the majority answer",
     "tfidf": "TF-IDF",
+    "bm25": "BM25",
     "frozen": "a linear head on the frozen model",
     "before": "the model before fine-tuning",
 }

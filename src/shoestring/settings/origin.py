@@ -24,6 +24,7 @@ class Stock(TypedDict):
     parameters: int
     idle_weights: int  # of the experts that a token does not visit
     has_own_code: bool
+    is_narrow: NotRequired[bool]  # its blocks are frozen, and keep their published 16 bits
 
 
 class Lora(TypedDict):
@@ -57,6 +58,11 @@ class Origin:
     def needs_base(self) -> bool:
         """Tell whether its checkpoints are of no use without the model that it started from."""
         return bool(self.lora or (self.stock and self.stock["has_own_code"]))
+
+    @property
+    def is_narrow(self) -> bool:
+        """Tell whether the frozen matrices of its blocks are kept in 16 bits."""
+        return bool(self.stock and self.stock.get("is_narrow"))
 
     @property
     def is_published(self) -> bool:

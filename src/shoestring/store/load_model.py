@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -165,17 +166,33 @@ def require_token_head(config: Architecture, name: str) -> None:
     raise InputError(f"{name} has no head that predicts tokens. {remedy}")
 
 
-def open_sentence_encoder(name: str, asked: Settings) -> tuple[Model, Tokenizer, Pipeline]:
-    """Load any model and its tokenizer, with the steps that turn its states into one vector."""
+class Opened(NamedTuple):
+    """A model and its tokenizer, with the steps that turn its states into one vector."""
+
+    model: Model
+    tokenizer: Tokenizer
+    pipeline: Pipeline | InputError  # or why we cannot take them, which stops no other use
+
+    def require_pipeline(self) -> Pipeline:
+        """Return the steps, or refuse to make vectors without them."""
+        if isinstance(self.pipeline, InputError):
+            raise self.pipeline
+        return self.pipeline
+
+
+def open_with_pipeline(name: str, asked: Settings) -> Opened:
+    """Load any model, for any use."""
     found = _find_loadable(name, False, asked, SENTENCE_FILES)
     if isinstance(found, RunFolder):
-        model, tokenizer = latest_model(found, asked=asked)
-        return model, tokenizer, Pipeline()
-    pipeline = read_pipeline(found, name)
+        return Opened(*latest_model(found, asked=asked), Pipeline())
     model, tokenizer = load_model(found, name, to_embed=True, asked=asked)
+    try:
+        pipeline = read_pipeline(found, name)
+    except InputError as error:
+        return Opened(model, tokenizer, error)
     if model.config.causal and (found / "tokenizer.json").is_file():
         pipeline = replace(pipeline, framing=framing_of(found / "tokenizer.json"))
-    return model, tokenizer, pipeline
+    return Opened(model, tokenizer, pipeline)
 
 
 def latest_model(

@@ -70,9 +70,9 @@ def load_held_out(settings: Settings, _: Tokenizer, __: Architecture) -> TaskDat
     return TaskData(source.match.fields, [], {"dev": _list_examples(_keep_answered(source))})
 
 
-def read_unanswered(settings: Settings, _: Architecture) -> Inputs:
+def read_unanswered(settings: Settings, _: Architecture, given: list[Row] | None = None) -> Inputs:
     """Read the rows that `predict` answers, and the prompt of each."""
-    rows = _make_reader(settings)(find_files(settings.corpus), must_match=True)
+    rows = given or _make_reader(settings)(find_files(settings.corpus), must_match=True)
     source = _open_source(rows, settings)
     source.match.report()
     return rows, source.match.fields._replace(pair=None), _read_prompts(source)

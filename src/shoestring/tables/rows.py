@@ -66,7 +66,7 @@ def make_model_reader(
 def stream_rows(files: Sequence[Path], reading: Reading) -> Iterator[Row]:
     """Yield the rows of the files, in order. Each line of plain text is a row."""
     skippable: tuple[type[InputError], ...] = ()
-    if len(files) > 2 and not reading.must_match:
+    if reading.may_skip_files or (len(files) > 2 and not reading.must_match):
         skippable = (UnreadableError,)
     count = 0
     for file in files:

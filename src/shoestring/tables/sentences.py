@@ -75,10 +75,10 @@ def load_held_out(settings: Settings, _: Tokenizer, config: Architecture) -> Tas
     return TaskData(match.fields, [], {"dev": examples})
 
 
-def read_inputs(settings: Settings, config: Architecture) -> Inputs:
+def read_inputs(settings: Settings, config: Architecture, given: list[Row] | None = None) -> Inputs:
     """Read the sentences to predict for. A row of running text gains the `tokens` that it has."""
     read = _make_reader(settings, "any")
-    rows = _arrange(read(find_files(settings.corpus), must_match=True), settings)
+    rows = _arrange(given or read(find_files(settings.corpus), must_match=True), settings)
     match = _match_untagged(rows, settings, _trained_fields(config))
     examples = _read_untagged(match, rows)
     column = match.fields.text

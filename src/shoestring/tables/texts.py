@@ -1,11 +1,13 @@
 """One text from each row of some files, which may be too large to hold in memory."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
-from shoestring.readers.context import Reading
+from shoestring.readers.context import Reading, UnreadableError
 from shoestring.readers.files import read_rows
 from shoestring.readers.places import Place, Row
 from shoestring.settings.schema import Settings
@@ -17,16 +19,32 @@ from shoestring.tables.table import Table
 _LAYOUT = '{"text": "A fine film."}'
 _ONE_TEXT = Schema((TEXT,), _LAYOUT, COMMON_HEADERS)
 _ANY_TEXTS = Schema((TEXT, PAIR), _LAYOUT, COMMON_HEADERS)  # so that a second text is noticed
+_ID = re.compile(r"(?i)(.*[ _.-])?(id|uid|uuid)|docid|idx")
 _KEPT_CELLS = 1000  # of each column, to tell what it holds
 
 
-def stream_texts(files: Sequence[Path], settings: Settings) -> Iterator[tuple[Place, str]]:
-    """Yield the place and the text of every row, which is "" if it has none.
+class Text(NamedTuple):
+    """The text of a row, which is "" if it has none, and the row's own id if it has one."""
+
+    place: Place
+    text: str
+    id: object = None
+
+
+def stream_texts(
+    files: Sequence[Path], settings: Settings, may_skip_files: bool = False
+) -> Iterator[Text]:
+    """Yield the text of every row.
 
     The files are read twice, since a column may first appear in a file's last row.
     """
-    names = _ANY_TEXTS.header_names(settings)
-    reading = Reading(settings.data, wants_rows=True, columns=names, must_match=True)
+    reading = Reading(
+        settings.data,
+        wants_rows=True,
+        columns=_ANY_TEXTS.header_names(settings),
+        must_match=True,
+        may_skip_files=may_skip_files,
+    )
     matches: dict[str, ColumnMatch] = {}
     by_columns: dict[frozenset[str], ColumnMatch] = {}  # such files are read alike
     for file, rows in groupby(stream_rows(files, reading), lambda row: row.place.file):
@@ -36,8 +54,20 @@ def stream_texts(files: Sequence[Path], settings: Settings) -> Iterator[tuple[Pl
             by_columns[columns] = _match_text(kept, settings)
         matches[file] = by_columns[columns]
     for path in files:
-        for row in read_rows(path, reading):
-            yield row.place, matches[row.place.file].read("text", row) or ""
+        with reading.skipping(UnreadableError):
+            for row in read_rows(path, reading):
+                yield _read_text(row, matches[row.place.file])
+
+
+def read_texts(rows: list[Row], settings: Settings) -> list[Text]:
+    """Return the text of each of these rows."""
+    match = _match_text(rows, settings)
+    return [_read_text(row, match) for row in rows]
+
+
+def _read_text(row: Row, match: ColumnMatch) -> Text:
+    ids = sorted(filter(_ID.fullmatch, row.cells), key=len)  # so `id` comes before `author_id`
+    return Text(row.place, match.read("text", row) or "", row.cells[ids[0]] if ids else None)
 
 
 def _keep_telling_rows(rows: Iterable[Row]) -> list[Row]:

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from shoestring.budget.flops import row_flops
 from shoestring.distributed.device import Hardware
-from shoestring.events import Scores, ScoresJSON, UpdatePlan
+from shoestring.events import Scores, UpdatePlan
 from shoestring.models.base import Model
 from shoestring.models.train_module import TrainModule
 from shoestring.protocols import MicroBatches
+from shoestring.readers.places import Row
+from shoestring.scoring.baselines import Baselines
 from shoestring.scoring.metrics import with_standard_error
 from shoestring.scoring.verdict import noise_of
 from shoestring.settings.architecture import Architecture
@@ -228,10 +230,11 @@ class TaskSpec:
     lr_factor: float = 1.0
     bare_quotes: bool = False  # in its files, quotation marks are text
     # Simple alternatives by name, each scored on the held-out examples. See `baselines`.
-    baselines: Mapping[str, Callable[[TaskData], ScoresJSON]] = field(default_factory=dict)
+    baselines: Baselines = field(default_factory=dict)
     write_predictions: Callable[[Path, list[Cells]], None] = write_csv  # of a test split
-    # Reads the rows for `predict`. None stands for a table with a text or a pair.
-    read_inputs: Callable[[Settings, Architecture], Inputs] | None = None
+    # Finds the inputs of `predict` in the given rows, or else in the settings' files. None stands
+    # for a table with a text or a pair.
+    read_inputs: Callable[[Settings, Architecture, list[Row] | None], Inputs] | None = None
     prompt_ending: str = ""  # that a decoder learnt to answer after, and `generate` so adds
     next_command: tuple[str, ...] = ("predict", "FILE")  # to suggest; the run is its first argument
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of settings, in training

@@ -89,9 +89,13 @@ class TableLoader:
             require_known(_find_label_places(held), config.head.labels)
         return TaskData(match.fields, [], {"dev": list_examples(held)})
 
-    def read_inputs(self, settings: Settings, config: Architecture) -> Inputs:
+    def read_inputs(
+        self, settings: Settings, config: Architecture, given: list[Row] | None = None
+    ) -> Inputs:
         """Read the rows to predict for, each with its own cells, and find the text of each."""
-        rows = self._make_reader(settings, config)(find_files(settings.corpus), must_match=True)
+        rows = given or self._make_reader(settings, config)(
+            find_files(settings.corpus), must_match=True
+        )
         shaped = self.reshape(rows, settings)
         match = match_as_trained(shaped, self.schema.without_targets(), settings, config)
         return rows, match.fields, [read_texts(row, match) for row in shaped]

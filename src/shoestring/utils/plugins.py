@@ -20,9 +20,10 @@ EXTRAS = {
     "lora": {"transformers", "peft"},
     "documents": {"markitdown", "python_calamine"},
     "datasets": {"datasets"},
-    "finetune": {"sklearn", "scipy", "rouge_score", "seqscore"},
+    "finetune": {"sklearn", "scipy", "rouge_score", "seqscore", "bm25s"},
     "study": {"scipy", "matplotlib"},
     "gguf": {"gguf"},
+    "onnx": {"onnx", "onnxscript", "onnxruntime"},
     "tensorboard": {"tensorboard"},
     "wandb": {"wandb"},
 }
