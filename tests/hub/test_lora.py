@@ -6,10 +6,13 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 from support import ALICE, ROOT, stock_model, write_rows
 
 import shoestring
 from shoestring import InputError
+from shoestring.store.load_model import starting_model
+from shoestring.store.run_folder import RunFolder
 from shoestring.tokenizer.train import train_tokenizer
 
 CHATS = ROOT / "tests/fixtures/cases/lora-cannot-stop/chats.jsonl"
@@ -119,3 +122,26 @@ def test_a_run_with_such_rows_resumes_bit_for_bit():
     tune("chat", "4steps", out="parts", pause_after="2steps")
     resumed = tune("chat", "4steps", out="parts")
     assert resumed.summary["weights_sha256"] == whole.summary["weights_sha256"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_frozen_blocks_keep_their_16_bits_and_learn_as_in_float32(dtype):
+    network = publish(attention_bias=True).to(dtype)
+    network.save_pretrained("theirs")
+    narrow = tune("chat", "3steps", out="narrow")
+    folder = RunFolder(narrow.folder)
+    model = starting_model(folder.read_architecture(), narrow.settings)
+    [block] = model.blocks()
+    frozen = [
+        weight for weight in block.parameters() if weight.ndim == 2 and not weight.requires_grad
+    ]
+    assert len(frozen) == 7
+    assert {weight.dtype for weight in frozen} == {dtype}
+    assert {weight.dtype for weight in model.parameters() if weight.requires_grad} == {
+        torch.float32
+    }
+
+    network.float().save_pretrained("theirs")
+    wide = tune("chat", "3steps", out="wide")
+    exports = [load_file(run.model / "model.safetensors") for run in (narrow, wide)]
+    torch.testing.assert_close(*exports, atol=1e-5, rtol=0)

@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+import gguf
+import pytest
+import transformers
 from support import ALICE, random_decoder
 
 import shoestring
@@ -42,3 +45,27 @@ def test_chat_samples_unless_the_model_says_otherwise(caplog):
     assert "no effect" not in caplog.text
     assert answer(greedy, top_k=5) == answer(greedy)
     assert "no effect at temperature 0" in caplog.text
+
+
+def test_an_export_tells_other_programs_how_we_sample(trained):
+    stock = transformers.GenerationConfig.from_pretrained(trained.model)
+    assert (stock.do_sample, stock.temperature, stock.top_k, stock.top_p) == (True, 0.8, 50, 1.0)
+    folder = shoestring.export(trained, "out", format="gguf")
+    fields = gguf.GGUFReader(folder / "model.gguf").fields
+    assert fields["general.sampling.temp"].contents() == pytest.approx(0.8)
+    assert fields["general.sampling.min_p"].contents() == 0
+    lines = (folder / "Modelfile").read_text("utf-8").splitlines()
+    assert {"PARAMETER temperature 0.8", "PARAMETER repeat_penalty 1.0"} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("generation", "line"),
+    [
+        ({"do_sample": None, "top_p": None}, "PARAMETER top_p 0.9"),
+        ({"do_sample": False}, "PARAMETER temperature 0.0"),
+        ({"do_sample": True, "temperature": 0.3}, "PARAMETER temperature 0.3"),
+    ],
+)
+def test_ollama_gets_a_chat_models_own_sampling_or_else_that_of_chat(generation, line):
+    folder = shoestring.export(saved("talker", **generation), "out", format="gguf")
+    assert line in (folder / "Modelfile").read_text("utf-8").splitlines()

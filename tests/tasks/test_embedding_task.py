@@ -88,9 +88,11 @@ def test_the_baselines():
     matching = TaskData(Fields("a", "b", None), [], {"dev": [Example(*pair) for pair in texts]})
     assert EMBED.baselines["majority"](matching)["accuracy"] == 0.25
     assert EMBED.baselines["tfidf"](matching)["accuracy"] == 0.75
+    assert EMBED.baselines["bm25"](matching)["accuracy"] == 0.75
     examples = [Example(*pair, -n) for n, pair in enumerate(texts[:3])]
     scored = TaskData(Fields("a", "b", "score"), [], {"dev": examples})
     assert EMBED.baselines["tfidf"](scored)["spearman"] == pytest.approx(1)
+    assert EMBED.baselines["bm25"](scored) is None
 
 
 def test_a_pair_without_its_second_text_is_named_in_predicting(caplog):

@@ -27,8 +27,8 @@ def require_sampling(*numbers: float | None) -> None:
 
 def describe_sampling(config: Architecture) -> dict[str, Any]:
     """Return how `chat` or `generate` samples from a model, as generation_config.json says it."""
-    own = config.origin.generation
-    stated = {key: own[key] for key in CHAT_SAMPLING if own.get(key) is not None}
+    own = {key: value for key, value in config.origin.generation.items() if value is not None}
+    stated = {key: own[key] for key in CHAT_SAMPLING if key in own}
     if own.get("do_sample"):  # what it leaves out is as in transformers
         return {"do_sample": True, "temperature": 1.0, "top_k": USUAL_TOP_K, "top_p": 1.0} | stated
     if "do_sample" in own or not config.causal:
