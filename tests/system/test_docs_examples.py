@@ -33,7 +33,8 @@ SENTENCES = [" ".join(ALICE.split()[start : start + 6]) for start in range(100, 
 # Local folders take the place of the published models, and of the README's first run.
 STAND_INS = {
     "distilbert/distilgpt2": "my-run/model",
-    "distilbert/distilbert-base-uncased": "my-encoder/model",
+    "intfloat/e5-small-v2": "my-encoder/model",
+    "sentence-transformers/all-MiniLM-L6-v2": "my-encoder/model",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "my-chat-model/model",
     "runs/sample-gpt-30s": "my-run",
 }

@@ -210,7 +210,7 @@ class TaskSettings(Section):
     folds: Annotated[int, within(1, 20)] = 1
     """Folds to [cross-validate](fine-tuning.md#few-labels) in instead; 1 for none."""
     probe: bool = False
-    """Start a new head as a linear probe, fitted on the clock to the frozen model's features."""
+    """Fit a new head to the frozen model first, on the clock. Published encoders do by default."""
     mask_rate: Below1 = 0.0
     """Share of an encoder's input tokens that are masked in training, as regularization."""
     overlap: NonNegative = 0.0
