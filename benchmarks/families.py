@@ -1,28 +1,37 @@
-"""Every recipe on the sample, then the encoders and encoder-decoders on one tokenizer."""
+"""How far below the unigram loss the encoders and encoder-decoders end, on one tokenizer."""
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from measuring import SHOESTRING, measure
 
 import shoestring
 from shoestring.data.token_store import TokenStore
 
-RIVALS = ("encoder", "bert", "crammed-bert", "seq2seq", "t5")
+VARIANTS = {
+    **{name: {"recipe": name} for name in ("bert", "albert", "crammed-bert", "t5")},
+    **{name: {"recipe": name} for name in ("encoder", "seq2seq")},
+    "encoder-adamw": {"recipe": "encoder", "optimizer.name": "adamw"},
+}
 VOCABULARY = 4096
 
 
-def train(corpus: object, recipe: str, budget: str, baseline: float) -> None:
+def measure_unigram_loss(folder: Path) -> float:
+    store = TokenStore(folder)
+    counts = store.counts[0] + 1
+    return -np.log(counts / counts.sum())[store.valid.tokens].mean()
+
+
+def train(corpus: Path, name: str, budget: str, unigram: float) -> None:
     with tempfile.TemporaryDirectory() as out:
-        words = ["train", corpus, "--recipe", recipe, "--budget", budget, "--out", out, "--json"]
-        run = measure([*SHOESTRING, *words, "--set", f"data.vocab_size={VOCABULARY}"])
-    valid = json.loads(run.output)["valid"]
+        settings = VARIANTS[name] | {"eval.every": None}
+        run = shoestring.train(corpus, budget, out=out, settings=settings, quiet=True)
+    model = run.settings.model
+    loss = run.summary["valid"]["loss"]
     print(
-        f"{recipe:13}{budget:>5}  loss {valid['loss']:.3f}, {baseline - valid['loss']:.2f} below; "
-        f"accuracy {valid['accuracy']:.1%}; {run.seconds:.0f} s in all",
+        f"{name:14}{budget:>5}  {model.width} × {model.layers}  {run.summary['tokens']:>11,} "
+        f"tokens  loss {loss:.3f}, {unigram - loss:.2f} below {unigram:.3f}",
         flush=True,
     )
 
@@ -30,18 +39,13 @@ def train(corpus: object, recipe: str, budget: str, baseline: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("books", type=Path, help="holds train-*.jsonl.gz and valid.jsonl.gz")
-    parser.add_argument("recipes", nargs="*", default=list(shoestring.recipes()))
+    parser.add_argument("variants", nargs="*", default=list(VARIANTS))
+    parser.add_argument("--budget", default="10m")
     args = parser.parse_args()
-    books, chosen = args.books, args.recipes
-    print(f"The sample, against a uniform guess of {np.log(VOCABULARY):.3f}")
-    for recipe in chosen:
-        train("sample", recipe, "20s", np.log(VOCABULARY))
-    with tempfile.TemporaryDirectory() as folder:
-        text, valid = books / "train-*", books / "valid.jsonl.gz"
-        shoestring.prepare(text, folder, valid=valid, settings={"data.vocab_size": VOCABULARY})
-        store = TokenStore(Path(folder))
-        chances = (store.counts[0] + 1) / (store.counts[0] + 1).sum()
-        unigram = -np.log(chances[store.valid.tokens]).mean()
-        print(f"The books, against a unigram loss of {unigram:.3f}")
-        for recipe in (recipe for recipe in RIVALS if recipe in chosen):
-            train(folder, recipe, "120s", unigram)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "prepared")
+        valid = args.books / "valid.jsonl.gz"
+        settings = {"data.vocab_size": VOCABULARY}
+        shoestring.prepare(args.books / "train-*", folder, valid=valid, settings=settings)
+        for name in args.variants:
+            train(folder, name, args.budget, measure_unigram_loss(folder))

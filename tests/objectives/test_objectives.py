@@ -179,3 +179,13 @@ def test_restarts_replace_some_paragraph_ends_in_the_inputs_alone():
     (batch,) = objective.collate(rows, UpdatePlan(0, 0.9, 1.0, 2, 2, 8)).batches
     assert batch.inputs.tolist() == [[0, 3, 1, 3, 2, 3, 3, 3], [3, 3, 3, 3, 0, 3, 3, 1]]
     assert batch.targets.tolist() == rows[:, 1:].tolist()
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 5, 7])
+def test_a_row_with_few_targets_still_has_some_random_and_some_kept(count):
+    text = np.tile(VOCAB.text_ids[:24], (4000, 1))
+    keys = np.arange(len(text))
+    chosen = choose_tokens(text, keys, np.full(len(text), count), "tokens", VOCAB)
+    hidden = hide_tokens(text, chosen, keys, VOCAB)[chosen]
+    assert np.mean(hidden == VOCAB.mask) == pytest.approx(0.8, abs=0.02)
+    assert np.mean(hidden == text[chosen]) == pytest.approx(0.1, abs=0.02)

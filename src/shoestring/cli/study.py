@@ -116,7 +116,7 @@ def _describe_result(result: "VariantResult") -> str:
     parts.append(f"{result['verdict']:9}")
     if result["interval"] and result["verdict"] != "baseline":
         low, high = result["interval"]
-        parts.append(f"[{low:+.4f}, {high:+.4f}]")
+        parts.append(f"{(low + high) / 2:+.4f} [{low:+.4f}, {high:+.4f}]")
     if needed := result["catch_up"]:
         parts.append(f"by the means, the baseline needs {needed['factor']:.3g} times the budget")
         if needed["extrapolated"]:
@@ -129,13 +129,17 @@ def _describe_result(result: "VariantResult") -> str:
 def _describe_changes(result: "VariantResult", indent: int) -> list[str]:
     """Return the lines that name the settings which follow from a variant's own."""
     changes = [
-        f"{change['setting']}={change['value']} (not {change['baseline']})"
+        f"{change['setting']}={_shorten(change['value'])} (not {_shorten(change['baseline'])})"
         for change in result["also_changed"]
     ]
     if not changes:
         return []
     text = f"With it come {', '.join(changes)}."
     return [" " * indent + line for line in textwrap.wrap(text, _LINE_WIDTH - indent)]
+
+
+def _shorten(value: object) -> object:
+    return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
 def _describe_scaling(fit: "Scaling") -> list[str]:

@@ -10,12 +10,18 @@ from shoestring.models.blocks import Block
 from shoestring.models.embedding import BigramEmbedding, SubwordEmbedding
 from shoestring.models.induction import build_induction
 from shoestring.models.layers import Projection
+from shoestring.models.neighbours import attend_to_neighbours
 from shoestring.models.positions import BUCKETS, FARTHEST, RelativeBias, bucket_of
 from shoestring.models.transformer import Transformer
 from shoestring.settings.architecture import Architecture, Init
 
 _NORMAL_STD = 0.02  # as in GPT-2 and BERT
 _MINIGPT_SHRINK = 10  # of its tables and output maps
+# For `local` weights. docs/sizing.md gives the sweep.
+_LOCAL_OUTPUTS = 0.4  # the factor on the maps that end a branch
+_QUIET_LAYERS = {"embedding.segments": 0.2, "order": 0.01}  # which at first are only noise
+_STEEPER_PRIOR = 2
+_HEAD_BIAS = -2.0  # it changes no probability, but LAMB can only move a weight that has a size
 
 
 @torch.no_grad()
@@ -34,10 +40,27 @@ def init_model(config: Architecture, init: Init = "normal") -> Transformer:
                 nn.init.trunc_normal_(layer.weight, 0, std, -2 * std, 2 * std)
         if isinstance(layer, Projection) and layer.bias is not None:
             layer.bias.zero_()
+    if init == "local":
+        _start_local(model)
     if config.induction:
         layers = [block.attention for block in model.blocks() if isinstance(block, Block)]
         build_induction(model.table, layers, config)
     return model
+
+
+def _start_local(model: Transformer) -> None:
+    """Turn `fan_in` weights into ones from which a small published design soon uses context."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, RelativeBias):
+            layer.weight.copy_(_STEEPER_PRIOR * _make_distance_prior(layer))
+        elif name in _QUIET_LAYERS:
+            layer.get_parameter("weight").mul_(_QUIET_LAYERS[name])
+        elif isinstance(layer, Projection) and layer.is_output and name != "head":
+            layer.weight.mul_(_LOCAL_OUTPUTS)
+    if model.head_bias is not None:
+        model.head_bias.fill_(_HEAD_BIAS)
+    if model.embedding.positions is not None:
+        attend_to_neighbours(model)
 
 
 def meta_model(config: Architecture) -> Transformer:

@@ -86,7 +86,8 @@ class MaskedLM(Objective):
         counts = np.maximum(1, np.round(rate * rows.sizes[:, 0])).astype(int)
         chosen = choose_tokens(rows.ids, keys, counts, settings.objective.masking, self.vocab)
         targets = self.targets(np.where(chosen, rows.ids, NO_TARGET), plan)
-        rows = rows._replace(ids=hide_tokens(rows.ids, chosen, keys, self.vocab))
+        always_rounds = settings.data.rules == 1  # as such a run began
+        rows = rows._replace(ids=hide_tokens(rows.ids, chosen, keys, self.vocab, always_rounds))
         batches = [
             _make_batch(rows.select(some), targets.places[some], targets.candidates(some))
             for some in self.micro_batches(len(text), plan)

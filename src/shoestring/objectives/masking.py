@@ -9,6 +9,7 @@ from shoestring.tokenizer.special_tokens import Vocabulary
 _UP_TO_WORDS = {"words": [1.0], "ngrams": [6 / 11, 9 / 11, 1.0]}
 _MASKED_SHARE = 0.8  # of the chosen tokens
 _CHANGED_SHARE = 0.9  # masked, or replaced by a random token
+_FEWEST_TO_ROUND = 8  # chosen tokens. Of fewer, none would ever be kept, or none random
 
 
 def choose_tokens(
@@ -26,14 +27,25 @@ def choose_tokens(
 
 
 def hide_tokens(
-    rows: np.ndarray, chosen: np.ndarray, keys: np.ndarray, vocab: Vocabulary
+    rows: np.ndarray,
+    chosen: np.ndarray,
+    keys: np.ndarray,
+    vocab: Vocabulary,
+    always_rounds: bool = False,
 ) -> np.ndarray:
-    """Return the rows with 80% of each one's chosen tokens masked, 10% random and 10% kept."""
+    """Return the rows with 80% of each one's chosen tokens masked, 10% random and 10% kept.
+
+    A row with too few to round these shares draws each token's fate, unless it `always_rounds`.
+    """
     counts = chosen.sum(axis=1, keepdims=True)
     order = np.full(rows.shape, np.inf)
     order[chosen] = uniforms_at(keys, chosen, Purpose.REPLACEMENT_KIND)
     shares = np.round(counts * [_MASKED_SHARE, _CHANGED_SHARE]).astype(int)
     is_masked, is_changed = mark_lowest(order, shares)
+    if not always_rounds:
+        has_few = counts < _FEWEST_TO_ROUND
+        is_masked = np.where(has_few, order < _MASKED_SHARE, is_masked)
+        is_changed = np.where(has_few, order < _CHANGED_SHARE, is_changed)
     is_random = is_changed & ~is_masked
     hidden = rows.copy()
     hidden[is_random] = _pick_ids(uniforms_at(keys, is_random, Purpose.REPLACEMENT_ID), vocab)

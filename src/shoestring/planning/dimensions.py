@@ -94,6 +94,8 @@ def _adapt_shape(shape: Shape, request: Request, needs: Sizing) -> Shape:
         width += -width % (2 * model.heads)  # up to the next that splits into even heads
     if not request.is_open("model.layers"):
         return Shape(width, model.layers)
+    if model.init == "local":  # one block finds the neighbours, and another uses them
+        layers = max(layers, 2)
     return Shape(width, max(layers, needs.least_layers))
 
 
@@ -112,6 +114,8 @@ def _choose_heads(settings: Settings, width: int) -> int:
         best_width = 128
     elif width >= LARGE_WIDTH or not gains_by_narrow_heads:
         best_width = 64
+    elif settings.model.init == "local" and width < 128:  # which aims four heads
+        best_width = 16
     elif width >= 64:
         best_width = 32
     else:

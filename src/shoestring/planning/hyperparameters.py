@@ -24,7 +24,12 @@ BERT_WIDTH = 768  # for which the optimizers' usual rates hold
 NANOCHAT_WIDTH = 768  # at which it was tuned
 NANOCHAT_BATCH = 2**19  # tokens per update, at that width
 _SWEPT_WIDTH = 128  # at which our own rates were tuned
-_UNIT_TABLES = ("speedrun", "fan_in", "t5")  # first weights whose table has a deviation of 1
+_UNIT_TABLES = (
+    "speedrun",
+    "fan_in",
+    "local",
+    "t5",
+)  # first weights whose table has a deviation of 1
 _CONTINUED = 0.1  # of a new model's rate
 
 
@@ -106,6 +111,8 @@ def choose_rates(settings: Settings, follows_nanochat: bool) -> RateChoices:
             lr /= optimizer.lookahead_share
         vector_lr = adam_lr if spec.plain_vectors(optimizer) else lr
         roles = RoleRates(embedding=lr, head=lr, vector=vector_lr)
+        if _starts_local(settings):
+            lr, roles = _adapt_to_local(lr, settings)
         unit = lr
     elif spec.spectral:  # the rate holds for any width, but goes by the size of the weights
         lr = spec.lr if settings.model.init in _UNIT_TABLES else spec.lr / 4
@@ -114,6 +121,21 @@ def choose_rates(settings: Settings, follows_nanochat: bool) -> RateChoices:
         lr = adam_lr * ((spec.pretraining_lr or spec.lr) / ADAMW_LR)
         unit = adam_lr
     return RateChoices.from_roles(_adapt_rate(lr, settings, follows_nanochat), roles, unit)
+
+
+def _starts_local(settings: Settings) -> bool:
+    return settings.model.init == "local" and not settings.from_model
+
+
+def _adapt_to_local(lr: float, settings: Settings) -> tuple[float, RoleRates]:
+    """Return lower relative rates. The usual ones erase the first weights before they are used."""
+    if settings.model.family_spec.has_decoder:
+        return lr / 4, RoleRates(embedding=2 * lr, head=lr, vector=lr / 8)
+    lr /= 3
+    vector = lr
+    if settings.optimizer.lookahead:
+        vector *= settings.optimizer.lookahead_share
+    return lr, RoleRates(embedding=1.3 * lr, head=lr, vector=vector)
 
 
 def _choose_adam_rate(settings: Settings) -> float:
@@ -134,6 +156,8 @@ def _choose_role_rates(settings: Settings, adam_lr: float, follows_nanochat: boo
     if follows_nanochat:
         by_width = math.sqrt(NANOCHAT_WIDTH / model.width)
         rates = rates._replace(embedding=0.2 * by_width, head=0.004 * by_width)
+    if model.init == "local":
+        rates = rates._replace(vector=0.002)
     if DESIGNS[model.design].has("tied"):
         return rates._replace(embedding=rates.head)
     if model.spelling:  # a token's vector then moves with several rows

@@ -8,7 +8,7 @@ from shoestring.settings.head import Head, read_task_card, write_task_card
 from shoestring.settings.origin import Conventions, Origin
 
 Family = Literal["decoder", "encoder", "seq2seq"]
-Init = Literal["speedrun", "fan_in", "t5", "normal", "gpt2", "minigpt"]
+Init = Literal["speedrun", "fan_in", "local", "t5", "normal", "gpt2", "minigpt"]
 
 
 class FamilySpec(NamedTuple):

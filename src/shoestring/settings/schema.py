@@ -107,7 +107,7 @@ class ModelSettings(Section):
     dropout: Below1 = 0.0
     """Dropout on the embedding and each block's outputs; in GPT-2 and BERTs, on attention too."""
     init: Init = "speedrun"
-    """The first weights: `speedrun`, `fan_in`, `t5`, `normal`, `gpt2` or `minigpt`."""
+    """The first weights: `speedrun`, `fan_in`, `local`, `t5`, `normal`, `gpt2` or `minigpt`."""
     config: str | None = None
     """A folder with a transformers `config.json`, to train that model from random weights."""
     module: ImportPath | None = None

@@ -25,15 +25,20 @@ def nth_colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
 
 
-def line_chart(curves: Sequence[Curve], across: str, up: str, log: bool = False) -> str:
-    """Draw the curves on axes with these names. With `log`, the one up is logarithmic."""
-    axes = _new_axes(across, up)
+def line_chart(curves: Sequence[Curve], across: str, up: str, log: bool = False) -> str | None:
+    """Draw the curves on axes with these names, or return None if none of them rises or falls.
+
+    With `log`, the axis up is logarithmic.
+    """
+    if not any(len(np.unique(curve.y[np.isfinite(curve.y)].round(9))) > 1 for curve in curves):
+        return None
+    axes = new_axes(across, up)
     for colour, x, y in curves:
         marker = "o" if len(x) < _FEW_POINTS else None
         axes.plot(x, y, color=colour, linewidth=1.1, marker=marker, markersize=3)
     if log and any((curve.y > 0).any() for curve in curves):
         axes.set_yscale("log")
-    return _to_svg(axes)
+    return to_svg(axes)
 
 
 def grid_chart(cells: Sequence[tuple[Flat, float | None]], title: str) -> str | None:
@@ -54,7 +59,7 @@ def grid_chart(cells: Sequence[tuple[Flat, float | None]], title: str) -> str | 
     if not len(cells) == len(means) == len(rows) * len(columns):
         return None
     values = np.array([[means[row, column] for column in columns] for row in rows], dtype=float)
-    axes = _new_axes(across, ", ".join(down))
+    axes = new_axes(across, ", ".join(down))
     axes.imshow(values, cmap="viridis", alpha=0.5, aspect="auto")
     axes.set_xticks(range(len(columns)), columns)
     axes.set_yticks(range(len(rows)), rows)
@@ -62,7 +67,7 @@ def grid_chart(cells: Sequence[tuple[Flat, float | None]], title: str) -> str | 
     axes.grid(False)
     for (y, x), value in np.ndenumerate(values):
         axes.text(x, y, f"{value:.4g}", ha="center", va="center", fontsize=8)
-    return _to_svg(axes)
+    return to_svg(axes)
 
 
 def scaling_charts(points: Sequence[Point], fit: Scaling, metric: str, unit: str) -> dict[str, str]:
@@ -76,7 +81,7 @@ def scaling_charts(points: Sequence[Point], fit: Scaling, metric: str, unit: str
 
 
 def _draw_equal_budgets(points: np.ndarray, metric: str, unit: str) -> str:
-    axes = _new_axes("parameters", metric)
+    axes = new_axes("parameters", metric)
     for number, budget in enumerate(np.unique(points[:, 0])):
         _, sizes, _, losses = points[points[:, 0] == budget].T
         colour = nth_colour(number)
@@ -86,11 +91,11 @@ def _draw_equal_budgets(points: np.ndarray, metric: str, unit: str) -> str:
             parabola = np.polyfit(np.log(sizes), losses, 2)
             axes.plot(x, np.polyval(parabola, np.log(x)), color=colour, linewidth=1.1)
     axes.legend(fontsize=8, frameon=False)
-    return _to_svg(axes)
+    return to_svg(axes)
 
 
 def _draw_forecast(fit: Scaling, key: str, title: str, unit: str) -> str:
-    axes = _new_axes(f"budget in {unit}", title)
+    axes = new_axes(f"budget in {unit}", title)
     best: Sequence[Mapping[str, Any]] = fit["best"]
     axes.loglog([each["budget"] for each in best], [each[key] for each in best], "o-")
     budget = fit["forecast_budget"]
@@ -98,10 +103,11 @@ def _draw_forecast(fit: Scaling, key: str, title: str, unit: str) -> str:
     axes.plot([budget, budget], forecast["interval"], color=nth_colour(1))
     axes.plot(budget, forecast["value"], "o", color=nth_colour(1), label="forecast")
     axes.legend(fontsize=8, frameon=False)
-    return _to_svg(axes)
+    return to_svg(axes)
 
 
-def _new_axes(across: str, up: str) -> Any:
+def new_axes(across: str, up: str) -> Any:
+    """Return the axes of a new chart, with these names."""
     from matplotlib.figure import Figure
 
     axes = Figure((4.6, 3.0), layout="constrained").add_subplot(xlabel=across, ylabel=up)
@@ -110,7 +116,8 @@ def _new_axes(across: str, up: str) -> Any:
     return axes
 
 
-def _to_svg(axes: Any) -> str:
+def to_svg(axes: Any) -> str:
+    """Return a finished chart as SVG, the same bytes each time."""
     from matplotlib import rc_context
 
     text = io.StringIO()

@@ -32,6 +32,7 @@ RECORD = "comparison.json"
 _ONE_SPLIT = {"task.folds": 1}  # or the cost of each model would decide how its rows are split
 _MOST_FURTHER = 5  # rates that a search may add
 _LONGEST_SLUG = 40
+_SEARCH_SEED_OFFSET = 1000  # past all the seeds that a comparison can be given later
 
 
 class Comparison:
@@ -45,19 +46,50 @@ class Comparison:
         self.version = record["version"]
         self.metric = record["metric"]
         self.cells = record["cells"]
+        self.search_seed = record.get("search_seed", self.question.seeds[-1] + 1)
 
     @classmethod
     def open(cls, folder: Path, question: Question, request: Request) -> "Comparison":
-        """Start a comparison, or go on with the one in `folder` if it asks the same question."""
+        """Start a comparison, or go on with the one in `folder` if it asks the same question.
+
+        The question may have gained seeds, variants or budgets.
+        """
         if not (folder / RECORD).exists():
             _create(folder, question, request)
         stored = cls(folder)
         asked = Question(**restate_question(asdict(question), stored.version))
-        if what := asked.first_difference(stored.question):
-            raise InputError(f"{folder} holds a comparison with other {what}. {NEW_FOLDER}")
+        if what := asked.narrowed_to(stored.question).first_difference(stored.question):
+            raise InputError(
+                f"{folder} holds a comparison with other {what}. It can only be given more seeds, "
+                f"variants or budgets, beside all that it has. {NEW_FOLDER}"
+            )
         if asked.given != question.given:
             log.warning(f"As when {folder} was begun, task.* settings do not reach fine-tuning.")
-        return stored
+        asked = asked.following(stored.question)
+        if asked.first_difference(stored.question):
+            stored._grow(asked, request)
+        return cls(folder)
+
+    def _grow(self, question: Question, request: Request) -> None:
+        """Store a larger question, with settings for its new cells. No run is touched."""
+        self._require_same_inputs()
+        metric, cells = design_comparison(request, question, self.cells)
+        if self.question.search and metric != self.metric:
+            raise InputError(f"The new variants are not scored by {self.metric}. {NEW_FOLDER}")
+        if self.metric == "loss":  # as some earlier variant needs it
+            metric = self.metric
+        record = ComparisonRecord(
+            version=self.version,
+            question=asdict(question),
+            metric=metric,
+            cells=cells,
+            search_seed=self.search_seed,
+        )
+        with self.locked():
+            if type(self)(self.folder).question == self.question:  # or another part was first
+                RunFolder(self.folder).summary.unlink(missing_ok=True)
+                write_json(self.folder / RECORD, record)
+        log.info(f"Adding to the comparison in {self.folder}. Its runs so far are kept.")
 
     def locked(self) -> FileLock:
         return FileLock(self.folder / LOCK)
@@ -95,6 +127,12 @@ class Comparison:
         best, tried = self._search_result(budget, name)
         return len(tried) > 2 and best in (tried[0], tried[-1])
 
+    def searched_rates(self, budget: str, name: str) -> dict[float, float | None]:
+        """Return the score of each rate that the search tried, or None where it gave none."""
+        planned = self.cells[budget][name]["settings"]["optimizer.lr"]
+        scores = self._score_searches(budget, name)
+        return {planned * self._rate_factor(number): score for number, score in scores.items()}
+
     def _variant_folder(self, budget: str, name: str) -> Path:
         number = list(self.question.variants).index(name) + 1
         slug = re.sub(r"[^a-zA-Z0-9]+", "-", name).strip("-")[:_LONGEST_SLUG]
@@ -112,19 +150,29 @@ class Comparison:
                 require_unchanged(run)
 
     def _log_forecast(self, own: Part) -> None:
-        jobs = own.pick(self._search_jobs() + self._final_jobs())
-        pending = [job for job in jobs if not has_ended(job.folder)]
+        """Say how many runs are left and how long they take, with those that a search may add."""
+        searches = [job for job in own.pick(self._search_jobs()) if not has_ended(job.folder)]
+        finals = [job for job in own.pick(self._final_jobs()) if not has_ended(job.folder)]
+        pending = searches + finals
         total = format_duration(sum(job.seconds for job in pending))
-        log.info(
-            f"Forecast: {counted(len(pending), 'run')} to do, in about {total} and any compiling."
-        )
+        forecast = f"Forecast: {counted(len(pending), 'run')} to do, in about {total}"
+        if searches:
+            cells = {job.folder.path.parent: job.seconds for job in searches}
+            most = format_duration(_MOST_FURTHER * sum(cells.values()))
+            forecast += (
+                f", of which {len(searches):,} search for rates. A best rate at an edge adds more: "
+                f"at worst {_MOST_FURTHER * len(cells):,}, in {most}"
+            )
+        if self.question.tuning:
+            forecast += ". Fine-tuning each model comes on top"
+        log.info(f"{forecast}.")
 
     def _search_jobs(self) -> list[Job]:
         return [self._search_job(*each) for each in self._interleave(self.question.search)]
 
     def _search_job(self, budget: str, name: str, number: int) -> Job:
         """Return the trial of one rate, on a seed and held-out text that no final run uses."""
-        changes = {"seed": self.question.seeds[-1] + 1, "eval.part": "odd"}
+        changes = {"seed": self.search_seed, "eval.part": "odd"}
         return self._job(budget, name, f"{SEARCH}{number}", self._rate_factor(number), changes)
 
     def _search_further(self, command: Command, own: Part) -> bool:
@@ -151,12 +199,18 @@ class Comparison:
 
     def _search_result(self, budget: str, name: str) -> tuple[int, list[int]]:
         """Return the number of the best rate, and those of all that were tried, from the lowest."""
-        losses = {}
+        scores = self._score_searches(budget, name)
+        best = min(scores, key=lambda number: scores[number] or math.inf, default=0)
+        return best, list(scores)
+
+    def _score_searches(self, budget: str, name: str) -> dict[int, float | None]:
+        """Return the score of each of a variant's searches that has ended, by its number."""
+        scores = {}
         for number in range(-_MOST_FURTHER, self.question.search + _MOST_FURTHER):
             run = RunFolder(self._variant_folder(budget, name) / f"{SEARCH}{number}")
             if has_ended(run):
-                losses[number] = read_score(run, self.metric) or math.inf
-        return min(losses, key=lambda number: losses[number], default=0), list(losses)
+                scores[number] = read_score(run, self.metric)
+        return scores
 
     def _rate_factor(self, number: int) -> float:
         """Return a searched rate over the planned one. Each is twice the one before."""
@@ -233,9 +287,13 @@ def _create(folder: Path, question: Question, request: Request) -> None:
     require_vacant(folder, NEW_FOLDER)
     if question.scoring:  # so that bad data is refused before any training
         ZeroShotTask(question.scoring)
-    metric, cells = design_comparison(request, question)
+    metric, cells = design_comparison(request, question, {})
     record = ComparisonRecord(
-        version=RECORD_VERSION, question=asdict(question), metric=metric, cells=cells
+        version=RECORD_VERSION,
+        question=asdict(question),
+        metric=metric,
+        cells=cells,
+        search_seed=question.seeds[0] + _SEARCH_SEED_OFFSET,
     )
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / LOCK):  # of several commands, the first one's sizes hold for all

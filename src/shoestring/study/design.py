@@ -25,6 +25,7 @@ from shoestring.utils.plugins import require
 from shoestring.utils.units import rounded
 
 _TEXT = ("data.vocab_size", "data.length", "data.max_bytes", "from_model")
+_RULES = ("data.rules", "data.discovery")
 _SAME = (*_TEXT, "model.width", "model.layers", "batch.size")
 _WITH_WIDTH = ("model.heads", "model.feed_forward")
 # A recipe ties these to its optimizer, but each would have an effect of its own on the score.
@@ -47,16 +48,29 @@ class _PlannedVariant(NamedTuple):
     metric: str
 
 
-def design_comparison(request: Request, question: Question) -> tuple[str, Cells]:
-    """Return the metric of pretraining, which beside a task only picks rates, and the cells."""
+def design_comparison(request: Request, question: Question, earlier: Cells) -> tuple[str, Cells]:
+    """Return the metric of pretraining, which beside a task only picks rates, and the cells.
+
+    The `earlier` cells stay as they are, and the new ones take their text and tokenizer.
+    """
     cells: Cells = {}
     planned: dict[str, _PlannedVariant] = {}
     same_text: Flat = {}
+    same_rules: Flat = {}
+    if earlier:
+        budget, earlier_cells = next(iter(earlier.items()))
+        name, cell = next(iter(earlier_cells.items()))
+        planned[f"{name} at {budget}"] = _plan_variant(question, cell["settings"], {}, {})
+        same_text = {key: cell["settings"][key] for key in _TEXT}
+        same_rules = {key: cell["settings"][key] for key in _RULES}
     for budget in reversed(question.budgets):  # the largest decides the text and tokenizer for all
-        cells[budget] = {}
+        cells[budget] = dict(earlier.get(budget, {}))
         baseline: Flat = {}
         for name, own in question.variants.items():
-            inherited = _inherit_sizes(baseline or same_text, own)
+            if name in cells[budget]:
+                baseline = baseline or cells[budget][name]["settings"]
+                continue
+            inherited = same_rules | _inherit_sizes(baseline or same_text, own)
             given = request.given | own | {"budget": budget}
             try:
                 variant = _plan_variant(question, given, inherited, baseline)

@@ -1,7 +1,7 @@
 """What the user asks of a comparison."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from shoestring.settings.keys import Flat
 
@@ -31,3 +31,19 @@ class Question:
             if ours != theirs:
                 return "settings" if name == "given" else name
         return None
+
+    def narrowed_to(self, earlier: "Question") -> "Question":
+        """Return the question without the seeds, variants and budgets that `earlier` lacks."""
+        baseline = next(iter(self.variants))
+        kept = [name for name in earlier.variants if name in self.variants]
+        return replace(
+            self,
+            given=self.given | {"budget": earlier.given["budget"]},  # which is the largest
+            variants={name: self.variants[name] for name in (baseline, *kept)},
+            budgets=[budget for budget in self.budgets if budget in earlier.budgets],
+            seeds=self.seeds[: len(earlier.seeds)],
+        )
+
+    def following(self, earlier: "Question") -> "Question":
+        """Return the question with the variants of `earlier` first, so that each keeps its number."""
+        return replace(self, variants=earlier.variants | self.variants)

@@ -26,6 +26,7 @@ class ComparisonRecord(TypedDict):
     question: Flat  # the fields of `Question`
     metric: str
     cells: Cells
+    search_seed: NotRequired[int]  # or else the one after the last seed
 
 
 class ScoresRecord(TypedDict):
@@ -59,6 +60,7 @@ class Change(TypedDict):
 class VariantResult(Verdict):
     name: str
     mean: float | None
+    difference: NotRequired[float | None]  # of that mean from the baseline's
     scores: list[float | None]
     lr: float
     lr_at_edge: bool

@@ -12,6 +12,12 @@ from shoestring.scoring.verdict import figure, verdict
 from shoestring.store.run_folder import RunFolder
 from shoestring.study.charts import Curve, grid_chart, line_chart, nth_colour, scaling_charts
 from shoestring.study.compare import RECORD, Comparison
+from shoestring.study.evidence import (
+    draw_evidence,
+    explain_verdicts,
+    list_differences,
+    list_verdicts,
+)
 from shoestring.study.page import Page, Row, render_charts, render_legend, render_table
 from shoestring.study.records import ComparisonSummary, Scaling
 from shoestring.study.run_view import RunView
@@ -38,10 +44,6 @@ _OFF_THE_CLOCK = {
     "saving": "saving_seconds",
     "baselines": "baseline_seconds",
 }
-_HOW_JUDGED = (
-    "<p>The difference from the first variant is paired by seed. Its intervals hold together with "
-    "96% confidence. An untuned verdict may only mean that a variant was given a poor rate.</p>"
-)
 _HOW_SURE = (
     "<p>Each score is on the same held-out rows or folds, with its standard error. A difference is "
     "within the noise if it is under two standard errors of that difference.</p>"
@@ -60,14 +62,16 @@ def write_report(folders: Sequence[Path], out: Path, svg: Path | None = None) ->
     recoveries = [row for run in runs for row in _list_recoveries(run)]
     settings_title = "Settings that differ" if len(runs) > 1 else "Settings"
     sections = {
-        "Verdict": _render_with_note(found.verdicts, _HOW_JUDGED),
+        "Verdict": render_table(found.verdicts) + "".join(found.explanations),
+        "How the variants differ": "".join(map(render_table, found.differences)),
+        "Evidence": render_charts(found.evidence),
         "Grids and scaling": render_table(found.laws) + render_charts(found.charts),
         "Runs": render_table(outcomes),
         "Baselines": _render_with_note(_list_baselines(runs), _HOW_SURE),
-        "Curves": render_legend(found.colours) + render_charts(curves),
+        "Curves": render_legend(found.colours) + render_charts(curves) if curves else "",
         "Where the time went, in seconds": render_table([_describe_time(run) for run in runs]),
         "Recoveries": render_table(recoveries) or "<p>None.</p>",
-        settings_title: render_table(_list_settings(runs)),
+        settings_title: "" if found.is_one_comparison else render_table(_list_settings(runs)),
         "Samples": "".join(_render_samples(run) for run in runs if run.shares_samples),
     }
     first_table = found.verdicts or outcomes
@@ -77,7 +81,7 @@ def write_report(folders: Sequence[Path], out: Path, svg: Path | None = None) ->
     title = ", ".join(folder.resolve().name for folder in folders[:_NAMES_IN_TITLE])
     page.write(title, sections, tables)
     if svg:
-        _save_charts(found.charts | curves, svg)
+        _save_charts(found.evidence | found.charts | curves, svg)
     return out.with_suffix(".csv")
 
 
@@ -88,6 +92,9 @@ class _Contents:
         self.runs: list[RunView] = []
         self.colours: dict[str, str] = {}  # by the label that the seeds of a run share
         self.verdicts: list[Row] = []
+        self.explanations: list[str] = []  # as HTML
+        self.differences: list[list[Row]] = []  # a table for each comparison
+        self.evidence: dict[str, str] = {}
         self.charts: dict[str, str] = {}
         self.laws: list[Row] = []
         self._has_several_folders = len(folders) > 1
@@ -100,6 +107,10 @@ class _Contents:
                 self._add_run(folder)
         if not self.runs:
             raise InputError(f"No run in {folders[0]} has begun. Let the comparison go on first.")
+
+    @property
+    def is_one_comparison(self) -> bool:
+        return bool(self.differences) and not self._has_several_folders
 
     def _colour_of(self, label: str) -> str:
         return self.colours.setdefault(label, nth_colour(len(self.colours)))
@@ -128,11 +139,13 @@ class _Contents:
         path = RunFolder(comparison.folder).summary
         if path.exists():
             summary = cast(ComparisonSummary, read_json(path))
-            self.verdicts += _list_verdicts(summary)
+            self.verdicts += list_verdicts(summary)
+            self.explanations.append(f"<p>{escape(explain_verdicts(comparison, summary))}</p>")
+            self.differences.append(list_differences(comparison))
             self._add_charts(comparison, summary)
 
     def _add_charts(self, comparison: Comparison, summary: ComparisonSummary) -> None:
-        """Add a finished comparison's grids, and its scaling law if it has one."""
+        """Add a finished comparison's evidence and grids, and its scaling law if it has one."""
         question = comparison.question
         charts: dict[str, str] = {}
         for budget, rows in summary["budgets"].items():
@@ -145,28 +158,8 @@ class _Contents:
             self.laws += _describe_law(summary["scaling"])
         prefix = f"{comparison.folder.resolve().name} " if self._has_several_folders else ""
         self.charts |= {prefix + name: chart for name, chart in charts.items()}
-
-
-def _list_verdicts(summary: ComparisonSummary) -> list[Row]:
-    rows: list[Row] = []
-    for budget, results in summary["budgets"].items():
-        for result in results:
-            low, high = result["interval"] or (None, None)
-            catch_up = result["catch_up"]
-            rows.append(
-                {
-                    "budget": budget,
-                    "variant": result["name"],
-                    "verdict": result["verdict"],
-                    summary["metric"]: result["mean"],
-                    "difference from": low,
-                    "difference to": high,
-                    "tuning": summary["tuning"],
-                    "lr": result["lr"],
-                    "baseline's budget to catch up": catch_up and catch_up["factor"],
-                }
-            )
-    return rows
+        evidence = draw_evidence(comparison, summary)
+        self.evidence |= {prefix + name: chart for name, chart in evidence.items()}
 
 
 def _describe_law(fit: Scaling) -> list[Row]:
@@ -186,7 +179,7 @@ def _describe_law(fit: Scaling) -> list[Row]:
 
 
 def _draw_curves(runs: list[RunView]) -> dict[str, str]:
-    """Return the SVG charts, by name, in which each run is one line."""
+    """Return the SVG charts, by name, in which each run is one line. Flat ones are left out."""
     held_out = [Curve(run.colour, run.scores["progress"], run.scores["loss"]) for run in runs]
     charts = {
         "held-out loss against progress": line_chart(held_out, _AXES["progress"], "held-out loss")
@@ -195,7 +188,7 @@ def _draw_curves(runs: list[RunView]) -> dict[str, str]:
         curves = [Curve(run.colour, run.updates[across], run.updates[up]) for run in runs]
         chart = line_chart(curves, _AXES.get(across, across), title, log=up == "gradient_norm")
         charts[f"{title} against {across}"] = chart
-    return charts
+    return {name: chart for name, chart in charts.items() if chart}
 
 
 def _save_charts(charts: dict[str, str], folder: Path) -> None:

@@ -55,6 +55,13 @@ def mean_of(scores: Scores) -> float | None:
     return fmean(known)
 
 
+def subtract(score: float | None, baseline: float | None) -> float | None:
+    """Return a score's difference from the baseline's, or None if either is missing."""
+    if score is None or baseline is None:
+        return None
+    return score - baseline
+
+
 def catch_up(
     budgets: Sequence[float], baseline: Scores, budget: float, loss: float | None
 ) -> CatchUp | None:

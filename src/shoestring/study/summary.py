@@ -14,7 +14,7 @@ from shoestring.study.records import (
     Verdict,
 )
 from shoestring.study.scaling import fit_scaling
-from shoestring.study.statistics import catch_up, judge, mean_of
+from shoestring.study.statistics import catch_up, judge, mean_of, subtract
 from shoestring.study.table import scaling_points
 from shoestring.study.zero_shot_scores import read_zero_shot_scores
 from shoestring.tasks.base import task_spec
@@ -60,6 +60,7 @@ class _Scores:
         result: VariantResult = {
             "name": name,
             "mean": mean_of(scores),
+            "difference": subtract(mean_of(scores), mean_of(self._by_seed(budget, self._baseline))),
             **self._verdict(budget, name),
             "scores": scores,
             "lr": self._comparison.final_settings(budget, name)["optimizer.lr"],

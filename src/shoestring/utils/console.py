@@ -24,11 +24,11 @@ _QUIET_SECONDS = 1.0  # between two reports of a meter
 
 
 @contextmanager
-def muting_log() -> Iterator[None]:
+def muting_log(below: int = logging.ERROR) -> Iterator[None]:
     """Drop the package's notices inside, for work whose notices have been given before."""
     logger = logging.getLogger("shoestring")
     level = logger.level
-    logger.setLevel(logging.ERROR)
+    logger.setLevel(max(level, below))
     try:
         yield
     finally:
