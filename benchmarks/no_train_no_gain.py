@@ -1,77 +1,63 @@
-"""A small "No Train No Gain" (Kaddour et al., 2023).
+"""A small "No Train No Gain" (Kaddour et al., 2023), on that paper's baselines.
 
 It counts reference time, so its parts can share a machine. Run it once on an idle one until it has
-written the two price files.
+written its price files. Each recipe's report.html shows the verdicts and the searched rates.
 """
 
 import argparse
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 import shoestring
 
-BUDGET = "20s"
+# About the least that takes each baseline 1.5 nats under the unigram loss, on one core.
+BUDGETS = {"crammed-bert": "35s", "t5": "240s"}
 SIZE = {
     "model.width": 64,
     "model.layers": 4,
-    "data.vocab_size": 8192,
-    "data.length": 64,
-    "batch.size": 32,
+    "data.vocab_size": 4096,
+    "data.length": 32,
+    "batch.size": 64,
+    "batch.ramp_until": 0,  # as in the paper
 }
-STUDIES = {
-    "encoder": {
-        "baseline": {},
-        "stacking": {"depth.policy": "stack"},
-        "dropping": {"depth.policy": "drop"},
-        "selective backprop": {"selection.policy": "backprop"},
-        "RHO-loss": {"selection.policy": "rho"},
-    },
-    # Under AdamW, an encoder would not yet have left the unigram loss.
-    "gpt": {
-        **{name: {"optimizer.name": name.lower()} for name in ("AdamW", "Lion", "Sophia")},
-        "Muon": {"optimizer.name": "muon", "optimizer.tables": "rows", "schedule.warmup": 0},
-    },
+VARIANTS = {
+    "baseline": {},
+    "stacking": {"depth.policy": "stack"},
+    "dropping": {"depth.policy": "drop"},
+    "selective backprop": {"selection.policy": "backprop"},
+    "RHO-loss": {"selection.policy": "rho"},
+    "Lion": {"optimizer.name": "lion"},
+    "Sophia": {"optimizer.name": "sophia"},
 }
 
 
-def draw(summaries: dict[str, dict], path: Path) -> None:
-    figure = Figure((9, 2.8), layout="constrained")
-    for axes, (recipe, summary) in zip(figure.subplots(1, 2), summaries.items(), strict=True):
-        for row in summary["variants"]:
-            axes.plot(
-                row["scores"], [row["name"]] * len(row["scores"]), "o", color="#0072b2", alpha=0.6
-            )
-        axes.axvline(summary["variants"][0]["mean"], color="grey", linewidth=0.8)
-        axes.set(title=recipe, xlabel=f"held-out {summary['metric']} of each seed")
-        axes.invert_yaxis()
-    figure.savefig(path, dpi=100)
+def study(recipe: str, books: Path, out: Path, part: str | None) -> None:
+    prices = out / f"{recipe}.json"
+    if not prices.exists():
+        shoestring.calibrate(prices, BUDGETS[recipe], recipe=recipe, settings=SIZE)
+    summary = shoestring.compare(
+        books / "train-*",
+        BUDGETS[recipe],
+        out=out / recipe,
+        variants=VARIANTS,
+        search=3,
+        valid=books / "valid.jsonl.gz",
+        prices=prices,
+        settings={"eval.every": None, "eval.batch": 64, "batch.ramp_until": 0},
+        part=part,
+    )
+    for row in summary["variants"]:
+        print(
+            recipe, *(row[key] for key in ("name", "lr", "mean", "interval", "verdict")), sep="\t"
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("books", type=Path, help="holds train-*.jsonl.gz and valid.jsonl.gz")
     parser.add_argument("out", type=Path)
-    parser.add_argument("part", nargs="?", help="I/N, to do every Nth run")
+    parser.add_argument("--recipes", nargs="+", choices=list(BUDGETS), default=list(BUDGETS))
+    parser.add_argument("--part", help="I/N, to do every Nth run")
     args = parser.parse_args()
-    books, out = args.books, args.out
-    out.mkdir(exist_ok=True)
-    for recipe in STUDIES:
-        if not (out / f"{recipe}.json").exists():
-            shoestring.calibrate(out / f"{recipe}.json", BUDGET, recipe=recipe, settings=SIZE)
-    summaries = {
-        recipe: shoestring.compare(
-            books / "train-*",
-            BUDGET,
-            out=out / recipe,
-            variants=variants,
-            search=3,
-            valid=books / "valid.jsonl.gz",
-            prices=out / f"{recipe}.json",
-            settings={"eval.every": None},
-            part=args.part,
-        )
-        for recipe, variants in STUDIES.items()
-    }
-    if all(summary["status"] == "finished" for summary in summaries.values()):
-        draw(summaries, out / "chart.png")
+    args.out.mkdir(exist_ok=True)
+    for name in args.recipes:
+        study(name, args.books, args.out, args.part)

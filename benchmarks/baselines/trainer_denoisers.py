@@ -94,6 +94,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("family", choices=SUITED)
+    parser.add_argument("--like", help="an export, whose class and shape it trains from scratch")
     args = with_choices(parser, lambda args: {"length": 128} | SUITED[args.family])
     store = TokenStore(args.corpus)
     config = build({"model.design": args.design, "data.length": args.length}).architecture()
@@ -101,4 +102,8 @@ if __name__ == "__main__":
     ids = write_tokenizer(Path(args.out), store.tokenizer, config)
     hf.set_seed(args.seed)
     assemble = encoder if args.family == "encoder" else seq2seq
-    train(*assemble(args, ids, store.train.tokens, Vocabulary.of(store.tokenizer)), args)
+    model, rows, collate = assemble(args, ids, store.train.tokens, Vocabulary.of(store.tokenizer))
+    if args.like:
+        kind = hf.AutoModelForMaskedLM if args.family == "encoder" else hf.AutoModelForSeq2SeqLM
+        model = kind.from_config(hf.AutoConfig.from_pretrained(args.like))
+    train(model, rows, collate, args)

@@ -130,7 +130,7 @@ def _starts_local(settings: Settings) -> bool:
 def _adapt_to_local(lr: float, settings: Settings) -> tuple[float, RoleRates]:
     """Return lower relative rates. The usual ones erase the first weights before they are used."""
     if settings.model.family_spec.has_decoder:
-        return lr / 4, RoleRates(embedding=2 * lr, head=lr, vector=lr / 8)
+        return lr / 4, RoleRates(embedding=0.75 * lr, head=lr, vector=lr / 8)
     lr /= 3
     vector = lr
     if settings.optimizer.lookahead:
