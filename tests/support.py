@@ -155,6 +155,8 @@ def stock_model(folder, family, token_head=True):
         transformers, f"AutoModel{heads[family] if token_head else ''}"
     ).from_pretrained(folder, output_loading_info=True, trust_remote_code=True)
     assert not any(report.values()), report
+    if model.can_generate():
+        model.generation_config.do_sample = False
     return model
 
 

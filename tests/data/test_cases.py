@@ -388,14 +388,19 @@ def test_a_header_of_questions_or_of_column_numbers_is_no_row(header, first):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "settings", "count"),
-    [("txt", {}, 6), ("txt", {"data.example": "file"}, 3), ("html", {}, 3)],
+    ("suffix", "settings", "predictions", "vectors"),
+    [
+        ("txt", {}, 6, 3),
+        ("txt", {"data.example": "file"}, 3, 3),
+        ("txt", {"data.example": "line"}, 6, 6),
+        ("html", {}, 3, 3),
+    ],
 )
-def test_a_file_can_be_one_example(classifier, suffix, settings, count):
+def test_a_file_can_be_one_example(classifier, suffix, settings, predictions, vectors):
     Path("inbox").mkdir()
     for n in range(3):
         Path(f"inbox/{n}.{suffix}").write_text(
             f"<p>Dear shop,</p>\n<p>{TEXTS[n]}</p>\n", encoding="utf-8"
         )
-    assert len(shoestring.predict(classifier, "inbox", settings=settings)) == count
-    assert len(shoestring.embed(classifier, "inbox", settings=settings)) == count
+    assert len(shoestring.predict(classifier, "inbox", settings=settings)) == predictions
+    assert len(shoestring.embed(classifier, "inbox", settings=settings)) == vectors

@@ -169,7 +169,8 @@ def test_a_runs_life(recipe, card, corpus, updates, pretrained):
     assert whole.settings.device == ("mps" if card == "mps" else "cuda:0")
     assert whole.settings.precision == PRECISIONS[card]
     updates.assert_one_wait_each()
-    assert losses(whole) == pytest.approx(losses(pretrained(recipe)), abs=0.05)
+    margin = 0.15 if whole.settings.model.dropout else 0.05  # each device draws its own dropout
+    assert losses(whole) == pytest.approx(losses(pretrained(recipe)), abs=margin)
 
     updates.kill_at, saving = 3, {"checkpoint.every": "2steps"}
     with pytest.raises(Killed):

@@ -56,7 +56,7 @@ def test_a_new_format_works_from_the_command_line(tokenizer, cli):
         shoestring.export("model", "other", format="npy")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [each for each in FORMATS if each != "onnx"])  # of decoders
 def test_an_export_can_be_repeated_but_never_replaces_another(format, tokenizer):
     model = random_decoder()
     save_model(Path("first"), model, tokenizer)

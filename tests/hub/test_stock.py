@@ -154,6 +154,7 @@ def test_a_classifier_of_pairs_gives_the_stock_pipelines_answers(name, lora):
 def test_every_kind_of_task_learns_and_scores_as_in_training(task, name, lora):
     publish(name)
     settings = lora | {"optimizer.lr": 3e-3, "checkpoint.export_best": False, "task.max_answer": 6}
+    settings["task.probe"] = False  # which would leave nothing to learn
     run = tune(task, shoestring.tasks.base.task_spec(task).examples * 4, "12steps", settings)
     losses = [line["loss"] for line in metrics(run.folder)]
     assert sum(losses[-4:]) < sum(losses[:4])

@@ -13,7 +13,6 @@ from support import ALICE, PARAGRAPHS, randomise, tiny_settings, write_rows
 
 import shoestring
 from shoestring.hub.folder import save_model
-from shoestring.inference import embed as embedding
 from shoestring.models.init import init_model
 from shoestring.tokenizer.train import train_tokenizer
 
@@ -94,9 +93,10 @@ def test_rows_keep_their_order_and_those_cut_or_empty_are_said(cli, monkeypatch)
     lines = ["She was late.", "", "the Rabbit " * 40, "Down", " ", "it was"]
     Path("lines.txt").write_text("\n".join(lines), "utf-8")
     alone = ours(exported(), lines, **{"eval.batch": 1})
-    monkeypatch.setattr(embedding, "_WINDOW_ROWS", 4)
+    monkeypatch.setattr("shoestring.inference.embed_files._WINDOW_ROWS", 4)
     result = cli("embed", "model", "lines.txt", "--out", "v.npy", "--json")
-    assert result.json == {"out": "v.npy", "rows": 6, "dimensions": 32, "cut": 1, "empty": 2}
+    counts = {"rows": 6, "dimensions": 32, "cut": 1, "empty": 2}
+    assert result.json == {"out": "v.npy", "index": "v.csv", **counts}
     assert "lines.txt, line 2" in result.err and "lines.txt, line 3" in result.err
     np.testing.assert_allclose(np.load("v.npy"), alone, atol=1e-5)
     np.testing.assert_allclose(np.linalg.norm(alone, axis=1), 1, atol=1e-5)

@@ -199,7 +199,7 @@ def test_of_two_commands_with_one_output_the_later_is_refused(model, expected, m
     with pytest.raises(shoestring.InputError, match=r"v\.npy appeared"):
         shoestring.embed(model, shoestring.Texts(TEXTS[:2]), "v.npy")
     np.testing.assert_allclose(np.load("v.npy"), expected[TEXTS[2]][0][None], atol=1e-4)
-    assert [path.name for path in Path().iterdir()] == ["v.npy"]
+    assert sorted(path.name for path in Path().iterdir()) == ["v.csv", "v.npy"]
 
 
 def test_predict_leaves_a_file_that_appeared_meanwhile(model, cli, monkeypatch):
@@ -207,7 +207,7 @@ def test_predict_leaves_a_file_that_appeared_meanwhile(model, cli, monkeypatch):
         write("out.csv", "mine")
         return [{"prediction": "yes"}]
 
-    monkeypatch.setattr(predicting, "predict_rows", predict_slowly)
+    monkeypatch.setattr(predicting.Predictor, "predict", predict_slowly)
     assert cli("predict", model, write("a.txt", "Down"), "--out", "out.csv").status == 2
     assert Path("out.csv").read_text("utf-8") == "mine"
 

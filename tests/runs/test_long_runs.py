@@ -1,6 +1,7 @@
 """Memory that does not grow with the length of a run's log."""
 
 import csv
+import gc
 import json
 import shutil
 import tracemalloc
@@ -27,6 +28,7 @@ def lengthen(path, mark):
 
 
 def peak_bytes(action, run):
+    gc.collect()  # so that garbage is collected at the same moments in each call
     tracemalloc.start()
     try:
         action(run)

@@ -88,10 +88,10 @@ def test_jobs_share_a_search_and_the_runs_after_it(cli, corpus):
     final, search = (
         RunFolder(Path("c/runs/6steps/2-slow", n)).read_settings() for n in ("seed-1", "search-0")
     )
-    assert (final.eval.part, search.eval.part, search.seed) == ("even", "odd", 2)
+    assert (final.eval.part, search.eval.part, search.seed) == ("even", "odd", 1000)
     kept = sorted(path.relative_to("c/runs/6steps") for path in Path("c").rglob("*.safetensors"))
     assert [path.parts[1:3] for path in kept] == [("seed-0", "model"), ("seed-1", "model")] * 2
-    assert "other seeds" in cli(*words, "--seeds", 3).json["error"]
+    assert "seeds" in cli(*words, "--seeds", 1).json["error"]
 
 
 def test_a_search_and_the_verdict_score_different_text(corpus):
@@ -190,7 +190,7 @@ def test_the_page_needs_nothing_else_and_keeps_text_as_text(compared, corpus):
     with pytest.raises(InputError, match=r"would replace mine\.csv"):
         shoestring.report(paused, "mine.html")
     assert shoestring.report(paused, "all.html").stat().st_size < len(page)
-    assert tags.count("img") == 9 and not {"script", "b", "link", "a"} & set(tags)
+    assert tags.count("img") == 10 and not {"script", "b", "link", "a"} & set(tags)
     assert all(
         part in page for part in ("&lt;script&gt;", "&lt;b&gt;", "optimizer.lr", "interrupted")
     )

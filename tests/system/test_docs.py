@@ -20,7 +20,7 @@ from shoestring.settings.request import Request
 PACKAGE = ROOT / "src/shoestring"
 COMMANDS = typer.main.get_command(app).commands
 SETTINGS = shoestring.recipes("gpt").keys()
-FILE_SUFFIXES = ("csv", "gguf", "json", "py", "safetensors", "txt")
+FILE_SUFFIXES = ("csv", "gguf", "json", "onnx", "py", "safetensors", "txt")
 
 
 def read_page(name):

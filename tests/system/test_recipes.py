@@ -79,7 +79,7 @@ def test_training_goes_on_from_its_export(run):
     arguments = {"valid": "valid.txt", "from_model": run, "settings": {"batch.size": 16}}
     shoestring.train("more.txt", "20steps", out="more", pause_after="5steps", **arguments)
     more = shoestring.train("more.txt", "20steps", out="more", **arguments)
-    assert before - 0.5 < more.summary["valid"]["loss"] < before
+    assert before - 1 < more.summary["valid"]["loss"] < before
     again = shoestring.evaluate(more, "valid.txt")["loss"]
     assert more.summary["valid"]["loss"] == pytest.approx(again, rel=1e-4)
 

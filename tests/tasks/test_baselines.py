@@ -130,8 +130,9 @@ def test_they_are_scored_on_the_rows_of_valid_and_may_fail(monkeypatch, caplog, 
     assert seen == 2 * [["0", "4", "8", "12", "16", "20"]] and "'broken'" in caplog.text
     assert summary["baselines_missing"] == ["broken"]
     found = summary["baselines"]
-    assert [*found] == ["majority", "tfidf"] and found == summary["tasks"]["classify"]["baselines"]
-    assert [each["accuracy"] for each in found.values()] == pytest.approx([4 / 6, 1])
+    assert [*found] == ["majority", "tfidf", "frozen"]
+    assert found == summary["tasks"]["classify"]["baselines"]
+    assert [found[name]["accuracy"] for name in ("majority", "tfidf")] == pytest.approx([4 / 6, 1])
     assert all("standard_error" in each for each in (summary["valid"], *found.values()))
     shoestring.report("tuned", out="page.html")
     assert " ± " in Path("page.html").read_text(encoding="utf-8")
@@ -178,4 +179,4 @@ def test_a_tasks_own_baseline_is_scored_once_in_one_command(monkeypatch, cli):
     assert summary["baselines"]["first label"]["macro_f1"] == pytest.approx(2 / 3)
     assert len(calls) == 1
     said = cli("finetune", model, "--task", "classify", "--data", "data", "--budget", "1steps").out
-    assert len(calls) == 2 and "'first label'" in said
+    assert len(calls) == 2 and "first label" in said

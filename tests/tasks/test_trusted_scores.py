@@ -220,7 +220,7 @@ def test_a_stop_during_the_baselines_leaves_a_run_that_goes_on(base, monkeypatch
     monkeypatch.setattr(classification, "CLASSIFY", usual)
     summary = tune(base, rows, "2steps").summary
     assert (summary["status"], summary["resumed_from_step"]) == ("finished", 2)
-    assert summary["baselines"].keys() == {"majority", "tfidf"}
+    assert summary["baselines"].keys() == {"majority", "tfidf", "frozen"}
     assert summary["weights_sha256"] == stopped["weights_sha256"]
 
 

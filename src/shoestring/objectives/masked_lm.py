@@ -1,6 +1,7 @@
 """Masked language modelling and, if asked, sentence order prediction."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -106,11 +107,18 @@ class MaskedLM(Objective):
         """Return held-out batches, whose masks are the same for every recipe, seed and length."""
         settings = self.settings
         room = settings.data.length - SINGLE_FRAMING
-        masked = Windows(stream, room, settings.eval, self._mask_window)
+        mask_some = partial(self._mask_window, settings.eval.rate)
+        masked = Windows(stream, room, settings.eval, mask_some)
+        all_masked = Windows(stream, room, settings.eval, partial(self._mask_window, 1.0))
         paired = Windows(stream, text_tokens(settings), settings.eval, self._pair_window)
 
         def batches(limit: int | None, part: Part = "all") -> Iterator[tuple[MaskedBatch, int]]:
-            yield from masked(limit, part)
+            targets = 0
+            for batch, windows in masked(limit, part):
+                targets += len(batch.targets)
+                yield batch, windows
+            if not targets:  # a few words may all escape the masks, and there must be a score
+                yield from ((batch, 0) for batch, _ in all_masked(1, part))
             if not settings.objective.sentence_order:
                 return
             for batch, _ in paired(limit, part):
@@ -119,11 +127,11 @@ class MaskedLM(Objective):
 
         return batches
 
-    def _mask_window(self, window: Window) -> MaskedBatch:
+    def _mask_window(self, rate: float, window: Window) -> MaskedBatch:
         """Return held-out windows as a batch that scores masked tokens."""
         rows = frame_texts(window.tokens[:, 1:], window.sizes, self.vocab)
         places = np.pad(window.places, [(0, 0), (0, 1)])
-        hidden, chosen = hide_by_place(rows.ids, places, self.settings.eval.rate, self.vocab)
+        hidden, chosen = hide_by_place(rows.ids, places, rate, self.vocab)
         return _make_batch(rows._replace(ids=hidden), np.where(chosen, rows.ids, NO_TARGET))
 
     def _pair_window(self, window: Window) -> MaskedBatch:

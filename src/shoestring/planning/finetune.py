@@ -165,6 +165,9 @@ def _resolve_for_data(
         suggested = suggest_for_published_model(data, tokenizer, request.settings)
         request = request.suggest(suggested, "sizing")
     request = request.suggest(suggest_for_trained_model(start, request), "model")
+    if labels_single_texts(start, data, request.settings) and request.settings.task.probe:
+        # A head that was fitted to exact vectors can magnify dropout's noise a hundredfold.
+        request = request.suggest({"model.dropout": 0.0}, "sizing")
     settings = request.settings
     constants = optimizer_spec(settings.optimizer).defaults()
     rates = choose_rates(model, data, settings).as_flat()

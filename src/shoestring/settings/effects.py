@@ -183,6 +183,8 @@ def _saves_on_the_way(use: Use) -> bool:
 
 
 def _keeps_best(use: Use) -> bool:
+    if not use.settings.checkpoint.export_best:  # the last weights can always be had
+        return True
     is_saved = _saves_on_the_way(use) or (use.has_folder and use.settings.checkpoint.keep_best)
     return is_saved and _scores_on_the_way(use)
 

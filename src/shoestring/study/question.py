@@ -45,5 +45,5 @@ class Question:
         )
 
     def following(self, earlier: "Question") -> "Question":
-        """Return the question with the variants of `earlier` first, so that each keeps its number."""
+        """Return the question with `earlier`'s variants first, so that each keeps its number."""
         return replace(self, variants=earlier.variants | self.variants)
