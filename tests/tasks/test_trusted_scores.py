@@ -234,6 +234,9 @@ def test_a_verdict_claims_no_more_than_its_rows_and_baselines_show():
     said = verdict(scores(0.6, 20, 0.1), {"tfidf": scores(0.75, 20, 0.1)}, "accuracy")
     assert said.startswith("No winner")
     assert "only 20 rows" in said
+    rivals = {"frozen": scores(0.9), "tfidf": scores(0.5)}
+    assert "no better" in verdict(scores(0.9), rivals, "accuracy", probe={"is_kept": False})
+    assert "TF-IDF" in verdict(scores(0.9), rivals, "accuracy", probe={"is_kept": True})
     said = verdict(scores(1.0, 2, 0.0), {"tfidf": scores(0.0, 2, 0.0)}, "accuracy")
     assert said.startswith("No winner")
 

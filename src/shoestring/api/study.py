@@ -25,7 +25,7 @@ from shoestring.readers.spooling import Corpus
 from shoestring.settings.keys import Flat, flatten
 from shoestring.study.records import ComparisonSummary
 from shoestring.study.variants import Grid, Variants, parse_variants
-from shoestring.utils.files import PathLike, require_vacant, write_json
+from shoestring.utils.files import PathLike, require_new_file, require_vacant, write_json
 from shoestring.utils.global_state import float32_by_default
 from shoestring.utils.plugins import require
 from shoestring.utils.signals import Control
@@ -166,8 +166,7 @@ def calibrate(
     """Measure a price file, for the model that `budget` (or a minute) buys on this machine."""
     request = to_request((), None, config, settings, budget=budget, recipe=recipe)
     path = to_path(out)
-    if path.exists() or not path.parent.is_dir():
-        raise InputError(f"--out {out} must be a new file in a folder that exists. Choose another.")
+    require_new_file(path)
     from shoestring.planning.calibrate import measure_prices
 
     request = request.override(

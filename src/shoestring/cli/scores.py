@@ -81,7 +81,8 @@ def describe_baselines(valid: "ScoresJSON", found: Mapping[str, Any], metric: st
         if compares_losses and "loss" in scores:
             line += f", loss {figure({'loss': scores['loss']}, 'loss')}"
         lines.append(line)
-    if judgement := verdict(valid, baselines, metric, found.get("baselines_missing", ())):
+    missing = found.get("baselines_missing", ())
+    if judgement := verdict(valid, baselines, metric, missing, found.get("probe")):
         lines.append(judgement)
     return lines
 

@@ -98,7 +98,7 @@ def _describe_comparison(summary: "ComparisonSummary") -> list[str]:
     measure = summary["metric"]
     if "chance" in summary:
         measure += f" (chance {summary['chance']:.4f})"
-    lines = [f"{measure}, {summary['tuning']}; intervals are of the difference from the first"]
+    lines = [f"Mean {measure}, rates {summary['tuning']}. Intervals are of the gap to the first."]
     for budget, results in summary["budgets"].items():
         width = max(len(result["name"]) for result in results)
         for result in results:

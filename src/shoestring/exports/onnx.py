@@ -58,7 +58,7 @@ def prepare(source: Source, dtype: str) -> Writer:
         raise InputError(
             f"In ONNX, the outputs of {source.name} would be {error:.1%} off. {remedy}"
         )
-    log.info(f"On texts of several lengths, ONNX and torch differ by {error:.2g} of the outputs.")
+    log.info(f"On a few test texts, ONNX's raw outputs are within {error:.1%} of torch's.")
     return partial(_write, content=content, graph=graph, history=source.history)
 
 
@@ -121,6 +121,8 @@ def _explaining_failure(name: str) -> Iterator[None]:
     """Keep the exporter and the quantizer quiet, and turn their errors into a refusal."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    placeholder = logging.NullHandler()  # or the quantizer would give the root logger a handler
+    logging.root.addHandler(placeholder)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
             yield
@@ -134,6 +136,7 @@ def _explaining_failure(name: str) -> Iterator[None]:
             f"{name} cannot be converted to ONNX: {reason}. Use --format transformers."
         ) from error
     finally:
+        logging.root.removeHandler(placeholder)
         logging.disable(level)
 
 

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 AMPLE_TOKENS = 1e18  # a corpus that no run reads twice
 BYTES_PER_TOKEN = 4  # a guess, where there is no tokenizer
+_LEEWAY = 1.1  # so that the budget which a warning suggests, once rounded, draws none
 _RECOMPUTE: Flat = {"parallel.recompute": "true"}
 _SHARD: Flat = {"parallel.strategy": "fsdp"}
 _SIZE_KEYS = ("model.size", "model.width", "model.layers", "model.heads", "model.feed_forward")
@@ -36,7 +37,7 @@ def warn_of_repetition(
     useful = count_most_epochs(resources.corpus_tokens) / target_share
     if settings.schedule.teachers:
         useful /= teacher_share(MOST_TEACHERS)
-    if epochs <= useful:
+    if epochs <= _LEEWAY * useful:
         return
     if settings.max_steps:
         enough = f"{format_count(useful * resources.corpus_tokens)}tokens"

@@ -50,9 +50,12 @@ def verdict(
     baselines: Mapping[str, "ScoresJSON"],
     metric: str,
     missing: Sequence[str] = (),
+    probe: Mapping[str, object] | None = None,
 ) -> str:
     """Say how the model stands beside its best baseline. The `missing` could not be scored."""
     rivals = {name: each for name, each in baselines.items() if _has_score(each, metric)}
+    if probe and probe["is_kept"]:  # that baseline is then the model itself
+        rivals.pop("frozen", None)
     if not rivals or not _has_score(valid, metric):
         return ""
     best = max(rivals, key=lambda name: rivals[name][metric])

@@ -24,8 +24,8 @@ def explain_verdicts(comparison: Comparison, summary: ComparisonSummary) -> str:
     return (
         f"The measure is {_title(summary)}, of which {better} is better: the mean of "
         f"{counted(len(question.seeds), 'seed')}. Each difference is from "
-        f"{next(iter(question.variants))}, paired by seed. The intervals are Student's, and hold "
-        f"together with 96% confidence. {tuning}"
+        f"{next(iter(question.variants))}, paired by seed. The intervals are Student's, and "
+        f"the chance that any of them misses is at most 4%. {tuning}"
     )
 
 
@@ -43,8 +43,8 @@ def list_verdicts(summary: ComparisonSummary) -> list[Row]:
                     "verdict": result["verdict"],
                     summary["metric"]: result["mean"],
                     "mean difference": subtract(result["mean"], results[0]["mean"]),
-                    "difference from": low,
-                    "difference to": high,
+                    "interval's low end": low,
+                    "interval's high end": high,
                     "tuning": "best rate at an edge" if result["lr_at_edge"] else summary["tuning"],
                     "lr": result["lr"],
                     "baseline's budget to catch up": catch_up and catch_up["factor"],

@@ -218,7 +218,8 @@ def _describe_baselines(run: RunView) -> Row:
     baselines = run.summary["baselines"]
     row: Row = {"run": run.name, "metric": metric, "this model": figure(valid, metric)}
     row |= {name: figure(scores, metric) for name, scores in baselines.items()}
-    row["verdict"] = verdict(valid, baselines, metric, run.summary.get("baselines_missing", ()))
+    missing = run.summary.get("baselines_missing", ())
+    row["verdict"] = verdict(valid, baselines, metric, missing, run.summary.get("probe"))
     return row
 
 

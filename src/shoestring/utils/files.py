@@ -103,10 +103,10 @@ def write_text(path: Path, text: str) -> None:
 
 def require_new_file(path: Path) -> None:
     """Refuse an output file that exists, or whose folder does not."""
-    if os.path.lexists(path) or not path.parent.is_dir():
-        raise InputError(
-            f"--out {path} must be a new file in a folder that exists. Choose another."
-        )
+    if os.path.lexists(path):
+        raise InputError(f"--out {path} exists already. Name a new file, or delete that one.")
+    if not path.parent.is_dir():
+        raise InputError(f"--out {path} is in no folder that exists. Make that folder first.")
 
 
 @contextmanager
