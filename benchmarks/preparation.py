@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 from measuring import SHOESTRING, measure, set_flags
 
-from shoestring.data.workers import usable_cores
 from shoestring.tokenizer.train import train_tokenizer
+from shoestring.utils.cores import usable_cores
 
 SHARDS, FEW_SHARDS, FEW_CORES = 32, 10, 2  # few cores get less text, to save time
 DOCUMENT_WORDS, RARE_SHARE = 1000, 0.02

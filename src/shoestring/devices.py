@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from shoestring.utils.global_state import fit_threads_to_cores
+
 _LONGEST_FAULT = 500  # characters
 
 
@@ -26,6 +28,7 @@ class Backend:
     shares_host_memory = True
     can_be_distributed = True
     widest_float = torch.float64
+    stores_scores = False  # of attention, for the backward pass
     logits_per_chunk = 2**20  # to fit the cache
     peak_size = 1024  # of matrices whose product is as fast as any
     typical_flops = 1e11  # per second, for budgets that take no probe
@@ -62,6 +65,7 @@ class Backend:
 
     def select(self, device: torch.device) -> None:
         """Make the device this process's default."""
+        fit_threads_to_cores()
 
     def describe(self, device: torch.device) -> str:
         """Return the device's name as a user knows it, such as "cpu (4 threads)"."""
@@ -111,6 +115,7 @@ class MPS(Backend):
     name = type = "mps"
     can_be_distributed = False
     widest_float = torch.float32
+    stores_scores = True
     logits_per_chunk = 2**26
     peak_size = 2048
     typical_flops = 1e12

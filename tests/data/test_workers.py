@@ -13,8 +13,9 @@ from support import ALICE, PARAGRAPHS, tokenized, write_rows
 
 from shoestring import InputError, ShoestringError
 from shoestring.data import gathering
-from shoestring.data.workers import Workers, usable_cores
+from shoestring.data.workers import Workers
 from shoestring.tokenizer.train import train_tokenizer
+from shoestring.utils.cores import usable_cores
 
 SCRIPT = """
 import sys, shoestring

@@ -16,9 +16,11 @@ import torch.nn.functional as F
 from support import ALICE, metrics, python, randomise, tiny_settings, train_tiny
 
 import shoestring
+from shoestring.distributed.device import Hardware
 from shoestring.kernels import build as library
 from shoestring.kernels.attention import Heads, fused_attention
 from shoestring.kernels.branch import enter_branch, leave_branch
+from shoestring.kernels.dropout import hashed_dropout
 from shoestring.kernels.elementwise import GATES, Gate, Norm, softmax_errors
 from shoestring.kernels.head import cross_entropy, softmax_sums
 from shoestring.kernels.optimizers import orthogonalised
@@ -143,6 +145,59 @@ def test_both_ends_of_a_branch(tokens, width, gate, norm, dtype, threads):
 
     shapes = (3, tokens, width), (106 if gate else 53, width), (width, 53), (width,)
     assert_agree(fused, plain, *(torch.randn(shape) / 3 + 0.1 for shape in shapes), dtype=dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_branch_drops_what_dropout_alone_does(dtype, threads):
+    def fused(x, weight, residual):
+        torch.manual_seed(1)
+        return leave_branch(x.to(dtype), weight, None, residual, dropout=0.3)
+
+    def plain(x, weight, residual):
+        torch.manual_seed(1)
+        return hashed_dropout(x @ weight.T, 0.3, residual)  # in float64, NumPy makes the mask
+
+    shapes = (3, 131, 53), (37, 53), (3, 131, 37)
+    assert_agree(fused, plain, *map(torch.randn, shapes), dtype=dtype)
+
+
+@needs_compiler
+def test_sums_repeat_bit_for_bit_whichever_threads_take_the_parts(monkeypatch):
+    monkeypatch.setattr(library, "_MOST_PARTS", 4)  # for any count of threads from 2 to 4
+    settings = tiny_settings(**{"model.dropout": 0.1})
+    model, ids = randomise(init_model(settings.architecture())), torch.randint(512, (16, 32))
+    gradients = []
+    for count in (2, 3, 4, 4):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        torch.manual_seed(0)
+        loss = model.train()(ids).square().mean()
+        found = torch.autograd.grad(loss, [*model.parameters()])
+        gradients.append(torch.cat([each.flatten() for each in found]))
+    assert all(torch.equal(each, gradients[0]) for each in gradients)
+
+
+@pytest.mark.parametrize(
+    ("start", "policy"),
+    [
+        ("import shoestring; shoestring.train", "PASSIVE"),
+        ("from shoestring.cli.program import run; run(['recipes'])", "PASSIVE"),
+        ("import os; os.environ[NAME] = 'ACTIVE'; from shoestring import train", "ACTIVE"),
+        ("import shoestring", "None"),
+    ],
+)
+def test_idle_threads_sleep_unless_the_user_says_otherwise(start, policy, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    result = python("-c", f"NAME = 'OMP_WAIT_POLICY'; {start}; import os; print(os.getenv(NAME))")
+    assert result.stdout.splitlines()[-1] == policy
+
+
+@pytest.mark.parametrize("threads", [3], indirect=True)
+def test_torch_gets_no_more_threads_than_a_quota_has_cores(threads, monkeypatch):
+    monkeypatch.setattr("shoestring.utils.global_state.usable_cores", lambda: 2)
+    assert "3 threads" in str(Hardware.choose(tiny_settings()))  # OMP_NUM_THREADS is set
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert "2 threads" in str(Hardware.choose(tiny_settings()))
 
 
 @needs_compiler

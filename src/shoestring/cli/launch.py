@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from shoestring.distributed.env import world_size
 from shoestring.errors import InputError, ShoestringError
+from shoestring.utils.cores import usable_cores
 
 _SAVE_SECONDS = 600  # that torchrun waits, after it has passed on a signal
 _MOST_DEVICES = 1024
@@ -30,7 +31,7 @@ def launch(words: Sequence[str], devices: int) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _count_cores() // devices)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // devices)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SAVE_SECONDS))
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     signals = [name for name in _SIGNALS if hasattr(signal, name)]
@@ -66,9 +67,3 @@ def _without_devices(words: Sequence[str]) -> list[str]:
         elif not word.startswith("--devices="):
             kept.append(word)
     return kept
-
-
-def _count_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -25,7 +25,7 @@ from shoestring.data.text_store import (
     append_store,
     seal_text_store,
 )
-from shoestring.data.workers import Workers, usable_cores
+from shoestring.data.workers import Workers
 from shoestring.errors import InputError
 from shoestring.readers.context import Reading
 from shoestring.readers.hub_datasets import Cursor
@@ -33,6 +33,7 @@ from shoestring.readers.records import Document
 from shoestring.settings.schema import DataSettings
 from shoestring.tokenizer.tokenizer import Tokenizer
 from shoestring.utils.console import Meter
+from shoestring.utils.cores import usable_cores
 from shoestring.utils.hashing import golden_ratio_sequence
 from shoestring.utils.units import counted, format_count
 

@@ -4,7 +4,6 @@ They are fresh interpreters on pipes. Those of `multiprocessing` would run the u
 or fork a process that holds threads and a GPU, and they outlive a parent that is killed.
 """
 
-import math
 import os
 import pickle
 import subprocess
@@ -22,6 +21,7 @@ from queue import SimpleQueue
 from typing import IO, Any, TypeVar
 
 from shoestring.errors import ShoestringError
+from shoestring.utils.cores import usable_cores
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -30,21 +30,6 @@ _BYTES_PER_WORKER = 2**22  # of text: less is done before a process has started
 _AHEAD = 8  # tasks for each worker, so that one long task does not idle the others
 _SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-_QUOTAS = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # cgroups 2 and 1
-
-
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Count the cores that the process may run on, within its container's quota."""
-    cores = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
-    for names in _QUOTAS:
-        with suppress(OSError, ValueError):
-            words = [word for name in names for word in (cgroup / name).read_bytes().split()]
-            quota, period = map(int, words)
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
 
 
 class Workers:

@@ -11,7 +11,7 @@ typedef struct {  // the queries, keys or values: some channels of [rows, length
     Element *data, *gradient;
     Size length, stride, first_channel;
     Norm norm;  // without a weight if there is none
-    float *dnorms;  // for each thread
+    float *dnorms;  // for each part
     Size pairs;  // of channels that turn
 } Part;
 
@@ -21,7 +21,7 @@ typedef struct {
     Part mixed;  // the result, or in the backward pass its gradient
     const float *cos, *sin;  // [length, pairs]
     const float *bias;  // if any: [rows, heads, keys, queries]
-    float *dbiases;  // if wanted, for each thread
+    float *dbiases;  // if wanted, for each part
     Size bias_row, bias_head, bias_size;  // strides, and its elements
 } Job;
 
@@ -168,7 +168,7 @@ void attend(Thread *thread, const Job *job) {
     Block block = new_block(thread, length);
     Packed space = new_packed(thread, length, BLOCK);
     Floats mixed = new_floats(thread, BLOCK, width);
-    OWN(task, job->rows * job->heads) {
+    EACH_PART OWN(task, job->rows * job->heads) {
         hold(job, &queries, task), hold(job, &keys, task), hold(job, &values, task);
         EXPECT(share_of(job, &job->keys, job->keys.data, task + job->heads));
         Packed packed_values = packed(values.space, values.ready, length, width);
@@ -215,25 +215,26 @@ void attend_back(Thread *thread, const Job *job) {
     Floats dweights = new_floats(thread, length, BLOCK);
     Matrix dscores = new_matrix(thread, length, BLOCK);
     Packed space = new_packed(thread, length, BLOCK);
-    float *dbias = job->dbiases ? job->dbiases + thread->number * job->bias_size : NULL;
-    OWN(task, job->rows * job->heads) {
-        EACH(i, 4) hold(job, held + i, block.task = task);
-        EXPECT(share_of(job, &job->keys, job->keys.data, task + job->heads),
-               share_of(job, &job->mixed, job->mixed.data, task + job->heads),
-               share_of(job, &job->keys, job->keys.gradient, task + job->heads));
-        Packed packed_keys = packed(keys->space, keys->ready, length, width);
-        for (Size first = 0; first < job->queries.length; first += BLOCK) {
-            block = weigh(job, block, first, queries, keys);
-            compare(block, dweights, values, dmixed, width);
-            weigh_back(job, block, dweights, dscores, dbias);
-            add_to_gradient(values, block.narrow_weights, block, dmixed, width);
-            add_to_gradient(keys, dscores, block, queries, width);
-            Floats dqueries = {ROW(queries->gradient, first), queries->gradient.stride};
-            product(dqueries, SET, transposed(packed(space, dscores, block.keys, BLOCK)),
-                    packed_keys, block.queries, block.keys, width);
+    EACH_PART {
+        float *dbias = job->dbiases ? job->dbiases + thread->part * job->bias_size : NULL;
+        OWN(task, job->rows * job->heads) {
+            EACH(i, 4) hold(job, held + i, block.task = task);
+            EXPECT(share_of(job, &job->keys, job->keys.data, task + job->heads),
+                   share_of(job, &job->mixed, job->mixed.data, task + job->heads),
+                   share_of(job, &job->keys, job->keys.gradient, task + job->heads));
+            Packed packed_keys = packed(keys->space, keys->ready, length, width);
+            for (Size first = 0; first < job->queries.length; first += BLOCK) {
+                block = weigh(job, block, first, queries, keys);
+                compare(block, dweights, values, dmixed, width);
+                weigh_back(job, block, dweights, dscores, dbias);
+                add_to_gradient(values, block.narrow_weights, block, dmixed, width);
+                add_to_gradient(keys, dscores, block, queries, width);
+                Floats dqueries = {ROW(queries->gradient, first), queries->gradient.stride};
+                product(dqueries, SET, transposed(packed(space, dscores, block.keys, BLOCK)),
+                        packed_keys, block.queries, block.keys, width);
+            }
+            EACH(i, 3) hand_back(job, held + i);
         }
-        EACH(i, 3) hand_back(job, held + i);
+        EACH(i, 2) hand_over(thread, parts[i]->dnorms, held[i].dnorm, width);
     }
-    EACH(i, 2) if (parts[i]->dnorms)
-        memcpy(parts[i]->dnorms + thread->number * width, held[i].dnorm, width * sizeof(float));
 }

@@ -7,11 +7,12 @@ from torch import Tensor, float32
 
 from shoestring.kernels.build import (
     Field,
-    allocate_per_thread,
+    allocate_per_part,
     call,
+    count_parts,
     make_contiguous,
     serve,
-    sum_over_threads,
+    sum_over_parts,
 )
 
 _LONGEST = 1024  # a head's keys and values then still fit the cache
@@ -87,18 +88,18 @@ class _Attention(torch.autograd.Function):
         gradients = _Tensors(
             x=torch.empty_like(x),
             source=None if source is None else torch.empty_like(source),
-            bias=allocate_per_thread(bias) if learns_bias else None,
-            query_norm=allocate_per_thread(query_norm),
-            key_norm=allocate_per_thread(key_norm),
+            bias=allocate_per_part(bias) if learns_bias else None,
+            query_norm=allocate_per_part(query_norm),
+            key_norm=allocate_per_part(key_norm),
         )
         _call_kernel("attend_back", ctx.heads, outer[0].contiguous(), inputs, gradients)
         return (
             None,
             gradients.x,
             gradients.source,
-            sum_over_threads(gradients.bias),
-            sum_over_threads(gradients.query_norm),
-            sum_over_threads(gradients.key_norm),
+            sum_over_parts(gradients.bias),
+            sum_over_parts(gradients.query_norm),
+            sum_over_parts(gradients.key_norm),
         )
 
 
@@ -110,7 +111,7 @@ def _call_kernel(
     assert x is not None
     rows, length, _ = x.shape
     channels = heads.number * heads.width
-    threads = torch.get_num_threads()
+    work_parts = count_parts()
     if inputs.source is None:  # x holds queries, keys and values
         parts_in_x = 3
         key_values = x
@@ -143,7 +144,7 @@ def _call_kernel(
         """Return the fields that end a `Part`: its norm, and how many pairs of channels turn."""
         is_centred = False
         norm_fields: list[Field] = [(norm, float32, (heads.width,)), float(heads.eps), is_centred]
-        return [*norm_fields, (gradient, float32, (threads, heads.width)), turned]
+        return [*norm_fields, (gradient, float32, (work_parts, heads.width)), turned]
 
     untransformed = transform(None, None, 0)
     job: list[Field] = [rows, heads.number, heads.width, heads.causal]
@@ -169,7 +170,7 @@ def _describe_bias(
     row_stride, head_stride, _, _ = bias.expand(rows, heads, -1, -1).stride()
     return [
         (bias, float32, shape),
-        (gradient, float32, (torch.get_num_threads(), *shape)),
+        (gradient, float32, (count_parts(), *shape)),
         row_stride,
         head_stride,
         bias.numel(),

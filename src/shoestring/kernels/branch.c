@@ -1,11 +1,12 @@
 // The two ends of a residual branch, each a product with what stands beside it:
 //
-//     entering   y = Norm(x)·Wᵀ               floats in, Elements out
-//     leaving    y = residual + Gate(x)·Wᵀ    Elements in, floats out
+//     entering   y = Norm(x)·Wᵀ                        floats in, Elements out
+//     leaving    y = residual + Dropout(Gate(x)·Wᵀ)    Elements in, floats out
 //
 // Tokens go through in chunks that stay in the cache. The backward pass works the norm or the gate
 // out again, so neither result is stored.
 #include "common.h"
+#include "dropout.h"
 #include "elementwise.h"
 #include "product.h"
 
@@ -15,12 +16,13 @@ typedef struct {
     Size tokens, inputs, outputs, is_leaving;
     Norm norm;  // without a weight if there is none
     Size activation;
+    Dropout dropout;
     const float *weight;  // [outputs, inputs]
     const void *x;
     void *y;  // or in the backward pass its gradient
     const float *residual;  // if any. In the backward pass, a gradient that x has already
     void *dx;
-    float *dweights, *dnorms;  // for each thread
+    float *dweights, *dnorms;  // for each part
 } Job;
 
 INLINE Size x_width(const Job *job) { return job->activation ? 2 * job->inputs : job->inputs; }
@@ -73,13 +75,14 @@ void branch_end(Thread *thread, const Job *job) {
     Matrix x = new_matrix(thread, CHUNK, inputs);
     Floats y = new_floats(thread, CHUNK, outputs);
     float *spare = take(thread, inputs * sizeof(float));
-    OWN_CHUNKS(first, count, job->tokens, CHUNK) {
+    EACH_PART OWN_CHUNKS(first, count, job->tokens, CHUNK) {
         EACH(i, count) read_input(job, first + i, ROW(x, i), spare);
         EXPECT(chunk_of(job, job->y, 0, first), chunk_of(job, job->residual, 0, first),
                chunk_of(job, job->x, 1, first + CHUNK));
         product(y, SET, as_is(x), weight, count, inputs, outputs);
         EACH(i, count) {
             Size at = (first + i) * outputs;
+            if (job->dropout.rate) drop(job->dropout, ROW(y, i), ROW(y, i), at, outputs);
             if (job->is_leaving) add(job->y, ROW(y, i), job->residual, at, outputs);
             else narrow((Element *)job->y + at, ROW(y, i), outputs);
         }
@@ -95,19 +98,24 @@ void branch_end_back(Thread *thread, const Job *job) {
     Packed dy_space = new_packed(thread, CHUNK, outputs);
     Floats dx = new_floats(thread, CHUNK, inputs), dweight = new_floats(thread, outputs, inputs);
     float *dnorm = take(thread, 4 * inputs * sizeof(float)), *spare = dnorm + inputs;
-    OWN_CHUNKS(first, count, job->tokens, CHUNK) {
-        EACH(i, count) {
-            Size at = (first + i) * outputs;
-            if (job->is_leaving) narrow(ROW(dy, i), (float *)job->y + at, outputs);
-            else memcpy(ROW(dy, i), (Element *)job->y + at, outputs * sizeof(Element));
+    float *kept = take(thread, outputs * sizeof(float));
+    EACH_PART {
+        OWN_CHUNKS(first, count, job->tokens, CHUNK) {
+            EACH(i, count) {
+                Size at = (first + i) * outputs;
+                const float *outer = (float *)job->y + at;
+                if (job->dropout.rate) drop(job->dropout, outer, kept, at, outputs), outer = kept;
+                if (job->is_leaving) narrow(ROW(dy, i), outer, outputs);
+                else memcpy(ROW(dy, i), (Element *)job->y + at, outputs * sizeof(Element));
+            }
+            EXPECT(chunk_of(job, job->x, 1, first), chunk_of(job, job->residual, 1, first),
+                   chunk_of(job, job->dx, 1, first), chunk_of(job, job->y, 0, first + CHUNK));
+            product(dx, SET, as_is(dy), weight, count, outputs, inputs);
+            EACH(i, count) read_input_back(job, first + i, ROW(x, i), ROW(dx, i), dnorm, spare);
+            product(dweight, ADD, transposed(packed(dy_space, dy, count, outputs)),
+                    packed(x_space, x, count, inputs), outputs, count, inputs);
         }
-        EXPECT(chunk_of(job, job->x, 1, first), chunk_of(job, job->residual, 1, first),
-               chunk_of(job, job->dx, 1, first), chunk_of(job, job->y, 0, first + CHUNK));
-        product(dx, SET, as_is(dy), weight, count, outputs, inputs);
-        EACH(i, count) read_input_back(job, first + i, ROW(x, i), ROW(dx, i), dnorm, spare);
-        product(dweight, ADD, transposed(packed(dy_space, dy, count, outputs)),
-                packed(x_space, x, count, inputs), outputs, count, inputs);
+        hand_over_matrix(thread, job->dweights, dweight, outputs, inputs);
+        hand_over(thread, job->dnorms, dnorm, inputs);
     }
-    copy_out(job->dweights + thread->number * outputs * inputs, dweight, outputs, inputs);
-    if (job->dnorms) memcpy(job->dnorms + thread->number * inputs, dnorm, inputs * sizeof(float));
 }

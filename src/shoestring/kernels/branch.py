@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, float32
 
 from shoestring.kernels.build import (
-    allocate_per_thread,
+    allocate_per_part,
     call,
+    count_parts,
     make_contiguous,
     product_dtype,
-    sum_over_threads,
+    sum_over_parts,
 )
+from shoestring.kernels.dropout import draw_key
 from shoestring.kernels.elementwise import GATES
 
 
@@ -23,6 +25,8 @@ class _End(NamedTuple):
     eps: float = 0.0
     is_centred: bool = False
     gate: str | None = None
+    dropout: float = 0.0
+    key: int = 0  # of its mask
 
 
 def enter_branch(
@@ -33,9 +37,13 @@ def enter_branch(
     return _Enter.apply(end, x.contiguous(), weight, norm)
 
 
-def leave_branch(x: Tensor, weight: Tensor, gate: str | None, residual: Tensor | None) -> Tensor:
-    """Return residual + Gate(x)·weightᵀ, in float32."""
+def leave_branch(
+    x: Tensor, weight: Tensor, gate: str | None, residual: Tensor | None, dropout: float = 0.0
+) -> Tensor:
+    """Return residual + hashed_dropout(Gate(x)·weightᵀ), in float32."""
     end = _End(x.dtype, is_leaving=True, gate=gate)
+    if dropout:
+        end = end._replace(dropout=float(dropout), key=draw_key())
     return _Leave.apply(end, x.contiguous(), weight, make_contiguous(residual))
 
 
@@ -57,14 +65,14 @@ class _Enter(torch.autograd.Function):
         x, weight, norm = ctx.saved_tensors
         dy, dresidual = (each.contiguous() for each in outer)
         dx = torch.empty_like(x)
-        dweights = allocate_per_thread(weight, zeroed=False)
-        dnorms = allocate_per_thread(norm)
+        dweights = allocate_per_part(weight, zeroed=False)
+        dnorms = allocate_per_part(norm)
         _call_kernel(ctx.end, x, weight, norm, dy, dresidual, dx, dweights, dnorms)
-        return None, dx, sum_over_threads(dweights), sum_over_threads(dnorms)
+        return None, dx, sum_over_parts(dweights), sum_over_parts(dnorms)
 
 
 class _Leave(torch.autograd.Function):
-    """A branch's gate, its map out and the sum with the residual."""
+    """A branch's gate, its map out, its dropout and the sum with the residual."""
 
     @staticmethod
     def forward(ctx: Any, end: _End, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
@@ -79,10 +87,10 @@ class _Leave(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         dy = outer[0].contiguous()
         dx = torch.empty_like(x)
-        dweights = allocate_per_thread(weight, zeroed=False)
+        dweights = allocate_per_part(weight, zeroed=False)
         _call_kernel(ctx.end, x, weight, None, dy, None, dx, dweights)
         dresidual = dy if ctx.needs_input_grad[3] else None
-        return None, dx, sum_over_threads(dweights), dresidual
+        return None, dx, sum_over_parts(dweights), dresidual
 
 
 def _call_kernel(
@@ -99,7 +107,7 @@ def _call_kernel(
     """Fill in the `Job` of branch.c, and run it: backward if there is a `dx` to fill."""
     rows = x.shape[:-1]
     outputs, inputs = weight.shape
-    threads = torch.get_num_threads()
+    parts = count_parts()
     x_shape = (*rows, inputs)
     y_shape = (*rows, outputs)
     activation = 0
@@ -125,11 +133,13 @@ def _call_kernel(
         end.eps,
         end.is_centred,
         activation,
+        end.dropout,
+        end.key,
         (weight, float32, (outputs, inputs)),
         (x, x_dtype, x_shape),
         (y, y_dtype, y_shape),
         (residual, float32, residual_shape),
         (dx, x_dtype, x_shape),
-        (dweights, float32, (threads, outputs, inputs)),
-        (dnorms, float32, (threads, inputs)),
+        (dweights, float32, (parts, outputs, inputs)),
+        (dnorms, float32, (parts, inputs)),
     )

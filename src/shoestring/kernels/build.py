@@ -35,6 +35,8 @@ _THREADS = ("-fopenmp", "-fopenmp-simd")  # the second is for a compiler without
 _VECTORS = {"AVX2": "-mavx2 -mfma", "AVX512": "-march=skylake-avx512 -mprefer-vector-width=512"}
 _ELEMENTS = {torch.float32: "", torch.bfloat16: "-DBFLOAT16"}
 _BUILDING = {dtype: threading.Lock() for dtype in _ELEMENTS}
+_PARTS_PER_THREAD = 4
+_MOST_PARTS = 16  # each has its own copy of a gradient
 _FEWEST_TOKENS = 32  # for each thread, to repay packing a weight
 _MOST_WEIGHTS = 2**21  # in a matrix, of which each thread keeps a copy and a gradient
 
@@ -97,6 +99,14 @@ def _has_matrix_unit(dtype: torch.dtype) -> bool:
     return bool(has_amx) or (platform.system(), platform.machine()) == ("Darwin", "arm64")
 
 
+def count_parts() -> int:
+    """Return into how many parts a kernel cuts its work, for the threads to take as they can."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        return 1
+    return max(threads, min(_PARTS_PER_THREAD * threads, _MOST_PARTS))
+
+
 def call(name: str, dtype: torch.dtype, *job: Field) -> None:
     """Run a kernel on all threads. `job` gives the fields of its C structure, in order.
 
@@ -105,7 +115,8 @@ def call(name: str, dtype: torch.dtype, *job: Field) -> None:
     library = _library(dtype) if available(dtype) else None
     if library is None:
         raise TypeError(f"There are no kernels for {dtype}.")
-    if not library.run(getattr(library, name), _pack_fields(job), torch.get_num_threads()):
+    kernel = getattr(library, name)
+    if not library.run(kernel, _pack_fields(job), torch.get_num_threads(), count_parts()):
         raise MemoryError(f"Out of memory in the kernel {name}.")
 
 
@@ -131,18 +142,18 @@ def make_contiguous(tensor: Tensor | None, dtype: torch.dtype | None = None) -> 
     return tensor.contiguous()
 
 
-def allocate_per_thread(like: Tensor | None, zeroed: bool = True) -> Tensor | None:
-    """Return room for each thread's part of the gradient of an optional tensor."""
+def allocate_per_part(like: Tensor | None, zeroed: bool = True) -> Tensor | None:
+    """Return room for each part's share of the gradient of an optional tensor."""
     if like is None:
         return None
-    shape = (torch.get_num_threads(), *like.shape)
+    shape = (count_parts(), *like.shape)
     if zeroed:
         return like.new_zeros(shape, dtype=torch.float32)
     return like.new_empty(shape, dtype=torch.float32)
 
 
-def sum_over_threads(parts: Tensor | None) -> Tensor | None:
-    """Add up the threads' parts of an optional gradient."""
+def sum_over_parts(parts: Tensor | None) -> Tensor | None:
+    """Add up the parts' shares of an optional gradient."""
     if parts is None:
         return None
     if len(parts) == 1:

@@ -13,16 +13,27 @@ typedef int64_t Size;
 INLINE Size smaller(Size a, Size b) { return a < b ? a : b; }
 INLINE Size rounded_up(Size n, Size step) { return (n + step - 1) / step * step; }
 
-// Every thread runs the whole kernel on a fixed share of the work, so that sums repeat bit for bit.
-typedef struct { Size number, count; } Thread;
-#define SHARE_START(total) ((total) * thread->number / thread->count)
-#define SHARE_END(total) ((total) * (thread->number + 1) / thread->count)
+// The work is cut into fixed parts, and a free thread takes the next, so a slow one costs only its
+// own share. Each part has its own sums, which repeat bit for bit whoever works them out.
+typedef struct { Size part, parts; } Thread;
+int take_next_part(Thread *thread);
+#define EACH_PART for (int has_part = 1; has_part; has_part = take_next_part(thread))
+
+// Loops over the present part's share of some items: one at a time, or in chunks.
+#define SHARE_START(total) ((total) * thread->part / thread->parts)
+#define SHARE_END(total) ((total) * (thread->part + 1) / thread->parts)
 #define OWN(i, total) for (Size i = SHARE_START(total), end = SHARE_END(total); i < end; i++)
 #define OWN_CHUNKS(first, count, total, most)                                                      \
     for (Size first = SHARE_START(total), count;                                                   \
          (count = smaller(most, SHARE_END(total) - first)) > 0; first += count)
 
 void *take(Thread *thread, Size bytes);  // zeros, until the kernel ends
+
+// Moves a finished part's sums to its row of `all`, and leaves zeros for the next part.
+INLINE void hand_over(Thread *thread, float *all, float *sums, Size count) {
+    if (all) memcpy(all + thread->part * count, sums, count * sizeof(float));
+    memset(sums, 0, count * sizeof(float));
+}
 
 INLINE float float_of(uint32_t bits) { return (union { uint32_t b; float f; }){.b = bits}.f; }
 INLINE uint32_t bits_of(float x) { return (union { float f; uint32_t b; }){.f = x}.b; }

@@ -9,9 +9,14 @@ from torch import Tensor, float32
 from shoestring.kernels.build import call, make_contiguous, serve
 
 
+def draw_key() -> int:
+    """Return the number from which a whole mask follows, by one draw of torch's generator."""
+    return int(torch.randint(2**32, (), device="cpu"))
+
+
 def hashed_dropout(x: Tensor, rate: float, residual: Tensor | None = None) -> Tensor:
-    """Return residual + dropout(x), for a mask that follows from one draw of torch's generator."""
-    key = int(torch.randint(2**32, (), device="cpu"))
+    """Return residual + dropout(x), with a new mask."""
+    key = draw_key()
     if serve(x) and x.dtype == float32:
         return _Dropout.apply(x, residual, rate, key)
     is_kept = _hash_places(x.numel(), key) >= int(rate * 2**32)
@@ -49,5 +54,5 @@ def _call_kernel(x: Tensor, residual: Tensor | None, rate: float, key: int) -> T
     x = x.contiguous()
     y = torch.empty_like(x)
     arrays = [(each, float32, x.shape) for each in (x, make_contiguous(residual), y)]
-    call("dropout", float32, x.numel(), key, float(rate), *arrays)
+    call("dropout", float32, x.numel(), float(rate), key, *arrays)
     return y

@@ -76,24 +76,26 @@ typedef struct {
     Norm norm;
     const float *x;
     float *y;  // or in the backward pass its gradient
-    float *dx, *dweights;  // the last has a row for each thread
+    float *dx, *dweights;  // the last has a row for each part
 } NormJob;
 
 void norm(Thread *thread, const NormJob *job) {
     Size width = job->width;
-    OWN(token, job->tokens)
+    EACH_PART OWN(token, job->tokens)
         normalise(job->norm, job->x + token * width, job->y + token * width, width);
 }
 
 void norm_back(Thread *thread, const NormJob *job) {
     Size width = job->width, bytes = width * sizeof(float);
     float *y = take(thread, bytes), *dweight = take(thread, bytes);
-    OWN(token, job->tokens) {
-        Size at = token * width;
-        Moments moments = normalise(job->norm, job->x + at, y, width);
-        normalise_back(job->norm, moments, job->x + at, job->y + at, job->dx + at, dweight, width);
+    EACH_PART {
+        OWN(token, job->tokens) {
+            Size at = token * width;
+            Moments moments = normalise(job->norm, job->x + at, y, width);
+            normalise_back(job->norm, moments, job->x + at, job->y + at, job->dx + at, dweight, width);
+        }
+        hand_over(thread, job->dweights, dweight, width);
     }
-    memcpy(job->dweights + thread->number * width, dweight, bytes);
 }
 
 typedef struct {
@@ -106,7 +108,7 @@ typedef struct {
 void gate(Thread *thread, const GateJob *job) {
     Size width = job->width;
     float *y = take(thread, width * sizeof(float));
-    OWN(token, job->tokens) {
+    EACH_PART OWN(token, job->tokens) {
         gate_token(job->activation, job->x + 2 * token * width, y, width);
         narrow(job->y + token * width, y, width);
     }
@@ -115,7 +117,7 @@ void gate(Thread *thread, const GateJob *job) {
 void gate_back(Thread *thread, const GateJob *job) {
     Size width = job->width, bytes = width * sizeof(float);
     float *y = take(thread, bytes), *dy = take(thread, bytes), *dx = take(thread, 2 * bytes);
-    OWN(token, job->tokens) {
+    EACH_PART OWN(token, job->tokens) {
         widen(dy, job->y + token * width, width);
         gate_token_back(job->activation, job->x + 2 * token * width, dy, y, dx, width);
         narrow(job->dx + 2 * token * width, dx, 2 * width);
@@ -133,7 +135,7 @@ typedef struct {
 void softmax_errors(Thread *thread, const SoftmaxJob *job) {
     Size ids = job->ids;
     float *logits = take(thread, ids * sizeof(float));
-    OWN(token, job->tokens) {
+    EACH_PART OWN(token, job->tokens) {
         widen(logits, job->logits + token * ids, ids);
         job->losses[token] = softmax_token(logits, job->bias, job->targets[token], ids);
         narrow(job->logits + token * ids, logits, ids);

@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int64
 
-from shoestring.kernels.build import allocate_per_thread, call, require_valid_ids, sum_over_threads
+from shoestring.kernels.build import (
+    allocate_per_part,
+    call,
+    count_parts,
+    require_valid_ids,
+    sum_over_parts,
+)
 
 # The activations that have a kernel, by their numbers in the C code.
 GATES = {"silu": 1, "gelu": 2, "gelu_new": 3, "gelu_pytorch_tanh": 3}
@@ -28,9 +34,9 @@ class Norm(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         dx = torch.empty_like(x)
-        dweights = allocate_per_thread(weight)
+        dweights = allocate_per_part(weight)
         _call_norm_kernel("norm_back", x, weight, ctx.eps, outer[0].contiguous(), dx, dweights)
-        return dx, sum_over_threads(dweights), None
+        return dx, sum_over_parts(dweights), None
 
 
 def _call_norm_kernel(
@@ -56,7 +62,7 @@ def _call_norm_kernel(
         (x, float32, x.shape),
         (y, float32, x.shape),
         (dx, float32, x.shape),
-        (dweights, float32, (torch.get_num_threads(), width)),
+        (dweights, float32, (count_parts(), width)),
     )
 
 

@@ -13,7 +13,7 @@ typedef struct {
     Logits of;
     const float *copied;  // if any: what is added to each target's probability
     float *losses, *dhidden;
-    float *dheads, *dbiases;  // for each thread; the last if it is wanted
+    float *dheads, *dbiases;  // for each part; the last if it is wanted
 } LossJob;
 
 // Each target's loss, and the gradients of their sum.
@@ -28,28 +28,31 @@ void cross_entropy(Thread *thread, const LossJob *job) {
     Packed error_space = new_packed(thread, CHUNK, ids);
     Floats logits = new_floats(thread, CHUNK, ids), dhidden = new_floats(thread, CHUNK, width);
     Floats dhead = new_floats(thread, ids, width);
-    float *dbias = job->dbiases ? job->dbiases + thread->number * ids : NULL;
-    OWN_CHUNKS(first, count, job->of.tokens, CHUNK) {
-        EACH(i, count) narrow(ROW(hidden, i), job->of.hidden + (first + i) * width, width);
-        product(logits, SET, as_is(hidden), head_transpose, count, width, ids);
-        EACH(i, count) {
-            float *row = ROW(logits, i);
-            float loss = softmax_token(row, job->of.bias, job->of.targets[first + i], ids);
-            if (job->copied) {
-                float own = expf(-loss) + 1e-30f, either = own + job->copied[first + i];
-                VECTORISED EACH(id, ids) row[id] *= own / either;
-                loss = -logf(either);
+    float *dbias = take(thread, ids * sizeof(float));
+    EACH_PART {
+        OWN_CHUNKS(first, count, job->of.tokens, CHUNK) {
+            EACH(i, count) narrow(ROW(hidden, i), job->of.hidden + (first + i) * width, width);
+            product(logits, SET, as_is(hidden), head_transpose, count, width, ids);
+            EACH(i, count) {
+                float *row = ROW(logits, i);
+                float loss = softmax_token(row, job->of.bias, job->of.targets[first + i], ids);
+                if (job->copied) {
+                    float own = expf(-loss) + 1e-30f, either = own + job->copied[first + i];
+                    VECTORISED EACH(id, ids) row[id] *= own / either;
+                    loss = -logf(either);
+                }
+                job->losses[first + i] = loss;
+                if (job->dbiases) VECTORISED EACH(id, ids) dbias[id] += row[id];
+                narrow(ROW(errors, i), row, ids);
             }
-            job->losses[first + i] = loss;
-            if (dbias) VECTORISED EACH(id, ids) dbias[id] += row[id];
-            narrow(ROW(errors, i), row, ids);
+            product(dhidden, SET, as_is(errors), head, count, ids, width);
+            copy_out(job->dhidden + first * width, dhidden, count, width);
+            product(dhead, ADD, transposed(packed(error_space, errors, count, ids)),
+                    packed(hidden_space, hidden, count, width), ids, count, width);
         }
-        product(dhidden, SET, as_is(errors), head, count, ids, width);
-        copy_out(job->dhidden + first * width, dhidden, count, width);
-        product(dhead, ADD, transposed(packed(error_space, errors, count, ids)),
-                packed(hidden_space, hidden, count, width), ids, count, width);
+        hand_over_matrix(thread, job->dheads, dhead, ids, width);
+        hand_over(thread, job->dbiases, dbias, ids);
     }
-    copy_out(job->dheads + thread->number * ids * width, dhead, ids, width);
 }
 
 typedef struct {
@@ -65,7 +68,7 @@ void softmax_sums(Thread *thread, const ScoreJob *job) {
     Matrix rows = new_matrix(thread, CHUNK, width), head = new_matrix(thread, STRIP, width);
     Packed space = new_packed(thread, width, CHUNK);
     Floats logits = new_floats(thread, STRIP, CHUNK);
-    OWN_CHUNKS(first, count, job->of.tokens, CHUNK) {
+    EACH_PART OWN_CHUNKS(first, count, job->of.tokens, CHUNK) {
         EACH(i, count) narrow(ROW(rows, i), job->of.hidden + (first + i) * width, width);
         Packed hidden = packed_transpose(space, rows, count, width);
         float *most = job->mosts + first, *total = job->totals + first, before[CHUNK];

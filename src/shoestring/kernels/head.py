@@ -5,11 +5,12 @@ from torch import Tensor, float32, int64
 
 from shoestring.kernels.build import (
     Field,
-    allocate_per_thread,
+    allocate_per_part,
     call,
+    count_parts,
     make_contiguous,
     require_valid_ids,
-    sum_over_threads,
+    sum_over_parts,
 )
 
 
@@ -24,11 +25,11 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Return each target's loss, and the gradients of their sum for `hidden`, `head` and `bias`."""
     tokens = len(hidden)
-    threads = torch.get_num_threads()
+    parts = count_parts()
     losses = hidden.new_empty(tokens, dtype=float32)
     dhidden = hidden.new_empty(hidden.shape, dtype=float32)
-    dheads = allocate_per_thread(head, zeroed=False)
-    dbiases = allocate_per_thread(bias) if learns_bias else None
+    dheads = allocate_per_part(head, zeroed=False)
+    dbiases = allocate_per_part(bias) if learns_bias else None
     call(
         "cross_entropy",
         dtype,
@@ -36,10 +37,10 @@ def cross_entropy(
         (make_contiguous(copied), float32, (tokens,)),
         (losses, float32, (tokens,)),
         (dhidden, float32, hidden.shape),
-        (dheads, float32, (threads, *head.shape)),
-        (dbiases, float32, (threads, len(head))),
+        (dheads, float32, (parts, *head.shape)),
+        (dbiases, float32, (parts, len(head))),
     )
-    return losses, dhidden, sum_over_threads(dheads), sum_over_threads(dbiases)
+    return losses, dhidden, sum_over_parts(dheads), sum_over_parts(dbiases)
 
 
 def softmax_sums(

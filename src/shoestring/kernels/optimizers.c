@@ -15,7 +15,7 @@ typedef struct {
 
 void sparse_adam(Thread *thread, const AdamJob *job) {
     Size width = job->width;
-    OWN(n, job->count) {
+    EACH_PART OWN(n, job->count) {
         const float *gradient = job->gradients + n * width;
         const float *later = job->weights + job->rows[smaller(n + AHEAD, job->count - 1)] * width;
         for (Size i = 0; i < width; i += PER_LINE) __builtin_prefetch(later + i);
@@ -50,7 +50,7 @@ void orthogonalise(Thread *thread, const MuonJob *job) {
     Matrix narrow_x = new_matrix(thread, rows, columns), narrow_a = new_matrix(thread, side, side);
     Packed x_space = new_packed(thread, rows, columns), a_space = new_packed(thread, side, side);
     Packed transpose_space = new_packed(thread, columns, rows);
-    OWN(n, job->count) {
+    EACH_PART OWN(n, job->count) {
         const float *matrix = job->matrices + n * rows * columns;
         float squares = 0;
         EACH(i, rows * columns) squares += matrix[i] * matrix[i];

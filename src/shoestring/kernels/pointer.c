@@ -21,7 +21,7 @@ void point(Thread *thread, const Job *job) {
     Floats scores = new_floats(thread, length, length);
     Floats gradient = new_floats(thread, length, width);
     float offset = job->offset, limit = job->limit;
-    OWN(row, job->rows) {
+    EACH_PART OWN(row, job->rows) {
         Size first = row * length;
         const Size *ids = job->ids + first;
         EACH(i, length) narrow(ROW(queries, i), job->queries + (first + i) * width, width);

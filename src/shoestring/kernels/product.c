@@ -46,6 +46,11 @@ void copy_out(float *to, Floats from, Size rows, Size columns) {
     EACH(i, rows) memcpy(to + i * columns, ROW(from, i), columns * sizeof(float));
 }
 
+void hand_over_matrix(Thread *thread, float *all, Floats sums, Size rows, Size columns) {
+    copy_out(all + thread->part * rows * columns, sums, rows, columns);
+    memset(sums.at, 0, rows * sums.stride * sizeof(float));
+}
+
 Packed packed(Packed space, Matrix b, Size depth, Size columns) {
 #ifdef BFLOAT16
     for (Size k = 0; k < depth; k += 2) {

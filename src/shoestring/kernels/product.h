@@ -17,6 +17,7 @@ Matrix new_matrix(Thread *thread, Size rows, Size columns);
 Packed new_packed(Thread *thread, Size depth, Size columns);
 Matrix matrix_of(Thread *thread, const float *values, Size rows, Size columns);
 void copy_out(float *to, Floats from, Size rows, Size columns);
+void hand_over_matrix(Thread *thread, float *all, Floats sums, Size rows, Size columns);
 
 // These give the right operand of a product, written into `space` if need be.
 Packed packed(Packed space, Matrix b, Size depth, Size columns);

@@ -1,6 +1,7 @@
 // Running a kernel on several threads, each with scratch memory of its own.
 #include <pthread.h>
 #include <setjmp.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "common.h"
@@ -12,6 +13,7 @@ typedef struct {
     Thread thread;
     Kernel *kernel;
     const void *job;
+    _Atomic Size *next_part;
     void **latest;  // block of scratch. Each begins with the address of the one before
     jmp_buf escape;
     int has_finished;
@@ -25,10 +27,15 @@ void *take(Thread *thread, Size bytes) {
     return memset((char *)block + CACHE_LINE, 0, bytes);
 }
 
+int take_next_part(Thread *thread) {
+    thread->part = atomic_fetch_add(((Worker *)thread)->next_part, 1);
+    return thread->part < thread->parts;
+}
+
 static void *work(void *argument) {
     Worker *worker = argument;
     if (!setjmp(worker->escape)) {
-        worker->kernel(&worker->thread, worker->job);
+        if (take_next_part(&worker->thread)) worker->kernel(&worker->thread, worker->job);
         worker->has_finished = 1;
     }
     for (void **block; (block = worker->latest); free(block)) worker->latest = *block;
@@ -36,9 +43,10 @@ static void *work(void *argument) {
 }
 
 // Returns 0 if memory ran out.
-int run(Kernel *kernel, const void *job, int count) {
+int run(Kernel *kernel, const void *job, int count, int parts) {
+    _Atomic Size next_part = 0;
     Worker workers[count];
-    EACH(i, count) workers[i] = (Worker){{i, count}, kernel, job};
+    EACH(i, count) workers[i] = (Worker){{0, parts}, kernel, job, &next_part};
 #if defined _OPENMP && !defined __clang__  // torch's own threads. Clang's would be a second pool
 #pragma omp parallel for num_threads(count)
     EACH(i, count) work(workers + i);

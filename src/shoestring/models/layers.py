@@ -78,10 +78,10 @@ class Dropout(nn.Dropout):
 
     def __init__(self, config: Architecture) -> None:
         super().__init__(config.dropout)
-        self._is_hashed = config.hashed_dropout
+        self.is_hashed = config.hashed_dropout
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self._is_hashed and self.training and x.is_cpu and not torch.compiler.is_compiling():
+        if self.is_hashed and self.training and x.is_cpu and not torch.compiler.is_compiling():
             return hashed_dropout(x, self.p, residual)
         dropped = super().forward(x)
         if residual is None:
@@ -119,9 +119,10 @@ class Branch(nn.Module):
         inner, x = enter_branch(x, self.entry.weight, norm_weight, eps, is_centred)
         if not self.gate:  # a gate is part of the next kernel
             inner = self.mix(inner, *context)
-        if dropout.training and dropout.p:
+        rate = dropout.p if dropout.training else 0.0
+        if rate and not dropout.is_hashed:
             return dropout(leave_branch(inner, self.out.weight, self.gate, None), residual=x)
-        return leave_branch(inner, self.out.weight, self.gate, x)
+        return leave_branch(inner, self.out.weight, self.gate, x, rate)
 
 
 class FeedForward(Branch):
