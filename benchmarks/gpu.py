@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from pack import pack
 
 import shoestring
 from shoestring.budget.plans import plan_update
@@ -318,9 +319,15 @@ def main() -> None:
         default=Hardware.choose(Settings()).backend.shares_host_memory,
         help="time a tiny model, eagerly; the default without a GPU",
     )
+    parser.add_argument(
+        "--pack", type=Path, metavar="FOLDER", help="write all that it needs to run offline"
+    )
     parser.add_argument("--part", help=argparse.SUPPRESS)
     parser.add_argument("--scratch", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.pack:
+        pack(args.pack)
+        return
     if args.part:
         name, _, detail = args.part.partition(":")
         parts = (check, resume, die, speed, trainer, host, corpus)

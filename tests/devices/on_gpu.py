@@ -25,6 +25,7 @@ from shoestring.engine import loop
 from shoestring.engine.batches import BatchLoader
 from shoestring.engine.recovery import Recovery
 from shoestring.engine.step import TrainStep
+from shoestring.models.attention import attend
 from shoestring.models.loss import summed_cross_entropy
 from shoestring.objectives.causal_lm import CausalLM
 from shoestring.planning.memory import peak_memory
@@ -311,10 +312,21 @@ def peak_of(work):
     return gpu.peak - before
 
 
-@pytest.mark.parametrize("recipe", DEFAULT_RECIPES)
-def test_planned_memory_is_near_the_peak(recipe):
+@pytest.mark.parametrize("card", ["mps"])
+def test_attention_drops_on_mps_where_nothing_has_a_gradient(card):
+    ones = torch.ones(1, 2, 8, 16, device="sim")
+    assert attend(ones, ones, ones, None, causal=False, dropout=0.5).std() > 0
+    assert not gpu.attention["fused"]  # a real one would refuse
+
+
+@pytest.mark.parametrize(
+    ("recipe", "card"), [*((r, "h100") for r in DEFAULT_RECIPES), ("gpt", "mps")]
+)
+def test_planned_memory_is_near_the_peak(recipe, card):
     sizes = {"model.width": 128, "model.layers": 4, "model.feed_forward": 384, "data.length": 128}
     sizes |= {"data.vocab_size": 2048, "batch.size": 16, "batch.micro": 8}
+    if card == "mps":  # which stores the scores
+        sizes |= {"device": "mps", "data.length": 512, "model.heads": 4}
     settings = settings_of(recipe, sizes)
 
     def two_updates():
@@ -322,7 +334,8 @@ def test_planned_memory_is_near_the_peak(recipe):
         step.update(rows[:1], replace(plan_update(settings, 0, 0.95), rows=1))  # for its state
         step.update(rows, plan_update(settings, 1, 0.95))
 
-    planned = peak_memory(settings, settings.architecture(), 8, precision="bf16", compiled=False)
+    precision = PRECISIONS[card]
+    planned = peak_memory(settings, settings.architecture(), 8, precision=precision, compiled=False)
     assert planned == pytest.approx(peak_of(two_updates), rel=0.15)
 
 

@@ -8,10 +8,12 @@ import csv
 import functools
 import inspect
 import io
+import json
 import re
 import runpy
 import shlex
 import sys
+import zipfile
 from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
@@ -202,6 +204,16 @@ def test_the_tutorial_ends_with_a_classifier_of_authors(run_page):
 )
 def test_the_examples_run(name, run_page):
     run_page(ROOT / name)
+
+
+def test_the_notebook_runs(run_page):
+    notebook = json.loads((ROOT / "docs/t4.ipynb").read_bytes())
+    install, *cells = (each["source"] for each in notebook["cells"] if each["cell_type"] == "code")
+    assert install[0].startswith("%pip install")
+    names = {}
+    for lines in cells:
+        exec("".join(lines), names)
+    assert "model.safetensors" in zipfile.ZipFile("my-model.zip").namelist()
 
 
 def test_the_examples_of_extending_run_and_work_once_registered(run_page, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoestring.devices import backend_of
 from shoestring.kernels.attention import Heads, fused_attention, has_attention_kernel
 from shoestring.models.layers import Branch, Projection, RMSNorm
 from shoestring.models.positions import rotate
@@ -81,7 +82,9 @@ def attend(
         values = values.repeat_interleave(queries_per_key, dim=1)
     if bias is not None:
         bias = bias.to(queries.dtype)
-    if queries.device.type == "cpu" and queries.shape[2] <= _LONGEST_PLAIN_ROW:
+    is_short_on_cpu = queries.is_cpu and queries.shape[2] <= _LONGEST_PLAIN_ROW
+    # MPS refuses dropout where no input has a gradient, and would save no memory anyway.
+    if is_short_on_cpu or (dropout and backend_of(queries.device).stores_scores):
         mixed = _attend_by_products(queries, keys, values, bias, causal, dropout)
     else:
         mixed = F.scaled_dot_product_attention(queries, keys, values, bias, dropout, causal)

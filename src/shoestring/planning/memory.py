@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shoestring.budget.flops import block_weights
-from shoestring.devices import CUDA, host_memory
+from shoestring.devices import BACKENDS, CUDA, host_memory
 from shoestring.distributed.device import DTYPES, Hardware
 from shoestring.errors import InputError
 from shoestring.objectives.base import objective_spec, text_tokens
@@ -190,6 +190,7 @@ def peak_memory(
     return (
         _count_state_bytes(settings, config, item_size, count_shards(settings, processes))
         + _count_activation_bytes(config, item_size, compiled) * tokens
+        + _count_score_bytes(settings, config, rows, kept_layers, item_size)
         + _count_logit_bytes(config, rows * targets, item_size, compiled)
     )
 
@@ -224,6 +225,19 @@ def _count_activation_bytes(config: Architecture, item_size: int, compiled: bool
     if compiled:
         return (12 + 5 * item_size) * config.width + 3 * item_size * config.feed_forward
     return (16 + 8 * item_size) * config.width + 4 * item_size * config.feed_forward
+
+
+def _count_score_bytes(
+    settings: Settings, config: Architecture, rows: int, layers: int, item_size: int
+) -> int:
+    """Return the bytes of attention's scores, on a device that stores them."""
+    backend = BACKENDS.get(settings.device)
+    if backend is None or not backend.stores_scores:
+        return 0
+    copies = layers
+    if config.dropout and config.drops_attention:  # its mask, and what that leaves
+        copies *= 3
+    return copies * item_size * rows * config.heads * settings.data.length**2
 
 
 def _count_logit_bytes(
