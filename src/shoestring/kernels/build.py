@@ -38,7 +38,8 @@ _BUILDING = {dtype: threading.Lock() for dtype in _ELEMENTS}
 _PARTS_PER_THREAD = 4
 _MOST_PARTS = 16  # each has its own copy of a gradient
 _FEWEST_TOKENS = 32  # for each thread, to repay packing a weight
-_MOST_WEIGHTS = 2**21  # in a matrix, of which each thread keeps a copy and a gradient
+# In a matrix, of which each thread keeps a copy and a gradient. Past that in float32, torch wins.
+_MOST_WEIGHTS = {torch.float32: 2**19, torch.bfloat16: 2**21}
 
 Array = tuple[Tensor | None, torch.dtype, Sequence[int]]  # with the type and shape that C expects
 Field = Array | int | float
@@ -86,9 +87,9 @@ def serve_product(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -
     """Tell whether a kernel does x·weightᵀ, along with its neighbours, better than torch."""
     if not serve(x) or x.numel() < _FEWEST_TOKENS * torch.get_num_threads() * x.shape[-1]:
         return False
-    if weight.dtype != torch.float32 or weight.numel() > _MOST_WEIGHTS:
-        return False
     dtype = dtype or product_dtype(x)
+    if weight.dtype != torch.float32 or weight.numel() > _MOST_WEIGHTS.get(dtype, 0):
+        return False
     return available(dtype) and not _has_matrix_unit(dtype)
 
 

@@ -9,6 +9,7 @@ enum { TILE_ROWS = 8 };
 #else
 enum { TILE_ROWS = 4 };
 #endif
+enum { BLOCK_ROWS = 128, BLOCK_WORDS = 128 };
 enum { SQUARE = 16 };  // of Words: a cache line each way
 
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -125,8 +126,8 @@ INLINE void tile(int vectors, Floats c, Effect effect, Left a, Packed b, Size wo
     }
 }
 
-void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, Size columns) {
-    Size words = words_for(depth);
+static void block_product(Floats c, Effect effect, Left a, Packed b, Size rows, Size words,
+                          Size columns) {
     Spans spans = expected;
     for (Size j = 0, vectors; j < columns; j += vectors * LANES) {
         Size left = rounded_up(columns - j, LANES) / LANES;
@@ -142,4 +143,16 @@ void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, S
         }
     }
     expected = spans;
+}
+
+// A block of A stays in the second cache, and a strip of B in the first.
+void product(Floats c, Effect effect, Left a, Packed b, Size rows, Size depth, Size columns) {
+    Size words = words_for(depth);
+    for (Size i = 0; i < rows; i += BLOCK_ROWS)
+        for (Size k = 0; k < words; k += BLOCK_WORDS) {
+            Left block = {a.at + i * a.row + k * a.step, a.row, a.step};
+            block_product((Floats){ROW(c, i), c.stride}, k ? ADD : effect, block,
+                          (Packed){ROW(b, k), b.stride}, smaller(BLOCK_ROWS, rows - i),
+                          smaller(BLOCK_WORDS, words - k), columns);
+        }
 }
