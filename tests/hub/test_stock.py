@@ -183,7 +183,7 @@ def test_a_classifier_keeps_its_head_and_labels_only_for_those_labels():
         assert (again.config.id2label == labels["id2label"]) == is_kept
         assert torch.equal(again.classifier.weight, theirs.classifier.weight) == is_kept
         assert ("before" in run.summary["baselines"]) == is_kept
-        assert again.config.dropout == 0.2
+        assert again.config.dropout == (0.2 if is_kept else 0)  # a new head starts as a probe
 
 
 def test_a_router_is_balanced_if_its_configuration_says_so(corpus):
