@@ -93,10 +93,7 @@ def __getattr__(name: str) -> "Any":
     """Import a public name on first use, so that `--help` does not wait for torch."""
     from importlib import import_module
 
-    from shoestring.utils.global_state import let_idle_threads_sleep
-
     if name in __all__:
-        let_idle_threads_sleep()
         for home in _HOMES:
             module = import_module(f"shoestring.{home}")
             if hasattr(module, name):

@@ -177,21 +177,6 @@ def test_sums_repeat_bit_for_bit_whichever_threads_take_the_parts(monkeypatch):
     assert all(torch.equal(each, gradients[0]) for each in gradients)
 
 
-@pytest.mark.parametrize(
-    ("start", "policy"),
-    [
-        ("import shoestring; shoestring.train", "PASSIVE"),
-        ("from shoestring.cli.program import run; run(['recipes'])", "PASSIVE"),
-        ("import os; os.environ[NAME] = 'ACTIVE'; from shoestring import train", "ACTIVE"),
-        ("import shoestring", "None"),
-    ],
-)
-def test_idle_threads_sleep_unless_the_user_says_otherwise(start, policy, monkeypatch):
-    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    result = python("-c", f"NAME = 'OMP_WAIT_POLICY'; {start}; import os; print(os.getenv(NAME))")
-    assert result.stdout.splitlines()[-1] == policy
-
-
 @pytest.mark.parametrize("threads", [3], indirect=True)
 def test_torch_gets_no_more_threads_than_a_quota_has_cores(threads, monkeypatch):
     monkeypatch.setattr("shoestring.utils.global_state.usable_cores", lambda: 2)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.utils.cores import usable_cores
+from shoestring.utils.idle_threads import watch_for_busy_cores
 
 _M_TRIM_THRESHOLD = -1  # the parameters of glibc's mallopt
 _M_MMAP_THRESHOLD = -3
@@ -44,21 +45,14 @@ def float32_by_default() -> Iterator[None]:
             torch.set_default_dtype(_found.pop())
 
 
-def let_idle_threads_sleep() -> None:
-    """Have torch's threads sleep while they wait. OpenMP reads this once, as torch is imported.
-
-    A thread that spins keeps its core from the one that it waits for, if another program is busy.
-    """
-    if "torch" not in sys.modules:
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-
-
 def fit_threads_to_cores() -> None:
-    """Give torch no more threads than the process has cores. Torch ignores a container's quota."""
+    """Give torch no more threads than the process has cores, and have them share busy ones."""
     import torch
 
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
-        torch.set_num_threads(usable_cores())
+        torch.set_num_threads(usable_cores())  # torch ignores a container's quota
+    if torch.get_num_threads() > 1:
+        watch_for_busy_cores()
 
 
 def configure_process() -> None:
