@@ -16,6 +16,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -66,13 +67,9 @@ def check(args: argparse.Namespace, recipe: str) -> dict:
             BOOK, "10steps", recipe=recipe, out=folder / name, settings=fixed | way, quiet=True
         )
         losses[name] = run.summary["valid"]["loss"]
-    with (labels := folder / "labels.csv").open("w", encoding="utf-8", newline="") as file:
-        rows = ((f"Day {n} was {word}.", word) for n in range(20) for word in ("good", "bad"))
-        csv.writer(file).writerows([("text", "label"), *rows])
-    tuned = shoestring.finetune(
-        run.folder, "classify", labels, "3steps", out=folder / "tuned", quiet=True
-    )
-    shoestring.predict(tuned.folder, labels)
+    can_classify = find_spec("sklearn") is not None  # it and SciPy are too large for the pack
+    if can_classify:
+        _classify(run.folder, folder)
     if recipe != "embedder":
         shoestring.generate(run.folder, "It was a [MASK] day", max_tokens=8)
     shoestring.export(run.folder, folder / "export")
@@ -82,7 +79,19 @@ def check(args: argparse.Namespace, recipe: str) -> dict:
         "loss on the CPU": losses["cpu"],
         "gap in fp32": gaps["fp32"],
         f"gap in its own {run.settings.precision}": gaps["own"],
+        "fine-tuning": "checked" if can_classify else "left out for lack of scikit-learn",
     }
+
+
+def _classify(base: Path, folder: Path) -> None:
+    labels = folder / "labels.csv"
+    with labels.open("w", encoding="utf-8", newline="") as file:
+        rows = ((f"Day {n} was {word}.", word) for n in range(20) for word in ("good", "bad"))
+        csv.writer(file).writerows([("text", "label"), *rows])
+    tuned = shoestring.finetune(
+        base, "classify", labels, "3steps", out=folder / "tuned", quiet=True
+    )
+    shoestring.predict(tuned.folder, labels)
 
 
 def resume(args: argparse.Namespace, kernels: str) -> dict:

@@ -7,14 +7,19 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parents[1]
 _LACKING = ["pydantic", "ijson", "backports.zstd", "chardet", "pathspec", "typing-extensions"]
+_FOR_THE_TRAINER = ["--no-deps", "accelerate", "psutil"]  # or pip would fetch torch too
 _PYTHONS = ["3.11", "3.12", "3.13"]
 _PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
 _RUN = f"""#!/bin/sh
 # Installs the wheels beside this file, and changes nothing else. Its arguments go to gpu.py.
 set -e
 here=$(cd "$(dirname "$0")" && pwd)
-python3 -m pip install --quiet --no-index --find-links "$here/wheels" --upgrade \\
-    --target "$here/site" {" ".join(_LACKING)}
+add() {{
+    python3 -m pip install --quiet --no-index --find-links "$here/wheels" --upgrade \\
+        --target "$here/site" "$@"
+}}
+add {" ".join(_LACKING)}
+add {" ".join(_FOR_THE_TRAINER)}
 PYTHONPATH="$here/site:$here/src" exec python3 "$here/gpu.py" "$@"
 """
 
@@ -27,7 +32,8 @@ def pack(folder: Path) -> None:
     download += ["--constraint", _ROOT / "constraints.txt", "--dest", folder / "wheels"]
     download += [f"--platform={platform}" for platform in _PLATFORMS]
     for version in _PYTHONS:
-        subprocess.run([*download, f"--python-version={version}", *_LACKING], check=True)
+        for packages in (_LACKING, _FOR_THE_TRAINER):
+            subprocess.run([*download, f"--python-version={version}", *packages], check=True)
     compiled = shutil.ignore_patterns("__pycache__")
     shutil.copytree(_ROOT / "src/shoestring", folder / "src/shoestring", ignore=compiled)
     for name in ("gpu.py", "pack.py"):
