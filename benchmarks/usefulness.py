@@ -98,7 +98,8 @@ class Benchmark:
         for name, model, out in models:
             summary = self.finetune(model, out, kind, data, seconds, valid).summary
             row[name] = summary["valid"][metric]
-            row |= {key: scores[metric] for key, scores in summary["baselines"].items()}
+            for key, scores in summary["baselines"].items():
+                row.setdefault(key, scores[metric])  # `frozen` is of the first model
         return row
 
     def imdb(self) -> Row:
