@@ -23,6 +23,8 @@ SETTINGS = {"data.length": 128, "model.dropout": 0, "eval.enabled": False, "reco
 # T5's class folds 1/√(head width) into its queries, which changes their gradient's size. That
 # matters only to clipping and to ε.
 SCALE_FREE = {"optimizer.clip": None, "optimizer.epsilon": 1e-12}
+# At the recipe's own rate, GPT-2's class drifts 0.07 from itself after a nudge of 1e-7.
+STABLE_RATE = {"optimizer.lr": 1e-3}
 IGNORED = -100
 
 
@@ -103,6 +105,8 @@ def test_the_losses_follow_those_of_the_stock_class(recipe, updates, corpus, mon
     settings = SETTINGS | {"batch.size": 16, "batch.short_until": 0, "optimizer.weight_decay": 0.01}
     if recipe == "t5":
         settings |= SCALE_FREE | {"optimizer.weight_decay": 0}
+    if recipe == "gpt2":
+        settings |= STABLE_RATE
     run = train_tiny(corpus, f"{updates}steps", recipe=recipe, settings=settings)
     ours = [line["loss"] + (line.get("order_loss") or 0) for line in metrics(run)]
 
