@@ -31,7 +31,7 @@ def watch_for_busy_cores() -> None:
         openmp = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
     except OSError:  # other runtimes yield their core while they spin
         return
-    cores = len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0))  # as OpenMP counts them, whatever the quota
     if hasattr(openmp, "omp_pause_resource_all") and 1 < cores <= _MOST_CORES:
         threading.Thread(target=_watch, args=(openmp, cores), daemon=True).start()
 
