@@ -2,9 +2,9 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -262,6 +262,20 @@ def test_devices_prints_once_and_keeps_the_exit_status(corpus):
     assert (refused.returncode, refused.stderr.count("holds another run")) == (2, 1)
 
 
+def kill_the_second_worker(launcher):
+    """Hold torchrun until the first has noticed, or its signal would race with the lost contact."""
+    first, second = sorted(launcher.children(), key=lambda worker: worker.environ()["RANK"])
+    launcher.suspend()
+    try:
+        second.kill()
+        deadline = time.monotonic() + 60
+        while first.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+    finally:
+        launcher.resume()
+
+
 @pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
 def test_a_lost_worker_costs_only_the_work_since_the_checkpoint(corpus):
     settings = flags(TINY | {"checkpoint.every": "10steps", "model.dropout": 0})
@@ -280,7 +294,7 @@ def test_a_lost_worker_costs_only_the_work_since_the_checkpoint(corpus):
     command = [sys.executable, *TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", *words]
     launcher = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     wait_for_updates("run", 35, launcher)
-    psutil.Process(launcher.pid).children()[-1].send_signal(signal.SIGKILL)
+    kill_the_second_worker(psutil.Process(launcher.pid))
     _, errors = launcher.communicate(timeout=200)
     assert launcher.returncode == 0 and "Lost contact with another process" in errors
     summary = shoestring.train(out="run").summary
