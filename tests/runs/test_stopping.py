@@ -175,6 +175,24 @@ main()
     assert (done.returncode, json.loads(done.stdout)["steps"]) == (128 + signal.SIGTERM, 0)
 
 
+def test_a_signal_that_a_library_wraps_in_its_own_error_is_still_an_interruption(corpus):
+    script = """
+import signal
+from pydantic_core import to_json
+from shoestring.cli.app import main
+from shoestring.runs import train
+
+def serialize(*_):
+    to_json(object(), fallback=lambda _: signal.raise_signal(signal.SIGTERM))
+
+train.resume_or_load = serialize
+main()
+"""
+    done = python("-c", script, "train", corpus, "--budget", "9steps", "--json", *flags(TINY))
+    assert done.returncode == 128 + signal.SIGTERM and "Traceback" not in done.stderr
+    assert json.loads(done.stdout)["status"] == "interrupted"
+
+
 def test_a_requested_pause_is_no_warning(cli, corpus):
     result = cli("train", corpus, "--budget", "9steps", "--pause-after", "1steps", *flags(TINY))
     assert result.status == 75

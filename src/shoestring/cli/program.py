@@ -15,7 +15,7 @@ from shoestring.distributed.env import is_worker
 from shoestring.errors import ShoestringError, is_out_of_memory
 from shoestring.utils.console import configure_streams, printable, say
 from shoestring.utils.files import to_json
-from shoestring.utils.signals import Control, ExitOnSignal, Signalled, stop_signals
+from shoestring.utils.signals import ExitOnSignal, Signalled, stop_signals
 
 _WAIT_FOR_MAIN = 5  # seconds
 
@@ -46,7 +46,7 @@ for command in (
     app.command()(command)
 
 
-def run(words: list[str], control: Control | None = None) -> int:
+def run(words: list[str], leaving: ExitOnSignal | None = None) -> int:
     """Carry out one command line, and return its exit status."""
     if words == ["--version"]:
         print(f"shoestring {shoestring.__version__}")
@@ -58,9 +58,11 @@ def run(words: list[str], control: Control | None = None) -> int:
     log.setLevel(logging.ERROR if is_worker() else logging.INFO)
     log.addHandler(notices)
     words = words or ["--help"]
-    shared = (control or Control(), words)  # which a command finds in `context.obj`
+    leaving = leaving or ExitOnSignal()
+    shared = (leaving.control, words)  # which a command finds in `context.obj`
     try:
-        return app(words, prog_name="shoestring", standalone_mode=False, obj=shared) or 0
+        with leaving.unwrapping():
+            return app(words, prog_name="shoestring", standalone_mode=False, obj=shared) or 0
     except typer.TyperException as error:
         return _fail(f"{error.format_message().rstrip('.')}. See --help.", 2, words)
     except ShoestringError as error:
@@ -81,9 +83,8 @@ def run_as_process(early_signals: list[int]) -> int:
     configure_streams()
     gc.set_threshold(100_000)  # by default, collecting takes a third of the time to import torch
     words = sys.argv[1:]
-    control = Control()
     numbers = stop_signals()
-    leaving = ExitOnSignal(control)
+    leaving = ExitOnSignal()
     sys.unraisablehook = leaving.note_unraisable
     try:
         try:
@@ -91,7 +92,7 @@ def run_as_process(early_signals: list[int]) -> int:
                 signal.signal(number, leaving)
             for early in early_signals:
                 signal.raise_signal(early)
-            return run(words, control)
+            return run(words, leaving)
         finally:
             for number in numbers:
                 signal.signal(number, signal.SIG_IGN)  # nothing may change the exit status now

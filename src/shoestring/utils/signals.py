@@ -46,17 +46,18 @@ class Signalled(BaseException):
 class ExitOnSignal:
     """The command line's handler, outside the loop: it raises `Signalled` where that is safe."""
 
-    def __init__(self, control: Control) -> None:
-        self._control = control
+    def __init__(self) -> None:
+        self.control = Control()
         self._due = math.inf  # the time from which a signal raises
+        self._has_raised = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
-        if self._control.signal is None:
+        if self.control.signal is None:
             # A library can swallow the exception, so leave a request too, and heed a later signal.
-            self._control.signal = number
+            self.control.signal = number
             self._due = now
-            self._control.request_stop()
+            self.control.request_stop()
         if now < self._due:
             return
         # An extension module that is cut off as it loads may abort, or raise something else.
@@ -65,7 +66,18 @@ class ExitOnSignal:
             _signal_again(number)
             return
         self._due = now + _UNWINDING
+        self._has_raised = True
         raise Signalled(number)
+
+    @contextmanager
+    def unwrapping(self) -> Iterator[None]:
+        """Raise `Signalled` again if a library in the block has turned it into another error."""
+        try:
+            yield
+        except Exception as error:
+            if self._has_raised:
+                raise Signalled(self.control.signal) from error
+            raise
 
     def note_unraisable(self, lost: Any) -> None:
         """Signal again if `Signalled` was raised in a finaliser, where Python drops exceptions."""
